@@ -1,0 +1,10 @@
+"""Canter: fast, trustworthy reinforcement learning.
+
+The public names are listed in `__init__.pyi`. Each loads on first use, so that importing Canter starts neither JAX,
+PyTorch nor Numba.
+"""
+
+import lazy_loader
+
+__version__ = "0.1.0"
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,37 @@
+from .envs.vec_env import Env as Env
+from .envs.vec_env import VecEnv as VecEnv
+from .errors import BufferStateError as BufferStateError
+from .errors import CheckpointError as CheckpointError
+from .errors import DatasetError as DatasetError
+from .errors import DimensionMismatch as DimensionMismatch
+from .errors import EnvError as EnvError
+from .errors import InsufficientTransitions as InsufficientTransitions
+from .errors import InvalidDistribution as InvalidDistribution
+from .errors import InvalidHyperparameter as InvalidHyperparameter
+from .errors import NonFiniteError as NonFiniteError
+from .errors import RlError as RlError
+from .handle import RlHandle as RlHandle
+from .primitives.buffers.jax_replay import JaxReplay as JaxReplay
+from .primitives.distributions import CategoricalPolicy as CategoricalPolicy
+from .primitives.distributions import GaussianPolicy as GaussianPolicy
+from .primitives.estimators import compute_gae as compute_gae
+from .primitives.estimators import compute_retrace as compute_retrace
+from .primitives.estimators import compute_returns as compute_returns
+from .primitives.estimators import compute_td_lambda as compute_td_lambda
+from .primitives.estimators import compute_vtrace as compute_vtrace
+from .primitives.estimators import normalize_advantages as normalize_advantages
+from .primitives.estimators import td_error as td_error
+from .primitives.losses import double_dqn_loss as double_dqn_loss
+from .primitives.losses import dqn_loss as dqn_loss
+from .primitives.losses import ppo_loss as ppo_loss
+from .primitives.losses import sac_actor_loss as sac_actor_loss
+from .primitives.losses import sac_critic_loss as sac_critic_loss
+from .primitives.losses import sac_temperature_loss as sac_temperature_loss
+from .primitives.losses import td3_actor_loss as td3_actor_loss
+from .primitives.losses import td3_critic_loss as td3_critic_loss
+from .runs.schedule import Schedule as Schedule
+from .trainer import Trainer as Trainer
+from .training.callbacks import Callback as Callback
+from .training.callbacks import EvalCallback as EvalCallback
+
+__version__: str

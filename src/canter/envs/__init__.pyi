@@ -1,0 +1,3 @@
+from .jax_env import JaxEnv as JaxEnv
+from .vec_env import Env as Env
+from .vec_env import VecEnv as VecEnv

@@ -1,0 +1,77 @@
+"""From an env's name, a Gymnasium id or `file.py:Name`, to a function that makes it."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+
+from canter.envs.classic_control import TWINS
+from canter.envs.jax_env import JaxEnv
+from canter.errors import EnvError, unknown_name
+
+# The packages that register these namespaces. The list is fixed, so a stored id cannot choose what is imported.
+_REGISTERED_BY = {"ALE": "ale_py", "dm_control": "shimmy"}
+
+
+def names_code(name: str) -> bool:
+    """Whether making the env would run a module that the name chooses. Such a name is never taken from a file."""
+    return ":" in name
+
+
+def maker_named(name: str) -> Callable[[], Any]:
+    file, _, attribute = name.rpartition(":")
+    if file.endswith(".py"):
+        return _from_file(Path(file).expanduser(), attribute)
+    if name.endswith(".py"):
+        raise EnvError(f"Say what to take from the file, as in {name}:MyEnv.")
+    package = file or _REGISTERED_BY.get(name.partition("/")[0])
+    try:
+        if package:
+            importlib.import_module(package)
+        spec = gymnasium.spec(attribute)
+    except ImportError as error:
+        raise EnvError(f"The env {name!r} needs the package {package}: {error}") from error
+    except gymnasium.error.Error as error:
+        versions = [known for known in gymnasium.registry if known.lower().startswith(attribute.lower())]
+        hint = f" Did you mean {versions[-1]!r}?" if versions else ""
+        raise EnvError(f"Unknown env {name!r}.{hint or f' {error}'}") from error
+    return functools.partial(gymnasium.make, spec)
+
+
+def twin_named(name: str) -> JaxEnv | None:
+    """The JAX twin of an id, unless someone has registered another env under it."""
+    if name not in TWINS:
+        return None
+    spec, twin = gymnasium.spec(name), TWINS[name]()
+    is_original = str(spec.entry_point).startswith("gymnasium.envs.classic_control.") and not spec.kwargs
+    return twin if is_original and spec.max_episode_steps == twin.max_episode_steps else None
+
+
+def _from_file(path: Path, attribute: str) -> Callable[[], Any]:
+    if not path.is_file():
+        raise EnvError(f"The env file {path} does not exist.")
+    return functools.partial(_make_from_file, path.resolve(), attribute)
+
+
+def _make_from_file(path: Path, attribute: str) -> Any:
+    names = _run_file(path, path.stat().st_mtime_ns)
+    if attribute not in names:
+        defined = [name for name, value in names.items() if callable(value) and not name.startswith("_")]
+        raise EnvError(str(unknown_name(f"name in {path.name}:", attribute, defined)))
+    found = names[attribute]
+    return found() if callable(found) else found
+
+
+@functools.cache
+def _run_file(path: Path, modified: int) -> dict[str, Any]:
+    spec = importlib.util.spec_from_file_location(f"canter_env_file_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # The file may import its neighbours.
+    spec.loader.exec_module(module)
+    return vars(module)

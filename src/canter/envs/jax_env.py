@@ -1,0 +1,142 @@
+"""Envs written as pure JAX functions, and batches of them that reset themselves."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Space
+
+from canter.envs.vec_env import VecStep
+from canter.errors import EnvError, RlError
+from canter.spaces import map_space
+from canter.steps import Tree
+
+
+def seed_key(seed: int) -> jax.Array:
+    """Canter's root key. On a CPU, Philox fuses into its users, where JAX's default runs as a loop of its own."""
+    return jax.random.wrap_key_data(np.random.SeedSequence(seed).generate_state(2), impl="philox4x32")
+
+
+class JaxEnv(ABC):
+    """One env as pure functions. Observations and actions are in the env's own units, with no batch axis.
+
+    Canter batches it, resets it when an episode ends, and truncates episodes at `max_episode_steps`.
+    """
+
+    observation_space: Space
+    action_space: Space
+    max_episode_steps: int | None = None
+
+    @abstractmethod
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+        """Return `(state, observation)`."""
+
+    @abstractmethod
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Tree, Any, Any, Any]:
+        """Return `(state, observation, reward, terminated, truncated)`."""
+
+
+class BatchState(NamedTuple):
+    key: jax.Array
+    envs: Tree
+    elapsed: jax.Array
+
+
+class Outcome(NamedTuple):
+    """The fields of a `VecStep`, as JAX arrays."""
+
+    obs: Tree
+    rewards: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    final_obs: Tree
+
+
+@dataclass(frozen=True)
+class JaxEnvBatch:
+    """`n_envs` copies of `env`, each reset in the step that ends its episode."""
+
+    env: JaxEnv
+    n_envs: int
+
+    def reset(self, key: jax.Array) -> tuple[BatchState, Tree]:
+        keys = jax.random.split(key, self.n_envs + 1)
+        envs, obs = jax.vmap(self._reset_one)(keys[1:])
+        return BatchState(keys[0], envs, jnp.zeros(self.n_envs, jnp.int32)), obs
+
+    def step(self, state: BatchState, actions: Tree) -> tuple[BatchState, Outcome]:
+        keys, n = jax.random.split(state.key, 2 * self.n_envs + 1), self.n_envs
+        envs, elapsed, outcome = jax.vmap(self._step_one)(keys[1 : n + 1], keys[n + 1 :], *state[1:], actions)
+        return BatchState(keys[0], envs, elapsed), outcome
+
+    def _reset_one(self, key: jax.Array) -> tuple[Tree, Tree]:
+        state, obs = self._call("reset", 2, key)
+        # Python numbers would come back weakly typed, and the loop that carries them would be traced again.
+        return jax.tree.map(_strongly_typed, state), self._checked(obs)
+
+    def _step_one(
+        self, step_key: jax.Array, reset_key: jax.Array, state: Tree, elapsed: jax.Array, action: Tree
+    ) -> tuple[Tree, jax.Array, Outcome]:
+        state, final_obs, *scalars = self._call("step", 5, step_key, state, action)
+        if any(jnp.size(x) != 1 for x in scalars):
+            shapes = [jnp.shape(x) for x in scalars]
+            raise EnvError(f"A JAX env's reward, terminated and truncated must be single values, got shapes {shapes}.")
+        reward, terminated, truncated = (
+            jnp.asarray(x, dtype).reshape(()) for x, dtype in zip(scalars, (jnp.float32, bool, bool), strict=True)
+        )
+        if self.env.max_episode_steps is not None:
+            truncated |= elapsed + 1 >= self.env.max_episode_steps
+        ended, final_obs = terminated | truncated, self._checked(final_obs)
+        state, obs = jax.tree.map(
+            lambda new, old: jnp.where(ended, new, jnp.asarray(old, new.dtype)),
+            self._reset_one(reset_key),
+            (state, final_obs),
+        )
+        return state, jnp.where(ended, 0, elapsed + 1), Outcome(obs, reward, terminated, truncated, final_obs)
+
+    def _call(self, method: str, n_results: int, *arguments: Any) -> tuple[Any, ...]:
+        try:
+            results = tuple(getattr(self.env, method)(*arguments))
+            if len(results) != n_results:
+                raise TypeError(f"it must return {n_results} values, got {len(results)}")
+        except RlError:
+            raise
+        except Exception as error:
+            raise EnvError(f"The JAX env failed in {method}: {type(error).__name__}: {error}") from error
+        return results
+
+    def _checked(self, obs: Tree) -> Tree:
+        def check(leaf: Any, value: Any) -> jax.Array:
+            if jnp.shape(value) != leaf.shape:
+                raise EnvError(f"The JAX env's observation has shape {jnp.shape(value)}, but its space is {leaf}.")
+            return jnp.asarray(value, jax.dtypes.canonicalize_dtype(leaf.dtype))
+
+        return map_space(check, self.env.observation_space, obs)
+
+
+def _strongly_typed(x: Any) -> jax.Array:
+    x = jnp.asarray(x)
+    return jax.lax.convert_element_type(x, x.dtype) if x.weak_type else x
+
+
+class HostedJaxEnvs:
+    """A JAX env stepped from the host, behind the interface of `VecEnv`."""
+
+    def __init__(self, env: JaxEnv, n_envs: int) -> None:
+        self.n_envs, self.observation_space, self.action_space = n_envs, env.observation_space, env.action_space
+        batch = JaxEnvBatch(env, n_envs)
+        self._reset, self._step = jax.jit(batch.reset), jax.jit(batch.step)
+
+    def reset_all(self, seed: int | None = None) -> Tree:
+        self._state, obs = self._reset(self._state.key if seed is None else seed_key(seed))  # type: ignore[has-type]
+        return jax.device_get(obs)
+
+    def step(self, actions: Tree) -> VecStep:
+        self._state, outcome = self._step(self._state, actions)
+        return VecStep(*jax.device_get(outcome))
+
+    def close(self) -> None:
+        """It holds nothing to release."""

@@ -1,0 +1,154 @@
+"""Whatever the user passed as `env`, as one thing that can be trained in and evaluated in."""
+
+import contextlib
+import copy
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gymnasium.utils import EzPickle
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from canter.envs.by_name import maker_named, names_code, twin_named
+from canter.envs.gymnasium_vector import adapt_vector_env
+from canter.envs.jax_env import HostedJaxEnvs, JaxEnv
+from canter.envs.vec_env import Env, HostEnvs, VecEnv
+from canter.envs.workers import WorkerEnvs
+from canter.errors import EnvError, RlError
+from canter.steps import Spec
+
+# A worker pays for its messages once its share of a step takes about this long.
+_SECONDS_WORTH_A_WORKER = 200e-6
+
+
+class EnvSource:
+    """An id, `file.py:Name`, an env, a vector env, a JAX env, or a function that makes one of those.
+
+    `name` is for display and presets. `id` is set only if the env can be made again from it alone, safely.
+    `fixed_n_envs` is set if the user's object decides the number of envs.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.id = env if isinstance(env, str) and not names_code(env) else None
+        self._make: Callable[[], Any] | None = None
+        if isinstance(env, str):
+            self._make = maker_named(env)
+        elif isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
+            self._make = env
+        first = self._new() if self._make else env
+        self.name = env if isinstance(env, str) else _name_of(first)
+        self.jax_env: JaxEnv | None = first if isinstance(first, JaxEnv) else twin_named(self.id or "")
+        self._is_native_jax = isinstance(first, JaxEnv)
+        self._given: HostEnvs | None = None
+        self._spare: Env | None = None
+        if self._is_native_jax:
+            spaces = first
+        elif self._make and not _is_batch(first):
+            spaces, self._spare = _batch_of(first), first
+        else:
+            spaces = self._given = _batch_of(first)
+        self.spec = Spec(spaces.observation_space, spaces.action_space)
+        self.fixed_n_envs = self._given.n_envs if self._given else None
+
+    def open(self, n_envs: int, workers: int | None = 0) -> HostEnvs:
+        """Envs to train in, to be handed to `release`. `workers=None` starts as many processes as will pay."""
+        if self._given:
+            return self._given
+        if self._is_native_jax:
+            assert self.jax_env
+            return HostedJaxEnvs(self.jax_env, n_envs)
+        assert self._make
+        workers = self._useful_workers(n_envs) if workers is None else workers
+        if workers and n_envs > 1:
+            return WorkerEnvs(self._make, n_envs, workers)
+        spare, self._spare = self._spare, None
+        return VecEnv([spare if index == 0 and spare is not None else self._new() for index in range(n_envs)])
+
+    def release(self, envs: HostEnvs) -> None:
+        """Close `envs`, unless they are the user's."""
+        if envs is not self._given:
+            envs.close()
+
+    def close(self) -> None:
+        """Close what was made here."""
+        for made in (self._spare, self._given if self._make else None):
+            if made is not None and hasattr(made, "close"):
+                made.close()
+        self._spare = None
+
+    @contextlib.contextmanager
+    def for_evaluation(self, n_envs: int) -> Iterator[HostEnvs]:
+        """Up to `n_envs` real envs, apart from the training ones wherever others can be had."""
+        if not self._given:
+            envs = self.open(n_envs)
+        elif self._make:
+            envs = _batch_of(self._new())
+        else:
+            # A copy may share handles with the original, so it is dropped and not closed.
+            yield _faithful_copy(self._given) or self._given
+            return
+        with contextlib.closing(envs):
+            yield envs
+
+    def _new(self) -> Any:
+        assert self._make
+        try:
+            return self._make()
+        except RlError:
+            raise
+        except Exception as error:
+            raise EnvError(f"The env could not be made: {type(error).__name__}: {error}") from error
+
+    def _useful_workers(self, n_envs: int) -> int:
+        """Only an id is shared out unasked: a user's function may rely on running in this process."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if not self.id or min(cores, n_envs) < 2:
+            return 0
+        spare, self._spare = self._spare, None
+        with contextlib.closing(VecEnv([self._new() if spare is None else spare])) as probe:
+            seconds = _seconds_per_step(probe)
+        return max(0, min(cores, n_envs, int(seconds * n_envs / _SECONDS_WORTH_A_WORKER)) - 1)
+
+
+def _seconds_per_step(probe: VecEnv) -> float:
+    probe.reset_all(0)
+    actions, times = batch_space(probe.action_space, 1), []
+    for _ in range(7):
+        action, start = actions.sample(), time.perf_counter()
+        probe.step(action)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _is_batch(env: Any) -> bool:
+    return isinstance(env, VectorEnv | VecEnv)
+
+
+def _batch_of(env: Any) -> HostEnvs:
+    if isinstance(env, VectorEnv):
+        return adapt_vector_env(env)
+    if isinstance(env, VecEnv):
+        return env
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise EnvError(
+            "env must be a Gymnasium id, env or vector env, a JaxEnv, or a function that makes one; "
+            f"got {type(env).__name__}."
+        )
+    return VecEnv([env])
+
+
+def _name_of(env: Any) -> str:
+    env = env.envs[0] if isinstance(env, VecEnv) else env
+    return getattr(getattr(env, "spec", None), "id", None) or type(getattr(env, "unwrapped", env)).__name__
+
+
+def _faithful_copy(envs: HostEnvs) -> HostEnvs | None:
+    """None for what holds processes or handles, and for what copies by being built anew, losing later changes."""
+    if not isinstance(envs, VecEnv) or any(isinstance(getattr(env, "unwrapped", env), EzPickle) for env in envs.envs):
+        return None
+    try:
+        return copy.deepcopy(envs)
+    except Exception:
+        return None

@@ -1,0 +1,159 @@
+"""Several envs stepped as one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Space
+
+from canter.arrays import framework_of
+from canter.errors import DimensionMismatch, EnvError, InvalidHyperparameter
+from canter.spaces import leaves, map_space
+from canter.steps import Tree
+
+
+@runtime_checkable
+class Env(Protocol):
+    """What Canter needs of an env: Gymnasium's `reset` and `step`, and the two spaces."""
+
+    observation_space: Space
+    action_space: Space
+
+    def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]: ...
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class VecStep:
+    """One step of every env, `[n_envs, ...]`, in arrays that no later step changes.
+
+    `obs` is what to act on next. `final_obs` is what the step led to, so the two differ only for an env that has ended
+    and been reset. `infos` holds each env's info from this step.
+    """
+
+    obs: Tree
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final_obs: Tree
+    infos: Sequence[dict[str, Any]] = ()
+
+    @property
+    def dones(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
+
+class HostEnvs(Protocol):
+    """Envs that the host loop can step: a `VecEnv`, or an adapter that acts like one."""
+
+    n_envs: int
+    observation_space: Space
+    action_space: Space
+
+    def reset_all(self, seed: int | None = None) -> Tree: ...
+
+    def step(self, actions: Tree) -> VecStep: ...
+
+    def close(self) -> None: ...
+
+
+def env_failure(index: object, doing: str, error: BaseException) -> EnvError:
+    return EnvError(f"Env {index} failed in {doing}: {type(error).__name__}: {error}")
+
+
+class VecEnv:
+    """Steps `envs` one after another, and resets an env in the same step that ends its episode.
+
+    `observation_space` and `action_space` are those of one env. Errors count the envs from `first_index`.
+    """
+
+    def __init__(self, envs: Sequence[Env], *, first_index: int = 0) -> None:
+        self.envs, self._first_index = list(envs), first_index
+        self.n_envs = len(self.envs)
+        if not self.envs:
+            raise DimensionMismatch("envs is empty, but needs at least one env.")
+        if len(set(map(id, self.envs))) < self.n_envs:
+            raise InvalidHyperparameter("envs holds the same env object twice; make a new one for each place.")
+        for index, env in enumerate(self.envs):
+            for name in ("observation_space", "action_space"):
+                if not isinstance(space := getattr(env, name, None), Space):
+                    raise EnvError(f"Env {index} needs a Gymnasium space as its {name}, got {space!r}.")
+                if space != (first := getattr(self.envs[0], name)):
+                    raise DimensionMismatch(f"Env {index} has the {name} {space}, but env 0 has {first}.")
+        self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
+        leaves(spaces.Tuple([self.observation_space, self.action_space]))
+        self._is_nested = isinstance(self.observation_space, spaces.Dict | spaces.Tuple)
+
+    def reset_all(self, seed: int | None = None) -> Tree:
+        """Reset env i with `seed + i`, and return the observations, `[n_envs, ...]`."""
+        obs = self._blank()
+        for index in range(self.n_envs):
+            self._reset(obs, index, None if seed is None else int(seed) + index)
+        return obs
+
+    def step(self, actions: Tree) -> VecStep:
+        """Take `actions`, given as `[n_envs, ...]` or flat."""
+        n, final_obs, infos = self.n_envs, self._blank(), []
+        rewards, terminated, truncated = np.empty(n), np.empty(n, bool), np.empty(n, bool)
+        for index, (env, action) in enumerate(zip(self.envs, self._each(actions), strict=True)):
+            try:
+                obs, reward, terminated[index], truncated[index], info = env.step(action)
+                rewards[index] = reward if isinstance(reward, float) else np.asarray(reward).item() + 0
+                self._write(final_obs, index, obs)
+            except Exception as error:
+                raise env_failure(self._first_index + index, "step", error) from error
+            infos.append(info)
+        obs = map_space(lambda _, x: x.copy(), self.observation_space, final_obs) if self._is_nested else final_obs.copy()
+        for index in (terminated | truncated).nonzero()[0].tolist():
+            self._reset(obs, index, None)
+        return VecStep(obs, rewards, terminated, truncated, final_obs, infos)
+
+    def close(self) -> None:
+        for env in self.envs:
+            if hasattr(env, "close"):
+                env.close()
+
+    def _blank(self) -> Tree:
+        return map_space(lambda leaf: np.empty((self.n_envs, *leaf.shape), leaf.dtype), self.observation_space)
+
+    def _reset(self, into: Tree, index: int, seed: int | None) -> None:
+        try:
+            result = self.envs[index].reset(seed=seed)
+            if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
+                raise TypeError(f"reset must return (observation, info), got {result!r}")
+            self._write(into, index, result[0])
+        except Exception as error:
+            raise env_failure(self._first_index + index, "reset", error) from error
+
+    def _write(self, into: Tree, index: int, obs: Tree) -> None:
+        space = self.observation_space
+        for leaf, rows, value in leaves(space, into, obs) if self._is_nested else [(space, into, obs)]:
+            if np.shape(value) != leaf.shape:
+                raise DimensionMismatch(f"its observation has shape {np.shape(value)}, but its space is {leaf}.")
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and not leaf.contains(np.asarray(value)[()]):
+                raise ValueError(f"its observation {value} is outside its space, {leaf}.")
+            rows[index] = value
+
+    def _each(self, actions: Tree) -> Any:
+        """Each env's own action."""
+        space = self.action_space
+        batch = map_space(self._as_batch, space, actions)
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            return [map_space(lambda _, x, i=i: x[i], space, batch) for i in range(self.n_envs)]
+        return batch
+
+    def _as_batch(self, leaf: Any, actions: Any) -> np.ndarray:
+        # A copy, since an env may edit its action in place.
+        actions = np.array(actions.detach().cpu().numpy() if framework_of(actions) == "torch" else actions)
+        shape = (self.n_envs, *leaf.shape)
+        if actions.shape != shape:
+            if actions.shape not in ((math.prod(shape),), (self.n_envs, math.prod(leaf.shape))):
+                raise DimensionMismatch(f"actions has shape {actions.shape}, but needs {shape} or that flat.")
+            actions = actions.reshape(shape)
+        if actions.dtype.kind == "f" and leaf.dtype.kind != "f" and (actions % 1 != 0).any():
+            raise InvalidHyperparameter(f"actions must be whole numbers for {leaf}, got {actions.tolist()}.")
+        return actions.astype(leaf.dtype, copy=False)

@@ -1,0 +1,48 @@
+"""Where buffers live, and the seeded random stream that samples from them."""
+
+import platform
+import re
+from typing import Any
+
+import numpy as np
+
+from canter.errors import InvalidHyperparameter
+
+
+class RlHandle:
+    """A device, a backend and a random stream.
+
+    `device` is "cpu", "cuda" or "cuda:N". `backend` is "numpy" or "torch"; by default NumPy on the CPU and PyTorch on
+    CUDA. `rng` is that backend's generator, and `sm_version` the GPU's compute capability (90 for 9.0) or None.
+    """
+
+    def __init__(self, device: Any = "cpu", seed: int = 0, backend: str | None = None) -> None:
+        self.device = str(device)
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+            raise InvalidHyperparameter(f"device must be 'cpu', 'cuda' or 'cuda:N', got {device!r}.")
+        if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64:
+            raise InvalidHyperparameter(f"seed must be a whole number in [0, 2**64), got {seed!r}.")
+        on_cpu = self.device == "cpu"
+        self.backend = backend or ("numpy" if on_cpu else "torch")
+        if self.backend not in (("numpy", "torch") if on_cpu else ("torch",)):
+            raise InvalidHyperparameter(f"backend must be 'torch', or 'numpy' on the CPU; got {backend!r} on {device}.")
+        self.device_name = platform.processor() or platform.machine()
+        self.sm_version: int | None = None
+        self.rng: Any = np.random.default_rng(seed) if self.backend == "numpy" else self._open_torch(int(seed))
+
+    def _open_torch(self, seed: int) -> Any:
+        try:
+            import torch
+        except ImportError:
+            raise InvalidHyperparameter('The torch backend needs PyTorch: pip install ".[torch]"') from None
+        if self.device != "cpu":
+            found = torch.cuda.device_count()
+            if (torch.device(self.device).index or 0) >= found:
+                raise InvalidHyperparameter(f"device is {self.device!r}, but PyTorch finds {found} CUDA devices.")
+            properties = torch.cuda.get_device_properties(self.device)
+            self.device_name = properties.name
+            self.sm_version = 10 * properties.major + properties.minor
+        return torch.Generator(self.device).manual_seed(seed)
+
+    def __repr__(self) -> str:
+        return f"RlHandle(device={self.device!r}, backend={self.backend!r})"

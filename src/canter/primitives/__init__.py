@@ -1,0 +1,1 @@
+"""Buffers, estimators, distributions, losses and normalizers for NumPy, PyTorch and JAX."""

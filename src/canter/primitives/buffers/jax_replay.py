@@ -1,0 +1,164 @@
+"""Replay as pure functions, for use under `jax.jit`."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from canter.arrays import Scalar, is_readable
+from canter.errors import DimensionMismatch, InsufficientTransitions, InvalidHyperparameter, NonFiniteError
+from canter.primitives import checks
+from canter.primitives.buffers import jax_sum_tree as sum_tree
+from canter.primitives.buffers.jax_rows import RowLayout
+
+
+class ReplayState(NamedTuple):
+    """What a `JaxReplay` holds. Step t of env e is row `t * n_envs + e`; `cursor` and `length` count steps per env."""
+
+    layout: RowLayout
+    blocks: dict[str, jax.Array]
+    cursor: jax.Array
+    length: jax.Array
+    tree: sum_tree.SumTree | None
+    max_priority: jax.Array | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ReplaySample:
+    """`steps` is `[batch, ...]`, or `[window, batch, ...]`. `indices` and the importance `weights` are `[batch]`."""
+
+    steps: Any
+    indices: jax.Array
+    weights: jax.Array
+
+
+@dataclass(frozen=True)
+class JaxReplay:
+    """A ring of the latest `capacity` steps, over `n_envs` envs, of any pytree.
+
+    With a `window`, a sample is that many consecutive steps of one env. A window may cross an episode's end, so store
+    the end flags. If `prioritized`, it is drawn with probability in proportion to `(|td_error| + eps) ** alpha`.
+
+    Donate the state to `jax.jit`, or carry it through a `lax` loop, and adding is done in place.
+    """
+
+    capacity: int
+    _: KW_ONLY
+    n_envs: int = 1
+    window: int | None = None
+    prioritized: bool = False
+    alpha: Scalar = 0.6
+    eps: Scalar = 1e-6
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n_envs", checks.count("n_envs", self.n_envs))
+        if self.window is not None:
+            object.__setattr__(self, "window", checks.count("window", self.window))
+        object.__setattr__(self, "capacity", checks.count("capacity", self.capacity, self.n_envs * self._span))
+        checks.in_range("alpha", self.alpha, 0)
+        checks.in_range("eps", self.eps, 0)
+
+    @property
+    def steps_per_env(self) -> int:
+        return self.capacity // self.n_envs
+
+    @property
+    def _span(self) -> int:
+        return self.window or 1
+
+    def init(self, example: Any) -> ReplayState:
+        """An empty replay for steps like `example`, which is one step of one env."""
+        layout, rows = RowLayout.of(example), self.steps_per_env * self.n_envs
+        device_memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        n_bytes = rows * (layout.row_bytes + 5 * self.prioritized)
+        checks.fits_in_memory(f"A replay with a capacity of {self.capacity:,} steps", n_bytes, device_memory)
+        if rows > 2**30:
+            raise InvalidHyperparameter(f"capacity must be at most {2**30:,}, got {self.capacity:,}.")
+        return ReplayState(
+            layout,
+            {block: jnp.zeros((rows, width), block) for block, width in layout.widths.items()},
+            cursor=jnp.zeros((), jnp.int32),
+            length=jnp.zeros((), jnp.int32),
+            tree=sum_tree.empty_tree(rows) if self.prioritized else None,
+            max_priority=jnp.ones((), jnp.float32) if self.prioritized else None,
+        )
+
+    def size(self, state: ReplayState) -> jax.Array:
+        """The number of steps held, over all envs."""
+        return state.length * self.n_envs
+
+    def can_sample(self, state: ReplayState) -> jax.Array:
+        """Whether a whole window is held. Under `jit`, `sample` cannot check this for you."""
+        return state.length >= self._span
+
+    def add(self, state: ReplayState, steps: Any) -> ReplayState:
+        """Add `steps` of shape `[time, n_envs, ...]`. They get the largest priority seen so far."""
+        shape = jnp.shape(jax.tree.leaves(steps)[0])
+        if len(shape) < 2 or not 0 < shape[0] <= self.steps_per_env:
+            raise DimensionMismatch(
+                f"steps must be [time, {self.n_envs}, ...] with time from 1 to {self.steps_per_env}, got {shape}."
+            )
+        time = shape[0]
+        packed = state.layout.pack(steps, (time, self.n_envs))
+        rows = self._rows(state.cursor + jnp.arange(time, dtype=jnp.int32))
+        blocks = {name: block.at[rows].set(packed[name], unique_indices=True) for name, block in state.blocks.items()}
+        length = jnp.minimum(state.length + time, self.steps_per_env)
+        tree = state.tree
+        if tree is not None:
+            # A step can start a window once enough steps have followed it; until then it has no mass.
+            ages = jnp.arange(min(time + self._span - 1, self.steps_per_env), dtype=jnp.int32)
+            starts_window = (ages >= self._span - 1) & (ages < length)
+            masses = jnp.where(starts_window, state.max_priority**self.alpha, 0).repeat(self.n_envs)
+            tree = sum_tree.set_masses(tree, self._rows(state.cursor + time - 1 - ages), masses)
+        return state._replace(blocks=blocks, cursor=(state.cursor + time) % self.steps_per_env, length=length, tree=tree)
+
+    def sample(self, state: ReplayState, key: jax.Array, batch_size: int, *, beta: Scalar = 0.4) -> ReplaySample:
+        """Draw with replacement; if prioritized, one from each of `batch_size` equal strata of the total mass.
+
+        Weights are `(1 / probability) ** beta` over the batch's largest, and all 1 if not prioritized.
+        """
+        batch_size = checks.count("batch_size", batch_size)
+        checks.in_range("beta", beta, 0, 1)
+        if is_readable(state.length) and int(state.length) < self._span:
+            raise InsufficientTransitions(f"A sample needs {self._span} steps per env, but {state.length} are held.")
+        n_rows = self.steps_per_env * self.n_envs
+        if state.tree is None:
+            offsets = jax.random.randint(key, (batch_size,), 0, (state.length - self._span + 1) * self.n_envs, jnp.int32)
+            indices = ((state.cursor - state.length) * self.n_envs + offsets) % n_rows
+            weights = jnp.ones(batch_size, jnp.float32)
+        else:
+            strata = jnp.arange(batch_size, dtype=jnp.float32) + jax.random.uniform(key, (batch_size,), jnp.float32)
+            indices = sum_tree.find_leaves(state.tree, strata / batch_size * sum_tree.total_mass(state.tree))
+            masses = sum_tree.leaf_masses(state.tree, indices)
+            weights = (masses.min() / masses) ** beta
+        rows = indices
+        if self.window is not None:
+            rows = (indices[None] + self.n_envs * jnp.arange(self.window, dtype=jnp.int32)[:, None]) % n_rows
+        blocks = {name: block.at[rows].get(mode="promise_in_bounds") for name, block in state.blocks.items()}
+        return ReplaySample(state.layout.unpack(blocks), indices, weights)
+
+    def update_priorities(self, state: ReplayState, indices: jax.Array, td_errors: jax.Array) -> ReplayState:
+        """Set the priorities of sampled `indices`; both arrays are `[batch]`.
+
+        An error that is not finite is refused: it raises if it can be read, and under `jit` keeps the old priority.
+        """
+        if state.tree is None or state.max_priority is None:
+            raise InvalidHyperparameter("update_priorities needs a JaxReplay with prioritized=True.")
+        indices, td_errors = jnp.asarray(indices, jnp.int32), jnp.asarray(td_errors, jnp.float32)
+        checks.same_shape(indices=indices, td_errors=td_errors)
+        finite = jnp.isfinite(td_errors)
+        if is_readable(finite) and not finite.all():
+            raise NonFiniteError("td_errors holds NaN or infinity, which cannot be a priority.")
+        priorities = jnp.where(finite, jnp.abs(td_errors) + self.eps, 0)
+        # An index that was overwritten since it was sampled may no longer start a whole window.
+        ages = (state.cursor - 1 - indices // self.n_envs) % self.steps_per_env
+        accepted = finite & (ages >= self._span - 1) & (ages < state.length)
+        masses = jnp.where(accepted, priorities**self.alpha, sum_tree.leaf_masses(state.tree, indices))
+        tree = sum_tree.set_masses(state.tree, indices, masses)
+        return state._replace(tree=tree, max_priority=jnp.maximum(state.max_priority, priorities.max()))
+
+    def _rows(self, times: jax.Array) -> jax.Array:
+        first = times % self.steps_per_env * self.n_envs
+        return (first[:, None] + jnp.arange(self.n_envs, dtype=jnp.int32)[None]).reshape(-1)

@@ -1,0 +1,1 @@
+"""Configs, progress and run folders. Nothing here imports JAX or PyTorch."""

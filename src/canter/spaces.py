@@ -1,0 +1,79 @@
+"""Walking Gymnasium spaces, which may nest Dict and Tuple, and writing them as JSON."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Space
+
+from canter.errors import DimensionMismatch, EnvError
+
+_LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def map_space(fn: Callable[..., Any], space: Space, *values: Any) -> Any:
+    """`fn(leaf_space, *leaf_values)` for each leaf, in the space's structure. Dict keys go in sorted order."""
+    if isinstance(space, spaces.Dict):
+        for value in values:
+            if not isinstance(value, Mapping) or not value.keys() >= space.spaces.keys():
+                found = f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
+                raise DimensionMismatch(f"A Dict space needs the keys {list(space.spaces)}, got {found}.")
+        return {key: map_space(fn, space[key], *(value[key] for value in values)) for key in sorted(space.spaces)}
+    if isinstance(space, spaces.Tuple):
+        for value in values:
+            if not hasattr(value, "__len__") or len(value) != len(space):
+                raise DimensionMismatch(f"A Tuple space needs {len(space)} parts, got {value!r}.")
+        return tuple(map_space(fn, *parts) for parts in zip(space.spaces, *values, strict=True))
+    if not isinstance(space, _LEAF_SPACES):
+        raise EnvError(
+            f"{space!r} is not a supported space. Use Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple "
+            "of them."
+        )
+    return fn(space, *values)
+
+
+def leaves(space: Space, *values: Any) -> list[tuple[Any, ...]]:
+    """`(leaf_space, *leaf_values)` for each leaf, in the order of `map_space`."""
+    found: list[tuple[Any, ...]] = []
+    map_space(lambda *leaf: found.append(leaf), space, *values)
+    return found
+
+
+def space_to_json(space: Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"type": "Dict", "spaces": [[key, space_to_json(space[key])] for key in sorted(space.spaces)]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "shape": list(space.shape)}
+    assert isinstance(space, spaces.Box)
+    low, high = (_bound_to_json(bound) for bound in (space.low, space.high))
+    return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), "low": low, "high": high}
+
+
+def _bound_to_json(bound: np.ndarray) -> list[Any]:
+    """One value if all are alike. JSON has no infinity, so that is written as text."""
+    values = bound.ravel()[:1] if len(np.unique(bound)) == 1 else bound.ravel()
+    return [value if np.isfinite(value) else str(value) for value in values.tolist()]
+
+
+def space_from_json(data: Mapping[str, Any]) -> Space:
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict({key: space_from_json(part) for key, part in data["spaces"]})
+        case "Tuple":
+            return spaces.Tuple(map(space_from_json, data["spaces"]))
+        case "Discrete":
+            return spaces.Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], start=data["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(data["shape"])
+    dtype, shape = np.dtype(data["dtype"]), tuple(data["shape"])
+    low, high = (np.resize(np.array(data[side], object).astype(dtype), shape) for side in ("low", "high"))
+    return spaces.Box(low, high, shape, dtype.type)

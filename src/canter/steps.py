@@ -1,0 +1,184 @@
+"""What envs, replay and algorithms exchange.
+
+Inside Canter an observation keeps its space's structure, with compact leaves: float32, uint8 for pixels, and int32
+counted from 0 for choices. An action is counted from 0, or scaled so that its bounds are -1 and 1. `Spec` translates
+at the edge, for NumPy and JAX alike.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Space
+
+from canter.arrays import Array, namespace
+from canter.errors import DimensionMismatch, EnvError
+from canter.spaces import leaves, map_space
+
+Tree: TypeAlias = Any
+"""Arrays, nested in dicts, tuples or other pytrees."""
+ActionKind: TypeAlias = Literal["discrete", "continuous", "composite"]
+
+
+class Seen(NamedTuple):
+    """What a policy is shown, `[env, ...]`. `reward` is that of the step before, and 0 where `first`."""
+
+    obs: Tree
+    first: Array
+    reward: Array
+
+
+class Steps(NamedTuple):
+    """Experience, `[time, env, ...]`.
+
+    `next_obs` is the true successor, so at an episode's end it is the final observation. `first` marks the step that
+    starts an episode. `extras` is whatever the policy recorded as it acted.
+    """
+
+    obs: Tree
+    action: Tree
+    reward: Array
+    terminated: Array
+    truncated: Array
+    next_obs: Tree
+    first: Array
+    extras: Tree
+
+    @property
+    def ended(self) -> Array:
+        return self.terminated | self.truncated
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """An env's two spaces.
+
+    An action is an int32 if the kind is "discrete", and a float32 vector of `action_size` if "continuous". If
+    "composite", it is a pair: an int32 vector with an entry for each of `action_choices`, and such a float32 vector.
+    """
+
+    observation_space: Space
+    action_space: Space
+
+    def __post_init__(self) -> None:
+        leaves(self.observation_space)
+        for (leaf,) in leaves(self.action_space):
+            if isinstance(leaf, spaces.Box) and not np.issubdtype(leaf.dtype, np.floating):
+                raise EnvError(f"The action space {leaf} is a Box of whole numbers; declare it as MultiDiscrete.")
+
+    @property
+    def action_kind(self) -> ActionKind:
+        if isinstance(self.action_space, spaces.Discrete):
+            return "discrete"
+        return "continuous" if isinstance(self.action_space, spaces.Box) else "composite"
+
+    @cached_property
+    def action_choices(self) -> tuple[int, ...]:
+        """The number of options in each choice that an action makes."""
+        return tuple(n for (leaf,) in leaves(self.action_space) for n in choice_sizes(leaf))
+
+    @cached_property
+    def action_size(self) -> int:
+        """The number of real numbers in an action."""
+        return sum(math.prod(leaf.shape) for (leaf,) in leaves(self.action_space) if isinstance(leaf, spaces.Box))
+
+    @property
+    def has_bounded_actions(self) -> bool:
+        boxes = (leaf for (leaf,) in leaves(self.action_space) if isinstance(leaf, spaces.Box))
+        return all(_bounded(box).all() for box in boxes)
+
+    def action_mask(self, obs: Tree) -> Array | None:
+        """Which options are legal, `[..., sum(action_choices)]`, if the observation has an "action_mask" entry."""
+        if not isinstance(obs, dict) or "action_mask" not in obs or not self.action_choices:
+            return None
+        mask, needed = obs["action_mask"], (sum(self.action_choices),)
+        declared = self.observation_space["action_mask"].shape  # type: ignore[index]
+        if declared != needed:
+            raise DimensionMismatch(f"The observation's action_mask has shape {declared}, but needs {needed}.")
+        return mask != 0
+
+    def blank_observation(self, *leading: int) -> Tree:
+        return map_space(lambda leaf: np.zeros(leading + leaf.shape, _inner_dtype(leaf)), self.observation_space)
+
+    def encode_observation(self, obs: Tree) -> Tree:
+        """From the env's own form, with any leading axes."""
+        return map_space(_encode, self.observation_space, obs)
+
+    def decode_action(self, action: Tree) -> Tree:
+        """To the env's own form, always inside its bounds, with any leading axes."""
+        if self.action_kind != "composite":
+            return self._decoders[0](action)
+        (choices, reals), decoders, used = action, iter(self._decoders), {True: 0, False: 0}
+
+        def decode(leaf: Space) -> Array:
+            is_real = isinstance(leaf, spaces.Box)
+            start, used[is_real] = used[is_real], used[is_real] + math.prod(leaf.shape or ())
+            part = (reals if is_real else choices)[..., start : used[is_real]]
+            return next(decoders)(part if is_real else part.reshape(part.shape[:-1] + leaf.shape))
+
+        return map_space(decode, self.action_space)
+
+    @cached_property
+    def _decoders(self) -> list[Any]:
+        return [_Rescale(leaf) if isinstance(leaf, spaces.Box) else _Offset(leaf) for (leaf,) in leaves(self.action_space)]
+
+
+def choice_sizes(leaf: Space) -> list[int]:
+    """The number of options in each entry of a leaf space; none for a Box."""
+    if isinstance(leaf, spaces.Discrete):
+        return [int(leaf.n)]
+    if isinstance(leaf, spaces.MultiDiscrete):
+        return leaf.nvec.ravel().tolist()
+    return [2] * math.prod(leaf.shape) if isinstance(leaf, spaces.MultiBinary) else []
+
+
+def _inner_dtype(leaf: Space) -> type:
+    if isinstance(leaf, spaces.Box):
+        return np.uint8 if leaf.dtype in (np.uint8, np.bool_) else np.float32
+    return np.uint8 if isinstance(leaf, spaces.MultiBinary) else np.int32
+
+
+def _encode(leaf: Space, value: Array) -> Array:
+    xp = namespace(value)
+    value = xp.asarray(value, dtype=_inner_dtype(leaf))
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        return value - np.broadcast_to(leaf.start, value.shape).astype(np.int32)
+    return value
+
+
+def _bounded(box: spaces.Box) -> np.ndarray:
+    # Many envs write "no limit" as the largest float32.
+    return np.maximum(np.abs(box.low), np.abs(box.high)).astype(np.float64) < 1e30
+
+
+class _Offset:
+    def __init__(self, leaf: Any) -> None:
+        self._start, self._dtype = np.asarray(getattr(leaf, "start", 0), np.int32), leaf.dtype
+
+    def __call__(self, index: Array) -> Array:
+        xp = namespace(index)
+        choice = index + xp.broadcast_to(self._start, index.shape)
+        return choice.astype(self._dtype) if xp is np else choice
+
+
+class _Rescale:
+    """Maps [-1, 1] onto a Box. An entry that lacks a bound keeps its scale, and is only clipped."""
+
+    def __init__(self, box: spaces.Box) -> None:
+        bounded = _bounded(box)
+        low, high = np.where(bounded, box.low, -1).astype(np.float64), np.where(bounded, box.high, 1).astype(np.float64)
+        self._shape = box.shape
+        self._terms = [np.asarray(x, box.dtype) for x in ((high + low) / 2, (high - low) / 2, box.low, box.high)]
+
+    def __call__(self, unit: Array) -> Array:
+        xp = namespace(unit)
+        unit = unit.reshape(unit.shape[:-1] + self._shape)
+        if xp is np:
+            centre, radius, low, high = self._terms
+            unit = unit.astype(low.dtype, copy=False)
+        else:
+            centre, radius, low, high = (xp.broadcast_to(xp.asarray(x, unit.dtype), unit.shape) for x in self._terms)
+        return xp.minimum(xp.maximum(centre + radius * unit, low), high)
