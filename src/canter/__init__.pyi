@@ -1,3 +1,4 @@
+from .envs.linear_quadratic import LinearQuadraticEnv as LinearQuadraticEnv
 from .envs.vec_env import Env as Env
 from .envs.vec_env import VecEnv as VecEnv
 from .errors import BufferStateError as BufferStateError
@@ -12,6 +13,11 @@ from .errors import NonFiniteError as NonFiniteError
 from .errors import RlError as RlError
 from .handle import RlHandle as RlHandle
 from .primitives.buffers.jax_replay import JaxReplay as JaxReplay
+from .primitives.buffers.n_step import NStepBuffer as NStepBuffer
+from .primitives.buffers.n_step import Transition as Transition
+from .primitives.buffers.prioritized import PrioritizedReplayBuffer as PrioritizedReplayBuffer
+from .primitives.buffers.rollout import RolloutBuffer as RolloutBuffer
+from .primitives.buffers.uniform import UniformReplayBuffer as UniformReplayBuffer
 from .primitives.distributions import CategoricalPolicy as CategoricalPolicy
 from .primitives.distributions import GaussianPolicy as GaussianPolicy
 from .primitives.estimators import compute_gae as compute_gae
@@ -21,6 +27,11 @@ from .primitives.estimators import compute_td_lambda as compute_td_lambda
 from .primitives.estimators import compute_vtrace as compute_vtrace
 from .primitives.estimators import normalize_advantages as normalize_advantages
 from .primitives.estimators import td_error as td_error
+from .primitives.exploration import DeterministicPolicy as DeterministicPolicy
+from .primitives.exploration import OrnsteinUhlenbeck as OrnsteinUhlenbeck
+from .primitives.language_losses import dpo_loss as dpo_loss
+from .primitives.language_losses import group_advantages as group_advantages
+from .primitives.language_losses import grpo_loss as grpo_loss
 from .primitives.losses import double_dqn_loss as double_dqn_loss
 from .primitives.losses import dqn_loss as dqn_loss
 from .primitives.losses import ppo_loss as ppo_loss
@@ -29,6 +40,9 @@ from .primitives.losses import sac_critic_loss as sac_critic_loss
 from .primitives.losses import sac_temperature_loss as sac_temperature_loss
 from .primitives.losses import td3_actor_loss as td3_actor_loss
 from .primitives.losses import td3_critic_loss as td3_critic_loss
+from .primitives.normalizers import ObservationNormalizer as ObservationNormalizer
+from .primitives.normalizers import RewardNormalizer as RewardNormalizer
+from .primitives.normalizers import RunningStats as RunningStats
 from .runs.schedule import Schedule as Schedule
 from .trainer import Trainer as Trainer
 from .training.callbacks import Callback as Callback

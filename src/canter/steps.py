@@ -123,7 +123,9 @@ class Spec:
 
     @cached_property
     def _decoders(self) -> list[Any]:
-        return [_Rescale(leaf) if isinstance(leaf, spaces.Box) else _Offset(leaf) for (leaf,) in leaves(self.action_space)]
+        return [
+            _Rescale(leaf) if isinstance(leaf, spaces.Box) else _Offset(leaf) for (leaf,) in leaves(self.action_space)
+        ]
 
 
 def choice_sizes(leaf: Space) -> list[int]:

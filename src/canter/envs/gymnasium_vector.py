@@ -23,7 +23,7 @@ class GymnasiumVector:
     """
 
     def __init__(self, envs: VectorEnv) -> None:
-        self._envs, self.n_envs = envs, envs.num_envs
+        self._envs, self.envs, self.n_envs = envs, [envs.unwrapped], envs.num_envs
         self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
         # Vector envs of one env class share their metadata dict, so the attribute is the more reliable.
         declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)

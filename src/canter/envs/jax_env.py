@@ -15,9 +15,14 @@ from canter.spaces import map_space
 from canter.steps import Tree
 
 
-def seed_key(seed: int) -> jax.Array:
-    """Canter's root key. On a CPU, Philox fuses into its users, where JAX's default runs as a loop of its own."""
-    return jax.random.wrap_key_data(np.random.SeedSequence(seed).generate_state(2), impl="philox4x32")
+def seed_words(*entropy: int) -> np.ndarray:
+    """Two uint32 that any change to the whole numbers in `entropy` scrambles."""
+    return np.random.SeedSequence(entropy).generate_state(2)
+
+
+def key_from(words: Any) -> jax.Array:
+    """Philox, because on a CPU it fuses into its users, where JAX's default generator runs as a loop of its own."""
+    return jax.random.wrap_key_data(words, impl="philox4x32")
 
 
 class JaxEnv(ABC):
@@ -74,8 +79,7 @@ class JaxEnvBatch:
 
     def _reset_one(self, key: jax.Array) -> tuple[Tree, Tree]:
         state, obs = self._call("reset", 2, key)
-        # Python numbers would come back weakly typed, and the loop that carries them would be traced again.
-        return jax.tree.map(_strongly_typed, state), self._checked(obs)
+        return jax.tree.map(strongly_typed, state), self._checked(obs)
 
     def _step_one(
         self, step_key: jax.Array, reset_key: jax.Array, state: Tree, elapsed: jax.Array, action: Tree
@@ -117,9 +121,10 @@ class JaxEnvBatch:
         return map_space(check, self.env.observation_space, obs)
 
 
-def _strongly_typed(x: Any) -> jax.Array:
+def strongly_typed(x: Any) -> jax.Array:
+    """A loop whose carry starts weakly typed, as Python numbers are, would be traced a second time."""
     x = jnp.asarray(x)
-    return jax.lax.convert_element_type(x, x.dtype) if x.weak_type else x
+    return jax.lax.convert_element_type(x, x.dtype) if getattr(x, "weak_type", False) else x
 
 
 class HostedJaxEnvs:
@@ -127,11 +132,12 @@ class HostedJaxEnvs:
 
     def __init__(self, env: JaxEnv, n_envs: int) -> None:
         self.n_envs, self.observation_space, self.action_space = n_envs, env.observation_space, env.action_space
+        self.envs: list[Any] = []
         batch = JaxEnvBatch(env, n_envs)
         self._reset, self._step = jax.jit(batch.reset), jax.jit(batch.step)
 
     def reset_all(self, seed: int | None = None) -> Tree:
-        self._state, obs = self._reset(self._state.key if seed is None else seed_key(seed))  # type: ignore[has-type]
+        self._state, obs = self._reset(self._state.key if seed is None else key_from(seed_words(seed)))  # type: ignore[has-type]
         return jax.device_get(obs)
 
     def step(self, actions: Tree) -> VecStep:

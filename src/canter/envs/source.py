@@ -38,7 +38,7 @@ class EnvSource:
         elif isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
             self._make = env
         first = self._new() if self._make else env
-        self.name = env if isinstance(env, str) else _name_of(first)
+        self.name = self.id or _name_of(first)
         self.jax_env: JaxEnv | None = first if isinstance(first, JaxEnv) else twin_named(self.id or "")
         self._is_native_jax = isinstance(first, JaxEnv)
         self._given: HostEnvs | None = None

@@ -48,8 +48,12 @@ class VecStep:
 
 
 class HostEnvs(Protocol):
-    """Envs that the host loop can step: a `VecEnv`, or an adapter that acts like one."""
+    """Envs that the host loop can step: a `VecEnv`, or an adapter that acts like one.
 
+    `envs` lists the objects that it steps in this process.
+    """
+
+    envs: list[Any]
     n_envs: int
     observation_space: Space
     action_space: Space
@@ -107,7 +111,9 @@ class VecEnv:
             except Exception as error:
                 raise env_failure(self._first_index + index, "step", error) from error
             infos.append(info)
-        obs = map_space(lambda _, x: x.copy(), self.observation_space, final_obs) if self._is_nested else final_obs.copy()
+        obs = (
+            map_space(lambda _, x: x.copy(), self.observation_space, final_obs) if self._is_nested else final_obs.copy()
+        )
         for index in (terminated | truncated).nonzero()[0].tolist():
             self._reset(obs, index, None)
         return VecStep(obs, rewards, terminated, truncated, final_obs, infos)

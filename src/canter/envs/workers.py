@@ -22,7 +22,9 @@ from canter.errors import EnvError
 from canter.spaces import map_space
 from canter.steps import Tree
 
-_BOOT = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from canter.envs.workers import serve; serve()"
+_BOOT = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from canter.envs.workers import serve; serve()"
+)
 
 
 def serve() -> None:
@@ -99,6 +101,7 @@ class WorkerEnvs:
         self._stop_workers = weakref.finalize(self, _stop, self._workers)
         with self._stopping_on_error():
             self._own = VecEnv([make() for _ in own])
+        self.envs = self._own.envs
         self.observation_space, self.action_space = self._own.observation_space, self._own.action_space
 
     def reset_all(self, seed: int | None = None) -> Tree:

@@ -144,7 +144,9 @@ class GaussianPolicy:
         entropies = self._log_std + (0.5 + _HALF_LOG_2PI)
         if self._squash:
             if rng is None:
-                raise InvalidHyperparameter("A squashed Gaussian's entropy is estimated from a sample, so it needs rng.")
+                raise InvalidHyperparameter(
+                    "A squashed Gaussian's entropy is estimated from a sample, so it needs rng."
+                )
             entropies = entropies + _log_tanh_slope(self._shift(draw("normal", rng, self._mean)))
         return self._sum(entropies)
 

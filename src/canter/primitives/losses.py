@@ -158,7 +158,9 @@ def _allowed_q(operands: Operands, name: str, next_q: Array, q_taken: Array, nex
 
 def _if_any_action(operands: Operands, value: Array, next_mask: Array | None) -> Array:
     """A state with no legal action has nothing to bootstrap from."""
-    return value if next_mask is None else operands.xp.where(operands.xp.any(operands.flag(next_mask), axis=-1), value, 0)
+    return (
+        value if next_mask is None else operands.xp.where(operands.xp.any(operands.flag(next_mask), axis=-1), value, 0)
+    )
 
 
 def dqn_loss(

@@ -112,7 +112,9 @@ class JaxReplay:
             starts_window = (ages >= self._span - 1) & (ages < length)
             masses = jnp.where(starts_window, state.max_priority**self.alpha, 0).repeat(self.n_envs)
             tree = sum_tree.set_masses(tree, self._rows(state.cursor + time - 1 - ages), masses)
-        return state._replace(blocks=blocks, cursor=(state.cursor + time) % self.steps_per_env, length=length, tree=tree)
+        return state._replace(
+            blocks=blocks, cursor=(state.cursor + time) % self.steps_per_env, length=length, tree=tree
+        )
 
     def sample(self, state: ReplayState, key: jax.Array, batch_size: int, *, beta: Scalar = 0.4) -> ReplaySample:
         """Draw with replacement; if prioritized, one from each of `batch_size` equal strata of the total mass.
@@ -125,7 +127,9 @@ class JaxReplay:
             raise InsufficientTransitions(f"A sample needs {self._span} steps per env, but {state.length} are held.")
         n_rows = self.steps_per_env * self.n_envs
         if state.tree is None:
-            offsets = jax.random.randint(key, (batch_size,), 0, (state.length - self._span + 1) * self.n_envs, jnp.int32)
+            offsets = jax.random.randint(
+                key, (batch_size,), 0, (state.length - self._span + 1) * self.n_envs, jnp.int32
+            )
             indices = ((state.cursor - state.length) * self.n_envs + offsets) % n_rows
             weights = jnp.ones(batch_size, jnp.float32)
         else:

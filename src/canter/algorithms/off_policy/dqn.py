@@ -1,0 +1,103 @@
+"""Deep Q-learning (arXiv:1312.5602), with double, dueling, n-step and prioritized as options."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
+from canter.algorithms.optimize import Trained, descend, polyak, with_adam
+from canter.arrays import pick
+from canter.networks import QNetwork
+from canter.primitives.distributions import CategoricalPolicy
+from canter.primitives.losses import double_dqn_loss, dqn_loss
+from canter.runs.config import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.runs.schedule import Schedule
+from canter.steps import Seen, Spec, Tree
+
+
+class EpsilonGreedy(NamedTuple):
+    q: QNetwork
+    epsilon: jax.Array
+
+    def act(self, obs: Tree, key: jax.Array, deterministic: bool) -> jax.Array:
+        values, legal = self.q(obs), self.q.legal(obs)
+        greedy = CategoricalPolicy(values, mask=legal).mode()
+        if deterministic:
+            return greedy
+        coin_key, choice_key = jax.random.split(key)
+        explores = jax.random.uniform(coin_key, greedy.shape, jnp.float32) < self.epsilon
+        return jnp.where(explores, CategoricalPolicy(jnp.zeros_like(values), mask=legal).sample(choice_key), greedy)
+
+
+class DqnState(NamedTuple):
+    q: Trained[QNetwork]
+    target: QNetwork
+    epsilon: jax.Array
+    steps_since_sync: jax.Array
+
+    @property
+    def policy(self) -> EpsilonGreedy:
+        return EpsilonGreedy(self.q.model, self.epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(OffPolicy):
+    """Off-policy Q-learning for discrete actions, with a target network and epsilon-greedy exploration.
+
+    Actions are uniform until the first update. `target_update_interval` counts env steps.
+    """
+
+    action_kinds = ("discrete",)
+
+    learning_rate: NonNegative = 5e-4
+    batch_size: Count = 64
+    train_freq: Count = 4
+    target_update_interval: Count = 500
+    tau: PositiveFraction = 1.0
+    exploration_initial_eps: Fraction = 1.0
+    exploration_final_eps: Fraction = 0.05
+    exploration_fraction: PositiveFraction = 0.1
+    max_grad_norm: Positive | None = 10.0
+    huber_delta: Positive | None = 1.0
+    double: bool = False
+    dueling: bool = False
+    hidden_sizes: Sizes = (64, 64)
+
+    def init(self, key: jax.Array, spec: Spec) -> DqnState:
+        q = QNetwork(key, spec, self.architecture, dueling=self.dueling)
+        return DqnState(with_adam(q), q, jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32))
+
+    def act(
+        self, policy: EpsilonGreedy, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
+    ) -> tuple[Tree, Tree, Tree]:
+        return policy.act(seen.obs, key, deterministic), carry, ()
+
+    def update(self, state: DqnState, batch: Batch, key: jax.Array) -> tuple[DqnState, Feedback, Metrics]:
+        syncs, steps_since_sync = jnp.divmod(state.steps_since_sync + batch.new_steps, self.target_update_interval)
+        target = polyak(state.target, state.q.model, jnp.where(syncs > 0, self.tau, 0.0))
+
+        data = n_step_transitions(batch.steps, self.gamma)
+        next_q = (state.q.model(data.next_obs), target(data.next_obs)) if self.double else (target(data.next_obs),)
+
+        def loss(q: QNetwork) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+            taken = pick(q(data.obs), data.action)
+            value, td_errors = (double_dqn_loss if self.double else dqn_loss)(
+                taken,
+                data.reward,
+                *next_q,
+                data.terminated,
+                gamma=data.discount,
+                huber_delta=self.huber_delta,
+                next_mask=q.legal(data.next_obs),
+                weights=batch.weights,
+            )
+            return value, (value, td_errors, taken.mean())
+
+        q, grad_norm, (value, td_errors, mean_q) = descend(state.q, loss, self.learning_rate, self.max_grad_norm)
+        exploration = Schedule(self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction)
+        epsilon = exploration.at(batch.progress)
+        metrics = {"loss": value, "mean_q": mean_q, "grad_norm": grad_norm, "exploration_rate": epsilon}
+        return DqnState(q, target, epsilon, steps_since_sync), Feedback(td_errors), metrics

@@ -1,0 +1,101 @@
+"""Config values: their kinds, and checking them against a dataclass's annotations."""
+
+import dataclasses
+import functools
+import math
+import reprlib
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from canter.errors import InvalidHyperparameter, unknown_name
+from canter.runs.schedule import Schedule
+
+_LARGEST_INT32 = 2**31 - 1
+
+Count = Annotated[int, Meta(ge=1, le=_LARGEST_INT32, description=f"a whole number from 1 to {_LARGEST_INT32:,}")]
+CountOrZero = Annotated[int, Meta(ge=0, le=_LARGEST_INT32, description=f"a whole number from 0 to {_LARGEST_INT32:,}")]
+LargeCount = Annotated[int, Meta(ge=1, description="a whole number of at least 1")]
+Seed = Annotated[int, Meta(ge=0, description="a whole number of at least 0")]
+Fraction = Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")]
+PositiveFraction = Annotated[float, Meta(gt=0, le=1, description="a number above 0 and at most 1")]
+NonNegative = Annotated[float, Meta(ge=0, description="a number of at least 0")]
+Positive = Annotated[float, Meta(gt=0, description="a number above 0")]
+Sizes = Annotated[tuple[Count, ...], Meta(max_length=64, description="a list of layer sizes, such as [64, 64]")]
+
+
+def parse(name: str, value: Any, kind: Any) -> Any:
+    """`value` as the annotation `kind`. A whole number may be written as a float, such as 1e6."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    try:
+        parsed = msgspec.convert(value, kind, strict=False)
+        if not isinstance(parsed, float) or math.isfinite(parsed):
+            return parsed
+    except (msgspec.ValidationError, OverflowError):
+        pass
+    raise InvalidHyperparameter(f"{name} must be {describe(kind)}, got {reprlib.repr(value)}.")
+
+
+def describe(kind: Any) -> str:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return getattr(arguments[1], "description", None) or describe(arguments[0])
+    if origin is Literal:
+        return " or ".join(map(repr, arguments))
+    if len(options := _options(kind)) > 1:
+        return ", or ".join(map(describe, options))
+    plain = {bool: "true or false", int: "a whole number", float: "a finite number", type(None): "null", str: "text"}
+    return plain.get(kind, f"of type {kind}")
+
+
+@functools.cache
+def field_kinds(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def check_keys(config: Any, cls: type, owner: str) -> None:
+    if not isinstance(config, Mapping):
+        raise InvalidHyperparameter(f"config must map keys to values, got {reprlib.repr(config)}.")
+    for key in config:
+        if key not in field_kinds(cls):
+            raise unknown_name(f"{owner} key", key, field_kinds(cls))
+
+
+def parse_fields(config: Any) -> None:
+    """Check each field of a frozen dataclass, and store it in its declared form."""
+    for name, kind in field_kinds(type(config)).items():
+        value = getattr(config, name)
+        real = next((option for option in _options(kind) if _bare(option) is float), None)
+        if real is not None and isinstance(value, Schedule | Mapping):
+            value = _parse_schedule(name, value, real)
+        else:
+            value = parse(name, value, kind)
+        object.__setattr__(config, name, value)
+
+
+def as_plain(config: Any) -> dict[str, Any]:
+    """A config dataclass as JSON's types."""
+    return msgspec.json.decode(msgspec.json.encode({name: getattr(config, name) for name in field_kinds(type(config))}))
+
+
+def _parse_schedule(name: str, value: Schedule | Mapping[str, Any], kind: Any) -> Schedule:
+    given = dataclasses.asdict(value) if isinstance(value, Schedule) else value
+    check_keys(given, Schedule, f"{name} schedule")
+    if not {"start", "end"} <= given.keys():
+        raise InvalidHyperparameter(f"A schedule for {name} needs both start and end, got {reprlib.repr(value)}.")
+    kinds = {**field_kinds(Schedule), "start": kind, "end": kind, "fraction": PositiveFraction}
+    return Schedule(**{key: parse(f"{name}.{key}", part, kinds[key]) for key, part in given.items()})
+
+
+def _options(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, type(int | str)) else (kind,)
+
+
+def _bare(kind: Any) -> Any:
+    return typing.get_args(kind)[0] if typing.get_origin(kind) is Annotated else kind

@@ -1,0 +1,64 @@
+"""Configs as people write them: YAML, TOML or JSON files, and KEY=VALUE on the command line."""
+
+import json
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from canter.errors import InvalidHyperparameter
+
+MAX_CONFIG_BYTES = 64 * 1024
+_MAX_YAML_DEPTH = 8
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    parsers = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": tomllib.loads, ".json": _parse_json}
+    if path.suffix.lower() not in parsers:
+        raise InvalidHyperparameter(f"The config file {path} must end in one of {', '.join(parsers)}.")
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
+        config = parsers[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
+    except UnicodeError as error:
+        raise InvalidHyperparameter(f"Cannot read the config file {path}: save it as UTF-8 ({error}).") from error
+    except RecursionError:
+        raise InvalidHyperparameter(f"Cannot read the config file {path}: it is nested too deeply.") from None
+    except (OSError, ValueError, YAMLError) as error:
+        raise InvalidHyperparameter(f"Cannot read the config file {path}: {error}") from error
+    if not isinstance(config, dict | None):
+        raise InvalidHyperparameter(
+            f"The config file {path} must map keys to values, not hold a {type(config).__name__}."
+        )
+    return config or {}
+
+
+def parse_assignments(assignments: list[str]) -> dict[str, Any]:
+    """Each value is read as YAML, so that `3e-4`, `true` and `[64, 64]` mean what they do in a file."""
+    config = {}
+    for assignment in assignments:
+        key, _, text = (part.strip() for part in assignment.partition("="))
+        if not key or not text:
+            raise InvalidHyperparameter(f"--set needs KEY=VALUE, got {assignment!r}.")
+        try:
+            config[key] = None if text == "None" else _parse_yaml(text)
+        except (ValueError, YAMLError) as error:
+            raise InvalidHyperparameter(f"Cannot read the value of {key}, {text!r}: {error}") from error
+    return config
+
+
+def _parse_yaml(text: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = _MAX_YAML_DEPTH
+    return yaml.load(text)
+
+
+def _parse_json(text: str) -> Any:
+    def refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if repeated := [key for key, times in Counter(key for key, _ in pairs).items() if times > 1]:
+            raise ValueError(f"the key {repeated[0]!r} is given twice")
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=refuse_repeats)

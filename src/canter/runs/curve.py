@@ -1,0 +1,30 @@
+"""A run's learning curve, as a picture."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from canter.runs.folder import replacing
+
+_LINES = {"mean_reward": ("training, last 100 episodes", "-"), "eval_mean_reward": ("evaluation", "o-")}
+
+
+def draw_curve(rows: Sequence[Mapping[str, float]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(7, 4), dpi=110)
+    axes = figure.add_axes((0.11, 0.13, 0.86, 0.78))
+    for metric, (label, style) in _LINES.items():
+        if points := [(row["step"], row[metric]) for row in rows if metric in row]:
+            axes.plot(*zip(*points, strict=True), style if len(points) > 1 else "o", markersize=4, label=label)
+    if axes.lines:
+        axes.legend(loc="lower right", frameon=False)
+    else:
+        axes.text(0.5, 0.5, "No episode has finished yet", ha="center", transform=axes.transAxes)
+    axes.set_title(title, parse_math=False)
+    axes.set(xlabel="env steps", ylabel="mean return")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format="png")

@@ -1,0 +1,130 @@
+"""A run's folder: its config, metrics, TensorBoard events, curve and checkpoints."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from canter.errors import CheckpointError
+
+CHECKPOINT, BEST, CONFIG = "checkpoint.safetensors", "best.safetensors", "config.json"
+RUN, METRICS, CURVE = "run.json", "metrics.jsonl", "curve.png"
+FOLDER_VERSION = 1
+_OWN_FILES = (CHECKPOINT, BEST, CONFIG, RUN, METRICS, CURVE, "events.out.tfevents.*")
+
+
+def unused_folder(*words: object) -> Path:
+    """A new path under `runs/`, named after the words and the time."""
+    stem = re.sub(r"[^\w.-]+", "_", "-".join([*map(str, words), time.strftime("%Y%m%d-%H%M%S")]))
+    path, attempt = Path("runs", stem), 1
+    while path.exists():
+        attempt += 1
+        path = Path("runs", f"{stem}-{attempt}")
+    return path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that takes the place of `path` once it is whole and on disk. A failure leaves `path` as it was."""
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {path}: {error}. Any earlier file there is unchanged.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._events: Any = None
+
+    def claim(self, overwrite: bool) -> None:
+        """Make the folder a new run's. Overwriting removes only the files that a run writes."""
+        with self._locked():
+            found = [file for pattern in _OWN_FILES for file in self.path.glob(pattern)]
+            if found and not overwrite:
+                raise CheckpointError(
+                    f"{self.path} already holds {found[0].name}. Resume that run, choose another folder, or ask to "
+                    "overwrite it (--overwrite, or overwrite=True)."
+                )
+            for file in found:
+                file.unlink()
+
+    def describe(self, run: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        """The config has a file to itself, so that it can be given to `--config` as it is."""
+        for name, content in ((RUN, {"version": FOLDER_VERSION, **run}), (CONFIG, config)):
+            with replacing(self.path / name) as scratch:
+                scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    @contextlib.contextmanager
+    def recording(self, from_step: int) -> Iterator[None]:
+        """Hold the folder for one writer. Rows past `from_step`, which a kill has left unsaved, are dropped."""
+        from tensorboardX import SummaryWriter
+
+        with self._locked():
+            rows = [row for row in self.read_metrics() if row["step"] <= from_step]
+            with replacing(self.path / METRICS) as scratch:
+                scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+            self._events = SummaryWriter(
+                str(self.path.resolve()), purge_step=from_step + 1, filename_suffix=f".{from_step}"
+            )
+            with contextlib.closing(self._events):
+                yield
+
+    def log(self, row: Mapping[str, float]) -> None:
+        """JSON has no NaN, so a metric that has no value yet is left out."""
+        row = {name: value for name, value in row.items() if math.isfinite(value)}
+        with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+        for name, value in row.items():
+            if name != "step":
+                self._events.add_scalar(name, value, row["step"])
+
+    def read_metrics(self) -> list[dict[str, float]]:
+        """Every whole row. A crash may have cut the last one short."""
+        path, rows = self.path / METRICS, []
+        lines = path.read_bytes().strip().splitlines() if path.exists() else []
+        for number, line in enumerate(lines, start=1):
+            try:
+                if line.strip():
+                    row = json.loads(line)
+                    rows.append({**row, "step": int(row["step"])})
+            except (ValueError, KeyError, TypeError) as error:
+                if number < len(lines):
+                    raise CheckpointError(f"Line {number} of {path} is not a row of metrics: {error!r}") from error
+        return rows
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock", timeout=0)
+        with self._writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise CheckpointError(f"Another run is writing to {self.path} right now.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(f"Cannot write to the run folder {self.path}: {error}") from error

@@ -1,0 +1,239 @@
+"""The Trainer: one interface for every algorithm."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from canter.algorithms import Algorithm
+from canter.algorithms.registry import algorithm_class, configure, preset_timesteps
+from canter.envs.source import EnvSource
+from canter.errors import CheckpointError, InvalidHyperparameter
+from canter.runs.config import Count, CountOrZero, LargeCount, NonNegative, Seed, as_plain, check_keys, parse
+from canter.runs.folder import CHECKPOINT, RunFolder
+from canter.steps import Tree
+from canter.training.callbacks import Callback
+from canter.training.checkpoint import checkpoint_path
+from canter.training.driver import Driver, Options, describe_run
+from canter.training.evaluation import Evaluation, evaluate
+from canter.training.host_loop import HostLoop
+from canter.training.policy import Inference, Policy
+from canter.training.run import Run
+
+__all__ = ["Trainer"]
+
+_EVALUATION_ENVS = 16
+
+
+class Trainer:
+    """Trains `algorithm`, a name or an `Algorithm`, in `env`.
+
+    `env` is a Gymnasium id, `"file.py:Name"`, an env or vector env, a `JaxEnv`, or a function that makes one. A JAX env,
+    or an id that has a JAX twin, trains compiled unless `loop="host"`. `config` lies over the preset for the env.
+
+    With `log_dir`, metrics and a curve are written there, and a checkpoint every `checkpoint_seconds` and at the end.
+    `progress=None` shows a bar in terminals and notebooks only. `env_workers` is the number of further processes that
+    step Python envs; by default as many as pay for an id, and none otherwise.
+    """
+
+    def __init__(
+        self,
+        algorithm: str | Algorithm | type[Algorithm],
+        env: Any,
+        config: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        *,
+        callbacks: Callback | Iterable[Callback] = (),
+        log_dir: str | Path | None = None,
+        overwrite: bool = False,
+        progress: bool | None = None,
+        device: Any = None,
+        loop: Literal["auto", "compiled", "host"] = "auto",
+        checkpoint_seconds: float = 60.0,
+        env_workers: int | None = None,
+    ) -> None:
+        options = _options(callbacks, log_dir, progress, checkpoint_seconds, env_workers)
+        seed, loop = parse("seed", seed, Seed), parse("loop", loop, Literal["auto", "compiled", "host"])
+        cls, config = algorithm_class(algorithm), {} if config is None else config
+        check_keys(config, cls, cls.name)
+        source = EnvSource(env)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(source.close)
+            run = Run.start(configure(algorithm, config, source.name, source.fixed_n_envs), source, seed, device, loop)
+            if options.folder:
+                options.folder.claim(overwrite)
+                describe_run(run, options.folder)
+            on_error.pop_all()
+        self._adopt(run, options)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        path: str | Path,
+        env: Any = None,
+        algorithm: Algorithm | type[Algorithm] | None = None,
+        *,
+        callbacks: Callback | Iterable[Callback] = (),
+        log_dir: str | Path | None = None,
+        overwrite: bool = False,
+        progress: bool | None = None,
+        device: Any = None,
+        checkpoint_seconds: float = 60.0,
+        env_workers: int | None = None,
+    ) -> Self:
+        """Load a checkpoint file, or a run folder, which further training then goes on writing to.
+
+        Pass `env` and `algorithm` again if they were your own; `predict` needs no env.
+        """
+        file = checkpoint_path(path)
+        in_place = (
+            Path(path).expanduser().is_dir()
+            if log_dir is None
+            else Path(log_dir, CHECKPOINT).resolve() == file.resolve()
+        )
+        options = _options(callbacks, file.parent if in_place else log_dir, progress, checkpoint_seconds, env_workers)
+        run = Run.load(file, env, algorithm, device)
+        if options.folder and not in_place:
+            options.folder.claim(overwrite)
+            describe_run(run, options.folder)
+        trainer = cls.__new__(cls)
+        trainer._adopt(run, options)
+        return trainer
+
+    def _adopt(self, run: Run, options: Options) -> None:
+        self._run, self._options, self._inference = run, options, Inference(run.learner)
+        self._driver: Driver | None = None
+        self._policies_made = itertools.count()
+
+    @property
+    def num_timesteps(self) -> int:
+        """The env steps trained on so far, summed over all envs."""
+        return self._run.learner.num_timesteps
+
+    @property
+    def remaining_timesteps(self) -> int:
+        """What the last `train` call left undone, if it was stopped."""
+        return max(0, self._run.target_timesteps - self.num_timesteps)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the resolved config, with every key."""
+        return as_plain(self._run.learner.algorithm)
+
+    @property
+    def state(self) -> Any:
+        """The algorithm's state: its networks and optimizers. The arrays are valid until training goes on."""
+        return self._run.learner.state.learning.agent
+
+    @property
+    def log_dir(self) -> Path | None:
+        return self._options.folder.path if self._options.folder else None
+
+    def train(self, total_timesteps: int | None = None) -> dict[str, float]:
+        """Train for that many more env steps, rounded up to whole iterations, and return the latest metrics.
+
+        With no argument it finishes a call that was stopped, or else trains for the preset's budget. `mean_reward` is
+        the mean return of the last 100 finished episodes, and NaN until one has finished.
+        """
+        learner = self._run.learner
+        if self._driver:
+            raise InvalidHyperparameter("train was called from inside a callback of the same Trainer.")
+        steps = parse("total_timesteps", total_timesteps, LargeCount | None)
+        steps = steps or self.remaining_timesteps or preset_timesteps(learner.algorithm.name, self._run.env_name)
+        self._run.source  # noqa: B018 (a missing env is refused before anything is written)
+        if learner.algorithm.schedule_steps is None:
+            learner.configure(dataclasses.replace(learner.algorithm, schedule_steps=steps))
+        self._driver = Driver(self._run, self._options, self, -(-steps // learner.steps_per_iteration))
+        try:
+            return self._driver.drive()
+        finally:
+            self._driver = None
+
+    def stop(self) -> None:
+        """From a callback: end the `train` call after the current iteration."""
+        if self._driver:
+            self._driver.stopped = True
+
+    def log(self, **metrics: float) -> None:
+        """From a callback: add numbers to this step's row of metrics."""
+        if self._driver:
+            self._driver.log({name: float(value) for name, value in metrics.items()})
+
+    def predict(self, obs: Tree, deterministic: bool = True) -> Tree:
+        """The action for one observation, or the actions for a batch `[n, ...]`, as NumPy in the env's own units."""
+        return Policy(self._inference, deterministic, self._policy_seed(), copy=False).act(obs)
+
+    def policy(self, deterministic: bool = True) -> Policy:
+        """A copy of the current policy, with `reset()` and `act(obs, reward=0.0)`. It keeps memory between calls."""
+        return Policy(self._inference, deterministic, self._policy_seed())
+
+    def evaluate(
+        self,
+        n_episodes: int = 10,
+        seed: int = 0,
+        *,
+        deterministic: bool = True,
+        env: Any = None,
+        max_steps: int = 100_000,
+    ) -> Evaluation:
+        """Play whole episodes in the real env, or in `env`, each for at most `max_steps`. Training is not affected.
+
+        The exception is an env object that cannot be copied: it is borrowed, and its training episodes start afresh.
+        """
+        n_episodes, seed = parse("n_episodes", n_episodes, Count), parse("seed", seed, Seed)
+        max_steps, run = parse("max_steps", max_steps, LargeCount), self._run
+        policy = Policy(self._inference, deterministic, (seed, 4), copy=False)
+        with contextlib.ExitStack() as stack:
+            source = run.source if env is None else stack.enter_context(contextlib.closing(run.source_for(env)))
+            # A user's env may be costly to make, so no more are made than training has.
+            n_envs = _EVALUATION_ENVS if source.id or source.jax_env else run.learner.algorithm.n_envs
+            envs = stack.enter_context(source.for_evaluation(min(n_episodes, n_envs, _EVALUATION_ENVS)))
+            if isinstance(run.open_loop, HostLoop) and run.open_loop.steps_in(envs):
+                run.open_loop.restart_episodes()
+            return evaluate(policy, envs, n_episodes, seed, max_steps)
+
+    def save(self, path: str | Path, replay: bool = True, *, score: float | None = None) -> None:
+        """Write a checkpoint file, atomically. Without `replay` it is smaller, but a resume is no longer exact."""
+        path = Path(path).expanduser()
+        if path.is_dir():
+            raise CheckpointError(f"{path} is a folder; give a file's path, such as {path / CHECKPOINT}.")
+        self._run.save(path, math.inf if replay else -1, parse("score", score, float | None))
+
+    def close(self) -> None:
+        """Close the envs and worker processes that this Trainer made."""
+        self._run.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Trainer(algorithm={self._run.learner.algorithm.name!r}, env={self._run.env_name!r})"
+
+    def _policy_seed(self) -> tuple[int, ...]:
+        return self._run.seed, 3, next(self._policies_made)
+
+
+def _options(
+    callbacks: Any,
+    log_dir: str | Path | None,
+    progress: bool | None,
+    checkpoint_seconds: float,
+    env_workers: int | None,
+) -> Options:
+    callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise InvalidHyperparameter(f"callbacks must be instances of canter.Callback, got {callback!r}.")
+    return Options(
+        callbacks,
+        None if log_dir is None else RunFolder(Path(log_dir).expanduser()),
+        parse("progress", progress, bool | None),
+        parse("checkpoint_seconds", checkpoint_seconds, NonNegative),
+        parse("env_workers", env_workers, CountOrZero | None),
+    )

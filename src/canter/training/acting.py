@@ -1,0 +1,36 @@
+"""One step of a policy, as both collectors take it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from canter.algorithms import Algorithm
+from canter.steps import Seen, Tree
+from canter.training.scaling import Scaling
+
+
+class Memory(NamedTuple):
+    """What acting carries from step to step."""
+
+    key: jax.Array
+    carry: Tree
+
+
+class Behaviour(NamedTuple):
+    """All that it takes to act. While `warming_up`, exploring actions are uniform."""
+
+    algorithm: Algorithm
+    policy: Any
+    scaling: Scaling
+    warming_up: jax.Array | None = None
+
+    def act(self, memory: Memory, seen: Seen, deterministic: bool = False) -> tuple[Memory, Tree, Tree]:
+        """Return `(memory, action, extras)`."""
+        key, policy_key, warmup_key = jax.random.split(memory.key, 3)
+        seen = seen._replace(obs=self.scaling.scale_obs(seen.obs))
+        action, carry, extras = self.algorithm.act(self.policy, memory.carry, seen, policy_key, deterministic)
+        if self.warming_up is not None:
+            uniform = jax.random.uniform(warmup_key, action.shape, action.dtype, -1, 1)
+            action = jnp.where(self.warming_up, uniform, action)
+        return Memory(key, carry), action, extras

@@ -1,0 +1,121 @@
+"""The checkpoint file: named tensors and a JSON header in one safetensors file. Reading one runs no code."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import msgspec
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from canter.errors import CheckpointError
+from canter.runs.folder import CHECKPOINT, replacing
+from canter.steps import Tree
+
+FORMAT_VERSION = 1
+Tensors: TypeAlias = dict[str, np.ndarray]
+
+
+class Header(msgspec.Struct, kw_only=True):
+    """`env_id` is set only for an env that its id alone makes again. `score` is a best checkpoint's evaluated return."""
+
+    canter_version: str
+    algorithm: str
+    own_algorithm: bool
+    config: dict[str, Any]
+    env_name: str
+    env_id: str | None
+    loop: str
+    observation_space: dict[str, Any]
+    action_space: dict[str, Any]
+    seed: int
+    iterations: int
+    target_timesteps: int
+    seconds: float
+    episodes: int
+    recent_episodes: list[tuple[float, int]]
+    score: float | None = None
+
+
+def write_checkpoint(path: Path, header: Header, tensors: Tensors) -> None:
+    # safetensors stores an array's memory as it lies, and would scramble a transposed one.
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    text = json.dumps(msgspec.to_builtins(header))
+    metadata = {"canter_format": str(FORMAT_VERSION), "header": text, "crc32": _checksum(text, tensors)}
+    with replacing(path) as scratch:
+        try:
+            save_file(tensors, scratch, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def checkpoint_path(path: str | Path) -> Path:
+    """The file itself, or a run folder's."""
+    path = Path(path).expanduser()
+    file = path / CHECKPOINT if path.is_dir() else path
+    if not file.is_file():
+        raise CheckpointError(f"There is no checkpoint at {file}.")
+    return file
+
+
+def read_checkpoint(path: Path) -> tuple[Header, Tensors]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            if "canter_format" not in metadata:
+                raise CheckpointError(f"{path} is a safetensors file, but not a Canter checkpoint.")
+            if (version := int(metadata["canter_format"])) > FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{path} has format version {version}, and this Canter reads up to {FORMAT_VERSION}. Upgrade Canter."
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if _checksum(metadata["header"], tensors) != metadata["crc32"]:
+            raise CheckpointError(f"{path} is damaged: its contents do not match its checksum.")
+        return msgspec.json.decode(metadata["header"], type=Header), tensors
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError, msgspec.DecodeError) as error:
+        raise CheckpointError(f"{path} is damaged, cut short, or not a Canter checkpoint: {error}") from error
+
+
+def to_tensors(tree: Tree, prefix: str) -> Tensors:
+    """Each leaf under its path, such as `agent.q.model.network.mlp.layers.0.weight`."""
+    return {
+        _name(prefix, path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def from_tensors(shapes: Tree, tensors: Tensors, prefix: str, device: Any) -> Tree:
+    """The inverse of `to_tensors`, for a tree of the expected shapes."""
+
+    def load(path: Any, expected: Any) -> jax.Array:
+        name = _name(prefix, path)
+        stored = jax.eval_shape(jax.random.key_data, expected) if _is_key(expected) else expected
+        tensor = tensors.get(name)
+        if tensor is None or (tensor.shape, tensor.dtype) != (stored.shape, stored.dtype):
+            found = "nothing" if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
+            raise CheckpointError(
+                f"The checkpoint does not fit: {name} must be {stored.dtype}{list(stored.shape)}, but it holds {found}."
+            )
+        array = jax.device_put(tensor, device, may_alias=False)
+        return jax.random.wrap_key_data(array, dtype=expected.dtype) if _is_key(expected) else array
+
+    return jax.tree.map_with_path(load, shapes)
+
+
+def _name(prefix: str, path: Any) -> str:
+    return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".rstrip(".")
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _checksum(header: str, tensors: Tensors) -> str:
+    crc = zlib.crc32(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name}{tensor.dtype}{tensor.shape}".encode(), crc)
+        crc = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, crc)
+    return f"{crc:08x}"

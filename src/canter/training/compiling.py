@@ -1,0 +1,49 @@
+"""Choosing a device, and compiling for it through the persistent cache."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from canter.errors import InvalidHyperparameter
+
+
+def cache_folder() -> Path | None:
+    """JAX's own setting if there is one, else CANTER_CACHE_DIR, which turns the cache off when empty."""
+    chosen = jax.config.jax_compilation_cache_dir or os.environ.get("CANTER_CACHE_DIR")
+    if chosen is not None:
+        return Path(chosen) if chosen else None
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "canter", "jax")
+
+
+def use_persistent_cache() -> None:
+    folder = cache_folder()
+    if folder is None or jax.config.jax_compilation_cache_dir:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return  # A read-only home costs compile time, and nothing else.
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def find_device(device: Any) -> Any:
+    """None for JAX's default, a `jax.Device`, or a name such as "cpu", "cuda" or "cuda:1"."""
+    if device is None or isinstance(device, jax.Device):
+        return device or jax.local_devices()[0]
+    platform, _, index = str(device).partition(":")
+    try:
+        return jax.local_devices(backend=platform)[int(index or 0)]
+    except (RuntimeError, ValueError, IndexError):
+        found = ", ".join(f"{d.platform}:{d.id}" for d in jax.local_devices())
+        raise InvalidHyperparameter(
+            f'device is {device!r}, but JAX finds only {found}. For an NVIDIA GPU: pip install ".[cuda]"'
+        ) from None
+
+
+def jit_for(device: Any, fn: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit`, with its results on `device`."""
+    return jax.jit(fn, out_shardings=jax.sharding.SingleDeviceSharding(device), **options)

@@ -1,0 +1,60 @@
+"""The returns and lengths of finished training episodes."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+WINDOW = 100
+
+
+class EpisodeLog:
+    """The last `WINDOW` episodes, and the count of all."""
+
+    def __init__(self, count: int = 0, recent: Iterable[Any] = ()) -> None:
+        self.count = count
+        self.recent: deque[tuple[float, int]] = deque(((float(r), int(n)) for r, n in recent), WINDOW)
+
+    def extend(self, returns: np.ndarray, lengths: np.ndarray, count: int | None = None) -> None:
+        self.recent.extend(zip(returns.tolist(), lengths.tolist(), strict=True))
+        self.count += len(returns) if count is None else count
+
+    def summary(self) -> dict[str, float]:
+        """The means are NaN until an episode has finished."""
+        returns, lengths = zip(*self.recent, strict=True) if self.recent else ([math.nan], [math.nan])
+        n = len(returns)
+        return {"mean_reward": sum(returns) / n, "mean_length": sum(lengths) / n, "episodes": self.count}
+
+
+class Finished(NamedTuple):
+    """The last `WINDOW` episodes that ended within one compiled call, as a ring."""
+
+    returns: jax.Array
+    lengths: jax.Array
+    n: jax.Array
+
+    @classmethod
+    def none(cls) -> "Finished":
+        return cls(jnp.zeros(WINDOW, jnp.float32), jnp.zeros(WINDOW, jnp.int32), jnp.zeros((), jnp.int32))
+
+    def add(self, ended: jax.Array, returns: jax.Array, lengths: jax.Array) -> "Finished":
+        """All three are `[time, env]`; the totals count where `ended`."""
+        counts = jnp.cumsum(ended.ravel(), dtype=jnp.int32)
+        # Only as many as the ring holds are looked up, the latest first.
+        ranks = counts[-1] - jnp.arange(min(WINDOW, ended.size), dtype=jnp.int32)
+        where = jnp.searchsorted(counts, ranks, method="compare_all" if ended.size <= WINDOW else "scan")
+        slots = jnp.where(ranks > 0, (self.n + ranks - 1) % WINDOW, WINDOW)
+        return Finished(
+            self.returns.at[slots].set(returns.ravel()[where], mode="drop"),
+            self.lengths.at[slots].set(lengths.ravel()[where], mode="drop"),
+            self.n + counts[-1],
+        )
+
+    def move_to(self, log: EpisodeLog) -> None:
+        returns, lengths, n = map(np.asarray, self)
+        slots = np.arange(max(0, n - WINDOW), n) % WINDOW
+        log.extend(returns[slots], lengths[slots], int(n))

@@ -1,0 +1,176 @@
+"""The learner: an algorithm's state, and the pure step from collected experience to the next state."""
+
+import dataclasses
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canter.algorithms import Algorithm, Replay
+from canter.envs.jax_env import key_from, seed_words, strongly_typed
+from canter.errors import NonFiniteError
+from canter.primitives import checks
+from canter.steps import Seen, Spec, Steps
+from canter.training.acting import Behaviour, Memory
+from canter.training.compiling import jit_for
+from canter.training.feeds import (
+    MAX_METRICS,
+    Learning,
+    MetricSlots,
+    learn_from_replay,
+    learn_from_rollout,
+    replay_for,
+)
+from canter.training.scaling import Scaling
+
+
+class LearnerState(NamedTuple):
+    """`iterations` is a 64-bit count as two uint32, high then low."""
+
+    learning: Learning
+    memory: Memory
+    iterations: jax.Array
+
+
+class Report(NamedTuple):
+    """The mean metrics of an iteration's updates, if it had any."""
+
+    metrics: jax.Array
+    updated: jax.Array
+
+    @classmethod
+    def empty(cls) -> "Report":
+        return cls(jnp.zeros(MAX_METRICS, jnp.float32), jnp.asarray(False))
+
+
+class Learner:
+    """Holds the state as a flat list, `leaves`, since flattening Equinox modules on each call would cost more than it.
+
+    Compiled functions take `hyper`, the real-valued hyperparameters, as an argument: changing one compiles nothing.
+    """
+
+    def __init__(self, algorithm: Algorithm, spec: Spec, device: Any) -> None:
+        self.spec, self.device, self.data = spec, device, algorithm.data()
+        self.steps_per_iteration = self.data.n_steps * algorithm.n_envs
+        self.iterations = 0
+        self.metrics: dict[str, float] = {}
+        self._slots = MetricSlots()
+        self._leaves: list[jax.Array] | Future[list[jax.Array]] = []
+        self.configure(algorithm)
+        # No traced code reads schedule_steps, which as a constant would tie the compiled program to one run length.
+        self._algorithm_structure = jax.tree.structure(dataclasses.replace(algorithm, schedule_steps=None))
+        self._init = jit_for(device, self._initial_state).trace(self.hyper, np.zeros(2, np.uint32))
+        self.shapes: LearnerState = self._init.out_info
+        self._structure = jax.tree.structure(self.shapes)
+        numbered = self.unflatten(list(range(self._structure.num_leaves)))
+        self.memory_indices: list[int] = jax.tree.leaves(numbered.memory)
+
+    def configure(self, algorithm: Algorithm) -> None:
+        """Take new real-valued hyperparameters, or a new `schedule_steps`."""
+        self.algorithm = algorithm
+        values = [algorithm.schedule_steps or math.inf, *jax.tree.leaves(algorithm)]
+        self.hyper = jax.device_put(np.array(values, np.float32), self.device)
+
+    def initialize(self, seed: int) -> None:
+        """Compiles on another thread, so that the loop can be traced and compiled meanwhile."""
+        lowered, hyper, words = self._init.lower(), self.hyper, seed_words(seed, 1)
+        pool = ThreadPoolExecutor(1)
+        self._leaves = pool.submit(lambda: jax.tree.leaves(lowered.compile()(hyper, words)))
+        pool.shutdown(wait=False)
+
+    @property
+    def leaves(self) -> list[jax.Array]:
+        if isinstance(self._leaves, Future):
+            self._leaves = self._leaves.result()
+        return self._leaves
+
+    @leaves.setter
+    def leaves(self, leaves: list[jax.Array]) -> None:
+        self._leaves = leaves
+
+    @property
+    def state(self) -> LearnerState:
+        return self.unflatten(self.leaves)
+
+    @property
+    def num_timesteps(self) -> int:
+        return self.iterations * self.steps_per_iteration
+
+    def unflatten(self, leaves: list[Any]) -> LearnerState:
+        return jax.tree.unflatten(self._structure, leaves)
+
+    def behaviour(self, hyper: jax.Array, state: LearnerState, collecting: bool = True) -> Behaviour:
+        warms_up = isinstance(self.data, Replay) and self.data.random_warmup and self.spec.action_kind == "continuous"
+        warming_up = ~self._has_started(state.iterations) if warms_up and collecting else None
+        algorithm = self._algorithm_at(hyper, self._progress(hyper, state.iterations))
+        return Behaviour(algorithm, state.learning.agent.policy, state.learning.scaling, warming_up)
+
+    def learn(self, hyper: jax.Array, state: LearnerState, steps: Steps) -> tuple[LearnerState, Report]:
+        progress = self._progress(hyper, state.iterations)
+        high, low = state.iterations[0], state.iterations[1] + 1
+        iterations = jnp.stack([high + (low == 0).astype(jnp.uint32), low])
+        arguments = (self._algorithm_at(hyper, progress), state.learning, steps, progress, self._slots)
+        if isinstance(self.data, Replay):
+            learning, metrics, updated = learn_from_replay(*arguments, self._has_started(iterations))
+        else:
+            (learning, metrics), updated = learn_from_rollout(*arguments), jnp.asarray(True)
+        return LearnerState(learning, state.memory, iterations), Report(metrics, updated)
+
+    def record(self, iterations: int, report: Report) -> None:
+        """Count finished iterations, and take in the report of the last."""
+        self.iterations += iterations
+        if np.asarray(report.updated):
+            self.metrics = dict(zip(self._slots.names, np.asarray(report.metrics).tolist(), strict=False))
+            if broken := [name for name, value in self.metrics.items() if not math.isfinite(value)]:
+                raise NonFiniteError(
+                    f"The loss or its gradient was not finite in the update at step {self.num_timesteps:,} "
+                    f"({', '.join(f'{name} = {self.metrics[name]}' for name in sorted(broken))}). "
+                    "Try a lower learning_rate, or normalize_obs and normalize_reward."
+                )
+
+    def _algorithm_at(self, hyper: jax.Array, progress: Any) -> Algorithm:
+        return jax.tree.unflatten(self._algorithm_structure, list(hyper[1:])).at(progress)
+
+    def _progress(self, hyper: jax.Array, iterations: jax.Array) -> jax.Array:
+        high, low = iterations.astype(jnp.float32)
+        return jnp.minimum((high * 2.0**32 + low) * float(self.steps_per_iteration) / hyper[0], 1)
+
+    def _has_started(self, iterations: jax.Array) -> jax.Array:
+        assert isinstance(self.data, Replay)
+        return (iterations[0] > 0) | (iterations[1] >= -(-self.data.learning_starts // self.steps_per_iteration))
+
+    def _initial_state(self, hyper: jax.Array, words: jax.Array) -> LearnerState:
+        algorithm = self._algorithm_at(hyper, jnp.float32(0))
+        init_key, learn_key, act_key = jax.random.split(key_from(words), 3)
+        agent, scaling = algorithm.init(init_key, self.spec), Scaling.create(algorithm, self.spec)
+        _check_memory("Networks of these hidden_sizes", agent, 1, self.device)
+        memory = Memory(act_key, algorithm.initial_carry(self.spec, algorithm.n_envs))
+        step = self._one_step(Behaviour(algorithm, agent.policy, scaling), act_key)
+        _check_memory(f"A rollout of {self.steps_per_iteration:,} steps", step, self.steps_per_iteration, self.device)
+        replay = None
+        if isinstance(self.data, Replay):
+            _check_memory(f"A buffer_size of {self.data.capacity:,}", step, self.data.capacity, self.device)
+            sampled = self.data.batch_size * self.data.window
+            _check_memory(f"A batch_size of {self.data.batch_size:,}", step, sampled, self.device)
+            replay = replay_for(algorithm).init(step)
+        state = LearnerState(Learning(agent, scaling, replay, learn_key), memory, jnp.zeros(2, jnp.uint32))
+        return jax.tree.map(strongly_typed, state)
+
+    def _one_step(self, behaviour: Behaviour, key: jax.Array) -> Steps:
+        """The shapes of one step of one env."""
+
+        def step() -> Steps:
+            obs, flag, reward = self.spec.blank_observation(1), jnp.zeros(1, bool), jnp.zeros(1, jnp.float32)
+            memory = Memory(key, behaviour.algorithm.initial_carry(self.spec, 1))
+            _, action, extras = behaviour.act(memory, Seen(obs, flag, reward))
+            return jax.tree.map(lambda x: x[0], Steps(obs, action, reward, flag, flag, obs, flag, extras))
+
+        return jax.eval_shape(step)
+
+
+def _check_memory(what: str, tree: Any, copies: int, device: Any) -> None:
+    n_bytes = sum(math.prod(jnp.shape(x)) * jnp.result_type(x).itemsize for x in jax.tree.leaves(tree))
+    checks.fits_in_memory(what, n_bytes * copies, (device.memory_stats() or {}).get("bytes_limit"))

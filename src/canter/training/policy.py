@@ -1,0 +1,97 @@
+"""A trained policy, acting in the env's own units."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import spaces
+
+from canter.envs.jax_env import key_from, seed_words
+from canter.errors import DimensionMismatch, NonFiniteError
+from canter.spaces import leaves
+from canter.steps import Seen, Spec, Tree
+from canter.training.acting import Memory
+from canter.training.compiling import jit_for
+from canter.training.faults import not_finite
+from canter.training.learner import Learner
+
+
+class Inference:
+    """A learner's compiled `act`, shared by all the policies taken from it."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+        numbered = learner.unflatten(list(range(len(jax.tree.leaves(learner.shapes)))))
+        self._unused = set(jax.tree.leaves(numbered.learning.replay))
+        self.act = jit_for(learner.device, self._act, static_argnums=0)
+
+    def weights(self, copy: bool) -> list[Any]:
+        """Training reuses the memory of its state, so weights that are to outlive its next step must be a copy."""
+        weights = [None if index in self._unused else leaf for index, leaf in enumerate(self.learner.leaves)]
+        return jax.device_put(weights, self.learner.device, may_alias=False) if copy else weights
+
+    def _act(self, deterministic: bool, hyper: Any, weights: list[Any], words: Any, carry: Tree, seen: Seen) -> Any:
+        behaviour = self.learner.behaviour(hyper, self.learner.unflatten(weights), collecting=False)
+        memory, action, _ = behaviour.act(Memory(key_from(words), carry), seen, deterministic)
+        return jax.random.key_data(memory.key), memory.carry, action
+
+
+class Policy:
+    """The weights as they were when it was made, and the policy's memory between calls."""
+
+    def __init__(self, inference: Inference, deterministic: bool, seed: tuple[int, ...], copy: bool = True) -> None:
+        learner = inference.learner
+        self._algorithm, self._spec = learner.algorithm, learner.spec
+        self._act = functools.partial(inference.act, bool(deterministic), learner.hyper, inference.weights(copy))
+        self._words: Any = jax.device_put(seed_words(*seed), learner.device)
+        self._device = learner.device
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget what was seen. Call it at the start of each episode."""
+        self._carry: Tree = None
+        self._n_envs: int | None = None
+
+    def act(self, obs: Tree, reward: Any = 0.0) -> Tree:
+        """The action for one observation, or actions for a batch, as NumPy. `reward` is that of the step before."""
+        obs, batch = _as_batch(self._spec, obs)
+        n_envs = 1 if batch is None else batch
+        if np.shape(reward) not in ((), (n_envs,)):
+            raise DimensionMismatch(f"reward has shape {np.shape(reward)}, but needs () or ({n_envs},).")
+        first = self._n_envs != n_envs
+        if first:
+            if jax.tree.leaves(self._carry):
+                raise DimensionMismatch(f"obs is a batch of {n_envs} after one of {self._n_envs}; call reset() first.")
+            self._carry = jax.device_put(self._algorithm.initial_carry(self._spec, n_envs), self._device)
+            self._n_envs = n_envs
+        seen = Seen(obs, np.full(n_envs, first), np.full(n_envs, reward, np.float32))
+        if not_finite(obs, seen.first).any():
+            raise NonFiniteError("The observation given to the policy holds NaN or infinity.")
+        self._words, self._carry, action = self._act(self._words, self._carry, seen)
+        action = jax.tree.map(np.asarray, action)
+        if not_finite(action, seen.first).any():
+            raise NonFiniteError("The policy's action is NaN or infinite: its weights have diverged.")
+        action = self._spec.decode_action(action)
+        return jax.tree.map(lambda x: x[0], action) if batch is None else action
+
+
+def _as_batch(spec: Spec, obs: Tree) -> tuple[Tree, int | None]:
+    """The encoded observation with a batch axis, and the length of the one that it came with, if any."""
+    batches = set()
+    for leaf, value in leaves(spec.observation_space, obs):
+        if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict):
+            raise DimensionMismatch("obs is the (observation, info) pair that reset() returns; pass its first part.")
+        shape = tuple(np.shape(value))
+        if leaf.shape not in (shape, shape[1:]) or 0 in shape:
+            raise DimensionMismatch(f"obs has shape {shape}, but needs {leaf.shape}, or that after a batch axis.")
+        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+            index, sizes = np.asarray(value) - leaf.start, leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+            if ((index < 0) | (index >= sizes)).any():
+                raise DimensionMismatch(f"obs holds {value}, which is outside its space, {leaf}.")
+        batches.add(None if shape == leaf.shape else shape[0])
+    if len(batches) > 1:
+        raise DimensionMismatch(f"The parts of obs need one batch size, got {batches}.")
+    batch = batches.pop()
+    encoded = jax.tree.map(np.asarray, spec.encode_observation(obs))
+    return jax.tree.map(lambda x: x[None], encoded) if batch is None else encoded, batch

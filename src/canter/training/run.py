@@ -1,0 +1,163 @@
+"""A run: a learner, its env and its counters. All that a checkpoint holds, and nothing of how it is driven."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any
+
+import canter
+from canter.algorithms import Algorithm
+from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, check_fit
+from canter.envs.by_name import names_code
+from canter.envs.source import EnvSource
+from canter.errors import CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, RlError
+from canter.runs.config import as_plain, check_keys
+from canter.spaces import space_from_json, space_to_json
+from canter.steps import Spec
+from canter.training.checkpoint import Header, Tensors, read_checkpoint, write_checkpoint
+from canter.training.compiled_loop import CompiledLoop
+from canter.training.compiling import find_device, use_persistent_cache
+from canter.training.episodes import EpisodeLog
+from canter.training.host_loop import HostLoop
+from canter.training.learner import Learner
+from canter.training.saved_state import learner_tensors, restore_learner
+
+
+class Run:
+    def __init__(self, algorithm: Algorithm, spec: Spec, seed: int, device: Any) -> None:
+        check_fit(algorithm, spec)
+        use_persistent_cache()
+        self.learner, self.seed = Learner(algorithm, spec, find_device(device)), seed
+        self.episodes, self.seconds, self.target_timesteps = EpisodeLog(), 0.0, 0
+        self.env_name, self.loop_name = "", "host"
+        self.env_id: str | None = None
+        self.open_loop: CompiledLoop | HostLoop | None = None
+        self._source: EnvSource | None = None
+        self._saved_envs: Tensors = {}
+        self._lacks_replay = False
+
+    @classmethod
+    def start(cls, algorithm: Algorithm, source: EnvSource, seed: int, device: Any, loop: str) -> "Run":
+        run = cls(algorithm, source.spec, seed, device)
+        run._attach(source, loop)
+        run.learner.initialize(seed)
+        return run
+
+    @classmethod
+    def load(cls, path: Path, env: Any, algorithm: Any, device: Any) -> "Run":
+        header, tensors = read_checkpoint(path)
+        configured = _stored_algorithm(header, algorithm)
+        try:
+            spec = Spec(space_from_json(header.observation_space), space_from_json(header.action_space))
+        except (KeyError, TypeError, ValueError, AssertionError) as error:
+            raise CheckpointError(f"{path} holds a space that cannot be read: {error!r}") from error
+        run = cls(configured, spec, header.seed, device)
+        run._lacks_replay = restore_learner(run.learner, tensors)
+        run.learner.iterations, run.episodes = header.iterations, EpisodeLog(header.episodes, header.recent_episodes)
+        run.seconds, run.target_timesteps = header.seconds, header.target_timesteps
+        run.env_name, run.loop_name = header.env_name, header.loop
+        run.env_id = None if names_code(header.env_id or "") else header.env_id
+        if env is not None:
+            source = run.source_for(env)
+            run._attach(source, "host" if header.loop == "host" else "auto")
+        if run.env_name == header.env_name:
+            run._saved_envs = {name: tensor for name, tensor in tensors.items() if name.startswith("envs.")}
+        return run
+
+    @property
+    def source(self) -> EnvSource:
+        """A loaded run makes its env only when it is needed, so that `predict` works without one."""
+        if self._source is None:
+            if self.env_id is None:
+                raise EnvError(
+                    f"This run was trained on your own env ({self.env_name}), which a checkpoint does not hold. "
+                    "Pass it again: env= in Python, or --env on the command line."
+                )
+            self._attach(self.source_for(self.env_id), self.loop_name)
+        assert self._source
+        return self._source
+
+    def source_for(self, env: Any) -> EnvSource:
+        source = EnvSource(env)
+        for name in ("observation_space", "action_space"):
+            found, needed = getattr(source.spec, name), getattr(self.learner.spec, name)
+            if space_to_json(found) != space_to_json(needed):
+                source.close()
+                raise DimensionMismatch(f"The env's {name} is {found}, but the policy was made for {needed}.")
+        return source
+
+    def loop(self, env_workers: int | None) -> CompiledLoop | HostLoop:
+        if self.open_loop:
+            return self.open_loop
+        learner, source = self.learner, self.source
+        if source.fixed_n_envs not in (None, learner.algorithm.n_envs):
+            raise InvalidHyperparameter(
+                f"This run trains on n_envs={learner.algorithm.n_envs}, but the env object holds {source.fixed_n_envs}. "
+                "Pass an id, or a function that makes one env."
+            )
+        if self._lacks_replay:
+            warnings.warn("The checkpoint holds no replay, so training goes on with an empty one.", stacklevel=4)
+            self._lacks_replay = False
+        if self.loop_name == "compiled":
+            assert source.jax_env
+            self.open_loop = CompiledLoop(learner, source.jax_env, self.episodes, self.seed, self._saved_envs)
+        else:
+            self.open_loop = HostLoop(learner, source, self.episodes, self.seed, env_workers)
+        self._saved_envs = {}
+        return self.open_loop
+
+    def close_loop(self) -> None:
+        loop, self.open_loop = self.open_loop, None
+        if loop:
+            self._saved_envs = loop.tensors()
+            loop.close()
+
+    def close(self) -> None:
+        self.close_loop()
+        if self._source:
+            self._source.close()
+
+    def save(self, path: Path, max_replay_bytes: float, score: float | None = None) -> None:
+        learner, algorithm = self.learner, self.learner.algorithm
+        header = Header(
+            canter_version=canter.__version__,
+            algorithm=algorithm.name,
+            own_algorithm=ALGORITHMS.get(algorithm.name) is not type(algorithm),
+            config=as_plain(algorithm),
+            env_name=self.env_name,
+            env_id=self.env_id,
+            loop=self.loop_name,
+            observation_space=space_to_json(learner.spec.observation_space),
+            action_space=space_to_json(learner.spec.action_space),
+            seed=self.seed,
+            iterations=learner.iterations,
+            target_timesteps=self.target_timesteps,
+            seconds=self.seconds,
+            episodes=self.episodes.count,
+            recent_episodes=list(self.episodes.recent),
+            score=score,
+        )
+        envs = self.open_loop.tensors() if self.open_loop else self._saved_envs
+        write_checkpoint(path, header, learner_tensors(learner, max_replay_bytes) | envs)
+
+    def _attach(self, source: EnvSource, loop: str) -> None:
+        if loop == "compiled" and source.jax_env is None:
+            raise InvalidHyperparameter(
+                f"loop='compiled' needs a JaxEnv, or an id with a JAX twin; {source.name} is neither. Use loop='auto'."
+            )
+        self._source, self.env_name, self.env_id = source, source.name, source.id
+        self.loop_name = "compiled" if source.jax_env and loop != "host" else "host"
+
+
+def _stored_algorithm(header: Header, given: Any) -> Algorithm:
+    """The stored config, on the built-in class of the stored name or on the user's own."""
+    if given is None and header.own_algorithm:
+        raise CheckpointError(f"This run used your own algorithm ({header.algorithm}). Pass it again as algorithm=.")
+    try:
+        cls = algorithm_named(header.algorithm) if given is None else algorithm_class(given)
+        if cls.name != header.algorithm:
+            raise InvalidHyperparameter(f"it was made by {header.algorithm}, not {cls.name}.")
+        check_keys(header.config, cls, cls.name)
+        return dataclasses.replace(given, **header.config) if isinstance(given, Algorithm) else cls(**header.config)
+    except RlError as error:
+        raise CheckpointError(f"The checkpoint's algorithm cannot be rebuilt: {error}") from error
