@@ -1,0 +1,145 @@
+"""What a buffer stores: a shape or a Gymnasium space as flat leaves, and values brought to the buffer's backend."""
+
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.arrays import Array, framework_of, is_readable
+from canter.errors import DimensionMismatch, EnvError, InvalidHyperparameter
+from canter.handle import RlHandle
+from canter.primitives import checks
+from canter.spaces import leaves, map_space
+
+
+class Leaf(NamedTuple):
+    """One array of one step. `name` is for messages and saved state, as in "obs" or "obs.image"."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def n_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def scalar_leaf(name: str, dtype: type) -> Leaf:
+    return Leaf(name, (), np.dtype(dtype))
+
+
+class Field:
+    """An observation or an action. An int or a tuple means float32; a space keeps its dtypes and its nesting."""
+
+    def __init__(self, name: str, shape: Any) -> None:
+        self._nesting = shape if isinstance(shape, spaces.Dict | spaces.Tuple) else None
+        if not isinstance(shape, spaces.Space):
+            self.leaves = [Leaf(name, as_shape(f"{name}_shape", shape), np.dtype(np.float32))]
+            return
+        try:
+            parts = zip(_names(name, shape), leaves(shape), strict=True)
+        except EnvError as error:
+            raise InvalidHyperparameter(f"{name}_shape: {error}") from None
+        self.leaves = [Leaf(path, tuple(part.shape), np.dtype(part.dtype)) for path, (part,) in parts]
+
+    @property
+    def is_nested(self) -> bool:
+        return self._nesting is not None
+
+    def flatten(self, value: Any) -> list[Any]:
+        """The parts of `value`, in the order of `leaves`."""
+        return [value] if self._nesting is None else [part for _, part in leaves(self._nesting, value)]
+
+    def nest(self, parts: Iterable[Any]) -> Any:
+        """The inverse of `flatten`. From an iterator it takes only its own parts."""
+        remaining = iter(parts)
+        return next(remaining) if self._nesting is None else map_space(lambda _: next(remaining), self._nesting)
+
+
+def as_shape(name: str, shape: Any) -> tuple[int, ...]:
+    return tuple(checks.count(name, size) for size in (shape if isinstance(shape, tuple | list) else (shape,)))
+
+
+def _names(name: str, space: spaces.Space) -> list[str]:
+    if isinstance(space, spaces.Dict):
+        return [path for key in sorted(space.spaces) for path in _names(f"{name}.{key}", space[key])]
+    if isinstance(space, spaces.Tuple):
+        return [path for index, part in enumerate(space.spaces) for path in _names(f"{name}.{index}", part)]
+    return [name]
+
+
+class Backend:
+    """Makes and takes in arrays where `handle` says: NumPy arrays, or PyTorch tensors on its device."""
+
+    def __init__(self, handle: RlHandle | None) -> None:
+        if not isinstance(handle, RlHandle | None):
+            raise InvalidHyperparameter(f"handle must be an RlHandle or None, got {handle!r}.")
+        self.handle = handle or RlHandle()
+        self.is_torch = self.handle.backend == "torch"
+
+    def dtype(self, dtype: Any) -> Any:
+        """The backend's name for a NumPy dtype."""
+        return getattr(sys.modules["torch"], np.dtype(dtype).name) if self.is_torch else np.dtype(dtype)
+
+    def check_fits(self, what: str, n_bytes: int) -> None:
+        on_gpu = self.handle.sm_version is not None
+        memory = sys.modules["torch"].cuda.get_device_properties(self.handle.device).total_memory if on_gpu else None
+        checks.fits_in_memory(what, n_bytes, memory)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        if self.is_torch:
+            return sys.modules["torch"].zeros(shape, dtype=self.dtype(dtype), device=self.handle.device)
+        return np.zeros(shape, dtype)
+
+    def arange(self, start: int, stop: int) -> Array:
+        if self.is_torch:
+            return sys.modules["torch"].arange(start, stop, device=self.handle.device)
+        return np.arange(start, stop)
+
+    def copy(self, x: Array) -> Array:
+        return x.clone() if self.is_torch else x.copy()
+
+    def accept(self, leaf: Leaf, value: Any, leading: tuple[int, ...] = ()) -> Array:
+        """`value` as a detached array of the leaf's dtype and the shape `leading + leaf.shape`; maybe not a copy."""
+        is_tensor = type(value) is not np.ndarray and framework_of(value) == "torch"
+        value = value.detach() if is_tensor else _as_numbers(leaf.name, value)
+        if value.shape != leading + leaf.shape:
+            raise DimensionMismatch(f"{leaf.name} has shape {tuple(value.shape)}, but needs {leading + leaf.shape}.")
+        if is_tensor and (self.is_torch and not (leaf.dtype.kind in "iu" and is_readable(value))):
+            return value.to(self.handle.device, self.dtype(leaf.dtype))
+        if is_tensor:
+            value = (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).cpu().numpy()
+        if value.dtype != leaf.dtype:
+            value = _cast(leaf, value)
+        # PyTorch takes neither negative strides nor read-only memory.
+        return sys.modules["torch"].from_numpy(value.copy()).to(self.handle.device) if self.is_torch else value
+
+    def saved(self, state: Mapping[str, Any], leaf: Leaf, leading: tuple[int, ...] = ()) -> Array:
+        """`accept` for the leaf's entry in a state dict."""
+        if leaf.name not in state:
+            raise DimensionMismatch(f"state needs the key {leaf.name!r}, but has {sorted(state)}.")
+        return self.accept(leaf, state[leaf.name], leading)
+
+
+def _as_numbers(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise DimensionMismatch(f"{name} must be an array, got rows of unequal lengths.") from None
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise InvalidHyperparameter(f"{name} must hold real numbers, got {type(value).__name__} of {array.dtype}.")
+    return array
+
+
+def _cast(leaf: Leaf, value: np.ndarray) -> np.ndarray:
+    if leaf.dtype.kind not in "iu":
+        return value.astype(leaf.dtype)
+    with np.errstate(invalid="ignore"):
+        cast = value.astype(leaf.dtype)
+    # Otherwise pixels scaled to [0, 1] would be stored as zeros.
+    if (lost := cast != value).any():
+        raise InvalidHyperparameter(f"{leaf.name} is stored as {leaf.dtype}, which cannot hold {value[lost][0]}.")
+    return cast
