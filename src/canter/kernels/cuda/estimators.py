@@ -1,0 +1,168 @@
+"""GAE, TD(lambda), V-trace and Retrace, each fused with its scan."""
+
+# Triton reads a kernel's annotations as device types, so pointers have none.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+
+from canter.arrays import Array
+from canter.kernels.cuda.launching import dense, number, one_step_target
+from canter.kernels.cuda.scan import launch_sweep, one_step_later, sweep
+
+
+@triton.jit
+def _load(array, place):
+    return tl.load(array + place[0], place[1], other=0.0)
+
+
+@triton.jit
+def _store(array, x, place):
+    tl.store(array + place[0], x, place[1])
+
+
+@triton.jit
+def _gae_terms(reals, coefficients, place):
+    gamma, lam = coefficients
+    values = _load(reals[1], place)
+    deltas = one_step_target(_load(reals[0], place), _load(reals[2], place), place[3], gamma) - values
+    return gamma * lam, deltas, (values,)
+
+
+@triton.jit
+def _gae_finish(out, x, carry, loaded, place, ROWS: tl.constexpr):
+    _store(out[0], x, place)
+    _store(out[1], x + loaded[0], place)
+
+
+@triton.jit
+def _td_lambda_terms(reals, coefficients, place):
+    gamma, lam, rest = coefficients
+    terminated, ended = place[3], place[4]
+    next_values = _load(reals[1], place)
+    bootstrap = tl.where(ended, next_values, rest * tl.where(rest == 0, 0.0, next_values))
+    return gamma * lam, one_step_target(_load(reals[0], place), bootstrap, terminated, gamma), (next_values,)
+
+
+@triton.jit
+def _td_lambda_finish(out, x, carry, loaded, place, ROWS: tl.constexpr):
+    _store(out[0], x, place)
+
+
+@triton.jit
+def _capped(x, cap):
+    # Unlike tl.minimum, this keeps a NaN.
+    return tl.where(x > cap, cap, x)
+
+
+@triton.jit
+def _vtrace_terms(reals, coefficients, place):
+    gamma, rho_bar, c_bar = coefficients
+    inside, successors, terminated, ended = place[1], place[2], place[3], place[4]
+    rewards, values, next_values = _load(reals[0], place), _load(reals[1], place), _load(reals[2], place)
+    ratios = tl.exp(_load(reals[3], place))
+    rho = _capped(ratios, rho_bar)
+    deltas = one_step_target(rewards, next_values, terminated, gamma) - values
+    later_values = tl.load(reals[1] + successors, inside & ~ended, other=0.0)
+    return gamma * _capped(ratios, c_bar), rho * deltas, (rewards, values, next_values, later_values, rho, gamma)
+
+
+@triton.jit
+def _vtrace_finish(out, x, carry, loaded, place, ROWS: tl.constexpr):
+    rewards, values, next_values, later_values, rho, gamma = loaded
+    terminated, ended = place[3], place[4]
+    next_vs = tl.where(ended, next_values, later_values + one_step_later(x, carry, ROWS))
+    _store(out[0], values + x, place)
+    _store(out[1], rho * (one_step_target(rewards, next_vs, terminated, gamma) - values), place)
+
+
+@triton.jit
+def _retrace_terms(reals, coefficients, place):
+    inside, successors, ended = place[1], place[2], place[4]
+    decay, deltas, loaded = _gae_terms(reals, coefficients, place)
+    later_log_ratios = tl.load(reals[3] + successors, inside & ~ended, other=0.0)
+    return decay * tl.exp(_capped(later_log_ratios, 0.0)), deltas, loaded
+
+
+@triton.jit
+def _retrace_finish(out, x, carry, loaded, place, ROWS: tl.constexpr):
+    _store(out[0], x + loaded[0], place)
+    _store(out[1], x, place)
+
+
+@triton.jit
+def gae_kernel(
+    reals, terminated, truncated, gamma: tl.float64, lam: tl.float64,
+    out, folds, n_steps, n_envs, segment_tiles, FOLDING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):  # fmt: skip
+    coefficients = (number(gamma, out[0]), number(lam, out[0]))
+    sweep(
+        _gae_terms, _gae_finish, reals, coefficients, terminated, truncated, out, folds, n_steps, n_envs,
+        segment_tiles, FOLDING, ROWS, COLUMNS
+    )  # fmt: skip
+
+
+@triton.jit
+def td_lambda_kernel(
+    reals, terminated, truncated, gamma: tl.float64, lam: tl.float64,
+    out, folds, n_steps, n_envs, segment_tiles, FOLDING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):  # fmt: skip
+    coefficients = (number(gamma, out[0]), number(lam, out[0]), number(1 - lam, out[0]))
+    sweep(
+        _td_lambda_terms, _td_lambda_finish, reals, coefficients, terminated, truncated, out, folds, n_steps, n_envs,
+        segment_tiles, FOLDING, ROWS, COLUMNS
+    )  # fmt: skip
+
+
+@triton.jit
+def vtrace_kernel(
+    reals, terminated, truncated, gamma: tl.float64, rho_bar: tl.float64, c_bar: tl.float64,
+    out, folds, n_steps, n_envs, segment_tiles, FOLDING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):  # fmt: skip
+    coefficients = (number(gamma, out[0]), number(rho_bar, out[0]), number(c_bar, out[0]))
+    sweep(
+        _vtrace_terms, _vtrace_finish, reals, coefficients, terminated, truncated, out, folds, n_steps, n_envs,
+        segment_tiles, FOLDING, ROWS, COLUMNS
+    )  # fmt: skip
+
+
+@triton.jit
+def retrace_kernel(
+    reals, terminated, truncated, gamma: tl.float64, lam: tl.float64,
+    out, folds, n_steps, n_envs, segment_tiles, FOLDING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):  # fmt: skip
+    coefficients = (number(gamma, out[0]), number(lam, out[0]))
+    sweep(
+        _retrace_terms, _retrace_finish, reals, coefficients, terminated, truncated, out, folds, n_steps, n_envs,
+        segment_tiles, FOLDING, ROWS, COLUMNS
+    )  # fmt: skip
+
+
+_KERNELS = {
+    "gae": (gae_kernel, 2),
+    "td_lambda": (td_lambda_kernel, 1),
+    "vtrace": (vtrace_kernel, 2),
+    "retrace": (retrace_kernel, 2),
+}
+
+
+def estimate(
+    name: str,
+    reals: Sequence[Array],
+    terminated: Array,
+    truncated: Array | None,
+    coefficients: Sequence[float],
+    out: tuple[Array, ...] | None = None,
+) -> tuple[Array, ...]:
+    """The results of the estimator `name`, with arguments and results in the order of its public function.
+
+    All tensors have one non-empty shape `[time, ...]` and one device. `reals` share float32 or float64 with `out`,
+    which is contiguous. Flags are bool.
+    """
+    kernel, n_results = _KERNELS[name]
+    if out is None:
+        out = tuple(reals[0].new_empty(reals[0].shape) for _ in range(n_results))
+    launch_sweep(kernel, out, tuple(map(dense, reals)), dense(terminated), dense(truncated), *coefficients)
+    return out
