@@ -47,6 +47,7 @@ class NonFiniteError(RlError):
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InvalidHyperparameter:
     """The error for a name that is not in `known`, with the nearest one that is."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    spellings = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).lower(), spellings, n=1)
+    hint = f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
     return InvalidHyperparameter(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")

@@ -12,7 +12,17 @@ from canter.algorithms import Algorithm
 from canter.algorithms.registry import algorithm_class, configure, preset_timesteps
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, InvalidHyperparameter
-from canter.runs.config import Count, CountOrZero, LargeCount, NonNegative, Seed, as_plain, check_keys, parse
+from canter.runs.config import (
+    Count,
+    CountOrZero,
+    LargeCount,
+    NonNegative,
+    Seed,
+    as_plain,
+    check_keys,
+    field_kinds,
+    parse,
+)
 from canter.runs.folder import CHECKPOINT, RunFolder
 from canter.steps import Tree
 from canter.training.callbacks import Callback
@@ -31,8 +41,8 @@ _EVALUATION_ENVS = 16
 class Trainer:
     """Trains `algorithm`, a name or an `Algorithm`, in `env`.
 
-    `env` is a Gymnasium id, `"file.py:Name"`, an env or vector env, a `JaxEnv`, or a function that makes one. A JAX env,
-    or an id that has a JAX twin, trains compiled unless `loop="host"`. `config` lies over the preset for the env.
+    `env` is a Gymnasium id, `"file.py:Name"`, an env or vector env, a `JaxEnv`, or a function that makes one. A JAX
+    env, or an id that has a JAX twin, trains compiled unless `loop="host"`. `config` lies over the preset for the env.
 
     With `log_dir`, metrics and a curve are written there, and a checkpoint every `checkpoint_seconds` and at the end.
     `progress=None` shows a bar in terminals and notebooks only. `env_workers` is the number of further processes that
@@ -58,11 +68,14 @@ class Trainer:
         options = _options(callbacks, log_dir, progress, checkpoint_seconds, env_workers)
         seed, loop = parse("seed", seed, Seed), parse("loop", loop, Literal["auto", "compiled", "host"])
         cls, config = algorithm_class(algorithm), {} if config is None else config
-        check_keys(config, cls, cls.name)
+        check_keys(config, [*field_kinds(cls), "total_timesteps"], cls.name)
+        config = dict(config)
+        budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
         source = EnvSource(env)
         with contextlib.ExitStack() as on_error:
             on_error.callback(source.close)
             run = Run.start(configure(algorithm, config, source.name, source.fixed_n_envs), source, seed, device, loop)
+            run.target_timesteps = budget or 0
             if options.folder:
                 options.folder.claim(overwrite)
                 describe_run(run, options.folder)
@@ -135,8 +148,8 @@ class Trainer:
     def train(self, total_timesteps: int | None = None) -> dict[str, float]:
         """Train for that many more env steps, rounded up to whole iterations, and return the latest metrics.
 
-        With no argument it finishes a call that was stopped, or else trains for the preset's budget. `mean_reward` is
-        the mean return of the last 100 finished episodes, and NaN until one has finished.
+        With no argument it finishes a call that was stopped, or else trains for the config's or the preset's
+        `total_timesteps`. `mean_reward` is the mean return of the last 100 finished episodes, and NaN until one has.
         """
         learner = self._run.learner
         if self._driver:

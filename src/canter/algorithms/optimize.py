@@ -32,7 +32,7 @@ def descend(
     max_grad_norm: Scalar | None = None,
     eps: float = 1e-8,
 ) -> tuple[Trained[Model], jax.Array, Any]:
-    """One Adam step on `loss(model) -> (value, aux)`. Returns the result, the gradient's norm before clipping, and aux."""
+    """One Adam step on `loss(model) -> (value, aux)`. Returns the result, the unclipped gradient's norm, and aux."""
     gradients, aux = jax.grad(loss, has_aux=True)(trained.model)
     gradient, unravel = ravel_pytree(gradients)
     norm = jnp.sqrt(jnp.sum(gradient * gradient))

@@ -10,7 +10,6 @@ from typing import Any
 from canter.algorithms import DQN, PPO, SAC
 from canter.algorithms.base import Algorithm, Rollouts
 from canter.errors import InvalidHyperparameter, unknown_name
-from canter.runs.config import check_keys
 from canter.steps import Spec
 
 ALGORITHMS: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, DQN, SAC)}
@@ -45,7 +44,6 @@ def algorithm_class(algorithm: Any) -> type[Algorithm]:
 def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs: int | None) -> Algorithm:
     """`config` over the env's preset; or over an algorithm object's own fields, which no preset touches."""
     cls = algorithm_class(algorithm)
-    check_keys(config, cls, cls.name)
     if isinstance(algorithm, Algorithm):
         configured = dataclasses.replace(algorithm, **config)
         chosen = {*config, *(f.name for f in dataclasses.fields(cls) if getattr(algorithm, f.name) != f.default)}

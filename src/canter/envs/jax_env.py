@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Space
 
-from canter.envs.vec_env import VecStep
+from canter.envs.vec_env import VecStep, describe_error
 from canter.errors import EnvError, RlError
 from canter.spaces import map_space
 from canter.steps import Tree
@@ -109,7 +109,7 @@ class JaxEnvBatch:
         except RlError:
             raise
         except Exception as error:
-            raise EnvError(f"The JAX env failed in {method}: {type(error).__name__}: {error}") from error
+            raise EnvError(f"The JAX env failed in {method}: {describe_error(error)}") from error
         return results
 
     def _checked(self, obs: Tree) -> Tree:

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from canter.envs.by_name import maker_named, names_code, twin_named
 from canter.envs.gymnasium_vector import adapt_vector_env
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv
-from canter.envs.vec_env import Env, HostEnvs, VecEnv
+from canter.envs.vec_env import Env, HostEnvs, VecEnv, describe_error
 from canter.envs.workers import WorkerEnvs
 from canter.errors import EnvError, RlError
 from canter.steps import Spec
@@ -99,7 +99,7 @@ class EnvSource:
         except RlError:
             raise
         except Exception as error:
-            raise EnvError(f"The env could not be made: {type(error).__name__}: {error}") from error
+            raise EnvError(f"The env could not be made: {describe_error(error)}") from error
 
     def _useful_workers(self, n_envs: int) -> int:
         """Only an id is shared out unasked: a user's function may rely on running in this process."""

@@ -1,8 +1,10 @@
 """Several envs stepped as one."""
 
 import math
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -66,7 +68,15 @@ class HostEnvs(Protocol):
 
 
 def env_failure(index: object, doing: str, error: BaseException) -> EnvError:
-    return EnvError(f"Env {index} failed in {doing}: {type(error).__name__}: {error}")
+    return EnvError(f"Env {index} failed in {doing}: {describe_error(error)}")
+
+
+def describe_error(error: BaseException) -> str:
+    """With the line that raised, since neither the command line nor a worker shows a traceback."""
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parents[1])]
+    place = f" ({outside[-1].filename}, line {outside[-1].lineno})" if outside else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 class VecEnv:

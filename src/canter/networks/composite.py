@@ -25,25 +25,27 @@ class CompositePolicy:
     def sample(self, key: jax.Array) -> Pair:
         real_key, *keys = jax.random.split(key, len(self._choices) + 1)
         choices = [choice.sample(key) for choice, key in zip(self._choices, keys, strict=True)]
-        return self._pair(choices, self._reals and self._reals.sample(real_key))
+        return self._pair(choices, self._reals.sample(real_key) if self._reals else None)
 
     def sample_and_log_prob(self, key: jax.Array) -> tuple[Pair, jax.Array]:
         action = self.sample(key)
         return action, self.log_prob(action)
 
     def mode(self) -> Pair:
-        return self._pair([choice.mode() for choice in self._choices], self._reals and self._reals.mode())
+        return self._pair([choice.mode() for choice in self._choices], self._reals.mode() if self._reals else None)
 
     def log_prob(self, action: Pair) -> jax.Array:
         parts = [choice.log_prob(action[0][..., i]) for i, choice in enumerate(self._choices)]
-        return sum(parts, self._reals.log_prob(action[1]) if self._reals else 0.0)
+        return sum(parts, self._reals.log_prob(action[1]) if self._reals else jnp.zeros(()))
 
     def entropy(self) -> jax.Array:
-        return sum((choice.entropy() for choice in self._choices), self._reals.entropy() if self._reals else 0.0)
+        return sum(
+            (choice.entropy() for choice in self._choices), self._reals.entropy() if self._reals else jnp.zeros(())
+        )
 
     def kl(self, other: "CompositePolicy") -> jax.Array:
         parts = [mine.kl(theirs) for mine, theirs in zip(self._choices, other._choices, strict=True)]
-        return sum(parts, self._reals.kl(other._reals) if self._reals and other._reals else 0.0)
+        return sum(parts, self._reals.kl(other._reals) if self._reals and other._reals else jnp.zeros(()))
 
     def _pair(self, choices: list[jax.Array], reals: jax.Array | None) -> Pair:
         empty = (*self._batch, 0)

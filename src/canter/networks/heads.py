@@ -56,7 +56,7 @@ class Critic(eqx.Module):
 
 
 class QNetwork(eqx.Module):
-    """The value of each discrete action, `[..., n_actions]`; with `dueling`, a state's value plus centred advantages."""
+    """Each discrete action's value, `[..., n_actions]`; with `dueling`, a state's value plus centred advantages."""
 
     network: Network
     dueling: bool = eqx.field(static=True)

@@ -5,7 +5,7 @@ import functools
 import math
 import reprlib
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -54,22 +54,22 @@ def describe(kind: Any) -> str:
 
 
 @functools.cache
-def field_kinds(cls: type) -> dict[str, Any]:
+def field_kinds(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
-def check_keys(config: Any, cls: type, owner: str) -> None:
+def check_keys(config: Any, known: Collection[str], owner: str) -> None:
     if not isinstance(config, Mapping):
         raise InvalidHyperparameter(f"config must map keys to values, got {reprlib.repr(config)}.")
     for key in config:
-        if key not in field_kinds(cls):
-            raise unknown_name(f"{owner} key", key, field_kinds(cls))
+        if key not in known:
+            raise unknown_name(f"{owner} key", key, known)
 
 
 def parse_fields(config: Any) -> None:
     """Check each field of a frozen dataclass, and store it in its declared form."""
-    for name, kind in field_kinds(type(config)).items():
+    for name, kind in field_kinds(config.__class__).items():
         value = getattr(config, name)
         real = next((option for option in _options(kind) if _bare(option) is float), None)
         if real is not None and isinstance(value, Schedule | Mapping):
@@ -81,12 +81,14 @@ def parse_fields(config: Any) -> None:
 
 def as_plain(config: Any) -> dict[str, Any]:
     """A config dataclass as JSON's types."""
-    return msgspec.json.decode(msgspec.json.encode({name: getattr(config, name) for name in field_kinds(type(config))}))
+    return msgspec.json.decode(
+        msgspec.json.encode({name: getattr(config, name) for name in field_kinds(config.__class__)})
+    )
 
 
 def _parse_schedule(name: str, value: Schedule | Mapping[str, Any], kind: Any) -> Schedule:
     given = dataclasses.asdict(value) if isinstance(value, Schedule) else value
-    check_keys(given, Schedule, f"{name} schedule")
+    check_keys(given, field_kinds(Schedule), f"{name} schedule")
     if not {"start", "end"} <= given.keys():
         raise InvalidHyperparameter(f"A schedule for {name} needs both start and end, got {reprlib.repr(value)}.")
     kinds = {**field_kinds(Schedule), "start": kind, "end": kind, "fraction": PositiveFraction}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
 
 from canter.errors import InvalidHyperparameter
 
@@ -15,7 +16,7 @@ _MAX_YAML_DEPTH = 8
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    parsers = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": tomllib.loads, ".json": _parse_json}
+    parsers: dict[str, Any] = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".toml": tomllib.loads, ".json": _parse_json}
     if path.suffix.lower() not in parsers:
         raise InvalidHyperparameter(f"The config file {path} must end in one of {', '.join(parsers)}.")
     try:
@@ -24,7 +25,7 @@ def read_config(path: Path) -> dict[str, Any]:
         config = parsers[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
     except UnicodeError as error:
         raise InvalidHyperparameter(f"Cannot read the config file {path}: save it as UTF-8 ({error}).") from error
-    except RecursionError:
+    except (RecursionError, MaxDepthExceededError):
         raise InvalidHyperparameter(f"Cannot read the config file {path}: it is nested too deeply.") from None
     except (OSError, ValueError, YAMLError) as error:
         raise InvalidHyperparameter(f"Cannot read the config file {path}: {error}") from error

@@ -5,6 +5,8 @@ import json
 import math
 import os
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +19,7 @@ from canter.errors import CheckpointError
 CHECKPOINT, BEST, CONFIG = "checkpoint.safetensors", "best.safetensors", "config.json"
 RUN, METRICS, CURVE = "run.json", "metrics.jsonl", "curve.png"
 FOLDER_VERSION = 1
+_SCRATCH = ".canter-partial-"
 _OWN_FILES = (CHECKPOINT, BEST, CONFIG, RUN, METRICS, CURVE, "events.out.tfevents.*")
 
 
@@ -32,19 +35,20 @@ def unused_folder(*words: object) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that takes the place of `path` once it is whole and on disk. A failure leaves `path` as it was."""
-    scratch = path.with_name(f".{path.name}.partial")
+    """A scratch path that replaces `path` once it is whole and on disk. A failure leaves `path` as it was."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=path.parent) as folder:
+            scratch = Path(folder, path.name)
+            scratch.touch()
+            usual_mode = scratch.stat().st_mode  # safetensors would leave its file readable by the owner alone.
+            yield scratch
+            scratch.chmod(usual_mode)
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
     except OSError as error:
         raise CheckpointError(f"Cannot write {path}: {error}. Any earlier file there is unchanged.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
 
 
 class RunFolder:
@@ -76,6 +80,8 @@ class RunFolder:
         from tensorboardX import SummaryWriter
 
         with self._locked():
+            for left_by_a_kill in self.path.glob(f"{_SCRATCH}*"):
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
             rows = [row for row in self.read_metrics() if row["step"] <= from_step]
             with replacing(self.path / METRICS) as scratch:
                 scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")

@@ -51,5 +51,5 @@ def _line_printer(title: str, total: int) -> Report:
 
 
 def _status(metrics: Mapping[str, float]) -> str:
-    reward = f"return {metrics['mean_reward']:.1f}  " if math.isfinite(metrics["mean_reward"]) else ""
-    return f"{reward}{metrics['steps_per_second']:,.0f} steps/s"
+    forms = {"mean_reward": "return {:.1f}", "steps_per_second": "{:,.0f} steps/s"}
+    return "  ".join(form.format(metrics[name]) for name, form in forms.items() if math.isfinite(metrics[name]))

@@ -72,9 +72,7 @@ class EvalCallback(Callback):
         if path and path.exists() and not self.history:
             score = read_checkpoint(path)[0].score
             if score is None or trainer.num_timesteps == 0:
-                raise InvalidHyperparameter(
-                    f"best_path {path} holds another run's checkpoint; move it or choose another."
-                )
+                raise InvalidHyperparameter(f"best_path {path} holds another run's checkpoint; choose another.")
             self.best_reward = score
 
     def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:

@@ -20,7 +20,7 @@ Tensors: TypeAlias = dict[str, np.ndarray]
 
 
 class Header(msgspec.Struct, kw_only=True):
-    """`env_id` is set only for an env that its id alone makes again. `score` is a best checkpoint's evaluated return."""
+    """`env_id` is set only for an env that its id alone makes again. `score` is an evaluated mean return."""
 
     canter_version: str
     algorithm: str
@@ -69,7 +69,7 @@ def read_checkpoint(path: Path) -> tuple[Header, Tensors]:
                 raise CheckpointError(f"{path} is a safetensors file, but not a Canter checkpoint.")
             if (version := int(metadata["canter_format"])) > FORMAT_VERSION:
                 raise CheckpointError(
-                    f"{path} has format version {version}, and this Canter reads up to {FORMAT_VERSION}. Upgrade Canter."
+                    f"{path} has format version {version}, but this Canter reads up to {FORMAT_VERSION}. Upgrade it."
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         if _checksum(metadata["header"], tensors) != metadata["crc32"]:

@@ -12,7 +12,7 @@ from canter.errors import InvalidHyperparameter
 
 def cache_folder() -> Path | None:
     """JAX's own setting if there is one, else CANTER_CACHE_DIR, which turns the cache off when empty."""
-    chosen = jax.config.jax_compilation_cache_dir or os.environ.get("CANTER_CACHE_DIR")
+    chosen = jax.config.values["jax_compilation_cache_dir"] or os.environ.get("CANTER_CACHE_DIR")
     if chosen is not None:
         return Path(chosen) if chosen else None
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "canter", "jax")
@@ -20,7 +20,7 @@ def cache_folder() -> Path | None:
 
 def use_persistent_cache() -> None:
     folder = cache_folder()
-    if folder is None or jax.config.jax_compilation_cache_dir:
+    if folder is None or jax.config.values["jax_compilation_cache_dir"]:
         return
     try:
         folder.mkdir(parents=True, exist_ok=True)

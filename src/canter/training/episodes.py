@@ -55,6 +55,6 @@ class Finished(NamedTuple):
         )
 
     def move_to(self, log: EpisodeLog) -> None:
-        returns, lengths, n = map(np.asarray, self)
+        returns, lengths, n = np.asarray(self.returns), np.asarray(self.lengths), int(self.n)
         slots = np.arange(max(0, n - WINDOW), n) % WINDOW
-        log.extend(returns[slots], lengths[slots], int(n))
+        log.extend(returns[slots], lengths[slots], n)

@@ -11,7 +11,7 @@ KINDS = ("observation", "action", "reward", "observation")
 
 
 def not_finite(tree: Tree, like: Array) -> Array:
-    """For each entry of the leading axes, which are those of `like`, whether `tree` holds a NaN or an infinity there."""
+    """For each entry of the leading axes, which are those of `like`, whether `tree` holds NaN or infinity there."""
     xp = namespace(like)
     found = xp.zeros(like.shape, bool)
     for leaf in jax.tree.leaves(tree):

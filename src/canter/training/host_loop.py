@@ -22,6 +22,7 @@ class HostLoop:
     ) -> None:
         self._learner, self._source = learner, source
         self.collector = HostCollector(source.open(learner.algorithm.n_envs, workers), learner.spec, episodes, seed)
+        self._memory_places = jax.tree.leaves(learner.places.memory)
         self._memory: list[jax.Array] = []
         self._act = jit_for(learner.device, self._traced_act)
         self._learn = jit_for(learner.device, self._traced_learn, donate_argnums=1)
@@ -38,7 +39,7 @@ class HostLoop:
     def collect(self, stop_requested: Callable[[], bool]) -> Steps | None:
         learner = self._learner
         hyper, leaves = learner.hyper, learner.leaves
-        self._memory = [leaves[index] for index in learner.memory_indices]
+        self._memory = [leaves[index] for index in self._memory_places]
 
         def act(seen: Seen) -> tuple[Tree, Tree]:
             self._memory, outputs = self._act(hyper, leaves, self._memory, seen)
@@ -62,7 +63,7 @@ class HostLoop:
         self._source.release(self.collector.envs)
 
     def _with_memory(self, leaves: list[jax.Array], memory: list[jax.Array]) -> Any:
-        replaced = dict(zip(self._learner.memory_indices, memory, strict=True))
+        replaced = dict(zip(self._memory_places, memory, strict=True))
         return self._learner.unflatten([replaced.get(index, leaf) for index, leaf in enumerate(leaves)])
 
     def _traced_act(self, hyper: jax.Array, leaves: list[jax.Array], memory: list[jax.Array], seen: Seen) -> Any:

@@ -65,8 +65,8 @@ class Learner:
         self._init = jit_for(device, self._initial_state).trace(self.hyper, np.zeros(2, np.uint32))
         self.shapes: LearnerState = self._init.out_info
         self._structure = jax.tree.structure(self.shapes)
-        numbered = self.unflatten(list(range(self._structure.num_leaves)))
-        self.memory_indices: list[int] = jax.tree.leaves(numbered.memory)
+        # The state with each leaf replaced by its place in `leaves`.
+        self.places = self.unflatten(list(range(len(jax.tree.leaves(self.shapes)))))
 
     def configure(self, algorithm: Algorithm) -> None:
         """Take new real-valued hyperparameters, or a new `schedule_steps`."""

@@ -22,8 +22,7 @@ class Inference:
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
-        numbered = learner.unflatten(list(range(len(jax.tree.leaves(learner.shapes)))))
-        self._unused = set(jax.tree.leaves(numbered.learning.replay))
+        self._unused = set(jax.tree.leaves(learner.places.learning.replay))
         self.act = jit_for(learner.device, self._act, static_argnums=0)
 
     def weights(self, copy: bool) -> list[Any]:

@@ -11,7 +11,7 @@ from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_na
 from canter.envs.by_name import names_code
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, RlError
-from canter.runs.config import as_plain, check_keys
+from canter.runs.config import as_plain, check_keys, field_kinds
 from canter.spaces import space_from_json, space_to_json
 from canter.steps import Spec
 from canter.training.checkpoint import Header, Tensors, read_checkpoint, write_checkpoint
@@ -92,8 +92,8 @@ class Run:
         learner, source = self.learner, self.source
         if source.fixed_n_envs not in (None, learner.algorithm.n_envs):
             raise InvalidHyperparameter(
-                f"This run trains on n_envs={learner.algorithm.n_envs}, but the env object holds {source.fixed_n_envs}. "
-                "Pass an id, or a function that makes one env."
+                f"This run trains on n_envs={learner.algorithm.n_envs}, but the env object holds "
+                f"{source.fixed_n_envs}. Pass an id, or a function that makes one env."
             )
         if self._lacks_replay:
             warnings.warn("The checkpoint holds no replay, so training goes on with an empty one.", stacklevel=4)
@@ -157,7 +157,7 @@ def _stored_algorithm(header: Header, given: Any) -> Algorithm:
         cls = algorithm_named(header.algorithm) if given is None else algorithm_class(given)
         if cls.name != header.algorithm:
             raise InvalidHyperparameter(f"it was made by {header.algorithm}, not {cls.name}.")
-        check_keys(header.config, cls, cls.name)
+        check_keys(header.config, field_kinds(cls), cls.name)
         return dataclasses.replace(given, **header.config) if isinstance(given, Algorithm) else cls(**header.config)
     except RlError as error:
         raise CheckpointError(f"The checkpoint's algorithm cannot be rebuilt: {error}") from error

@@ -1,5 +1,6 @@
 """Deep Q-learning (arXiv:1312.5602), with double, dueling, n-step and prioritized as options."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from canter.algorithms.optimize import Trained, descend, polyak, with_adam
 from canter.arrays import pick
 from canter.networks import QNetwork
 from canter.primitives.distributions import CategoricalPolicy
-from canter.primitives.losses import double_dqn_loss, dqn_loss
+from canter.primitives.losses import TdLoss, double_dqn_loss, dqn_loss
 from canter.runs.config import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
 from canter.runs.schedule import Schedule
 from canter.steps import Seen, Spec, Tree
@@ -81,10 +82,11 @@ class DQN(OffPolicy):
 
         data = n_step_transitions(batch.steps, self.gamma)
         next_q = (state.q.model(data.next_obs), target(data.next_obs)) if self.double else (target(data.next_obs),)
+        td_loss: Callable[..., TdLoss] = double_dqn_loss if self.double else dqn_loss
 
         def loss(q: QNetwork) -> tuple[jax.Array, tuple[jax.Array, ...]]:
             taken = pick(q(data.obs), data.action)
-            value, td_errors = (double_dqn_loss if self.double else dqn_loss)(
+            value, td_errors = td_loss(
                 taken,
                 data.reward,
                 *next_q,

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-gpu lint bench bench-gpu
+
+demo: .venv/.core
+	$(BIN)/canter train ppo CartPole-v1
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev .venv-peers/.peers
+	$(BIN)/python -m benchmarks $(ROWS)
+
+bench-gpu: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Canter needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Canter into .venv; the first time takes about a minute."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	@touch $@ .venv/.core
+
+.venv-peers/.peers: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers/
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	@touch $@

@@ -1,0 +1,31 @@
+"""The `canter` command. It only parses and prints, and loads the library once a command needs it."""
+
+import sys
+import warnings
+
+import typer
+
+from canter.cli import inspection, training
+from canter.errors import RlError
+
+app = typer.Typer(
+    help="Train, resume and evaluate reinforcement-learning agents.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(training.train)
+app.command()(training.resume)
+app.command("eval")(training.evaluate)
+app.command("list")(inspection.list_algorithms)
+app.command()(inspection.info)
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="canter")
+    except RlError as error:
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,49 @@
+"""`canter list` and `info`."""
+
+import json
+import platform
+import shutil
+from collections.abc import Sequence
+from typing import Annotated
+
+from typer import Argument
+
+import canter
+
+
+def list_algorithms(
+    algorithm: Annotated[str | None, Argument(help="Show this algorithm's config keys instead.")] = None,
+) -> None:
+    """List the algorithms and their presets."""
+    from canter.algorithms.registry import ALGORITHMS, algorithm_named, presets
+    from canter.runs.config import as_plain, describe, field_kinds
+
+    if algorithm is None:
+        rows = [(n, ", ".join(cls.action_kinds), ", ".join(presets().get(n, ()))) for n, cls in ALGORITHMS.items()]
+        _print_columns([("algorithm", "actions", "presets"), *rows])
+        return
+    cls = algorithm_named(algorithm)
+    rows = [(key, json.dumps(value), describe(field_kinds(cls)[key])) for key, value in as_plain(cls()).items()]
+    _print_columns([("key", "default", "takes"), *rows])
+
+
+def info() -> None:
+    """Show versions, devices and the compile cache."""
+    from importlib.metadata import version
+
+    import jax
+
+    from canter.training.compiling import cache_folder
+
+    rows = [("canter", canter.__version__), ("python", platform.python_version())]
+    rows += [(name, version(name)) for name in ("jax", "equinox", "optax", "numpy", "numba", "gymnasium")]
+    rows += [("device", f"{device.platform}:{device.id} ({device.device_kind})") for device in jax.local_devices()]
+    _print_columns([*rows, ("compile cache", str(cache_folder() or "off"))])
+    if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):
+        print('\nThis machine has an NVIDIA driver, but JAX cannot use a GPU. To add that: pip install ".[cuda]"')
+
+
+def _print_columns(rows: Sequence[tuple[str, ...]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
