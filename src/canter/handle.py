@@ -1,7 +1,10 @@
 """Where buffers live, and the seeded random stream that samples from them."""
 
+import json
 import platform
 import re
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -43,6 +46,29 @@ class RlHandle:
             self.device_name = properties.name
             self.sm_version = 10 * properties.major + properties.minor
         return torch.Generator(self.device).manual_seed(seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position of the random stream, as one uint8 array of the backend."""
+        if self.backend == "torch":
+            return {self._state_key: self.rng.get_state()}
+        return {self._state_key: np.array(list(json.dumps(self.rng.bit_generator.state).encode()), np.uint8)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position. Each kind of generator has its own stream, so another kind's is ignored."""
+        if self._state_key not in state:
+            return
+        try:
+            saved = state[self._state_key].tolist()
+            if self.backend == "torch":
+                self.rng.set_state(sys.modules["torch"].ByteTensor(saved))
+            else:
+                self.rng.bit_generator.state = json.loads(bytes(saved))
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise InvalidHyperparameter(f"state[{self._state_key!r}] is no random state: {error}") from None
+
+    @property
+    def _state_key(self) -> str:
+        return f"rng_{self.backend}_{self.device.partition(':')[0]}"
 
     def __repr__(self) -> str:
         return f"RlHandle(device={self.device!r}, backend={self.backend!r})"

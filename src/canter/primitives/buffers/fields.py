@@ -94,6 +94,11 @@ class Backend:
             return sys.modules["torch"].zeros(shape, dtype=self.dtype(dtype), device=self.handle.device)
         return np.zeros(shape, dtype)
 
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
+        if self.is_torch:
+            return sys.modules["torch"].full(shape, value, dtype=self.dtype(dtype), device=self.handle.device)
+        return np.full(shape, value, dtype)
+
     def arange(self, start: int, stop: int) -> Array:
         if self.is_torch:
             return sys.modules["torch"].arange(start, stop, device=self.handle.device)

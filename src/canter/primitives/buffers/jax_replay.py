@@ -11,6 +11,7 @@ from canter.errors import DimensionMismatch, InsufficientTransitions, InvalidHyp
 from canter.primitives import checks
 from canter.primitives.buffers import jax_sum_tree as sum_tree
 from canter.primitives.buffers.jax_rows import RowLayout
+from canter.primitives.buffers.weights import importance_weights
 
 
 class ReplayState(NamedTuple):
@@ -136,7 +137,7 @@ class JaxReplay:
             strata = jnp.arange(batch_size, dtype=jnp.float32) + jax.random.uniform(key, (batch_size,), jnp.float32)
             indices = sum_tree.find_leaves(state.tree, strata / batch_size * sum_tree.total_mass(state.tree))
             masses = sum_tree.leaf_masses(state.tree, indices)
-            weights = (masses.min() / masses) ** beta
+            weights = importance_weights(masses, beta)
         rows = indices
         if self.window is not None:
             rows = (indices[None] + self.n_envs * jnp.arange(self.window, dtype=jnp.int32)[:, None]) % n_rows

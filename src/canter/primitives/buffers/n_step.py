@@ -1,0 +1,113 @@
+"""Folding consecutive steps into n-step transitions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from canter.arrays import Array, Operands, framework_of, stop_gradient
+from canter.errors import DimensionMismatch
+from canter.primitives import checks
+from canter.primitives.buffers.transitions import Transition
+from canter.primitives.estimators import n_step_return
+
+__all__ = ["NStepBuffer", "Transition"]
+
+_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+class NStepBuffer:
+    """Turns the steps of `n_envs` envs into transitions that sum up to `n` rewards, and never span an episode's end.
+
+    Arrays stay in their framework and on their device. Only the end flags are read on the host, since they decide how
+    many transitions come out.
+    """
+
+    def __init__(self, n: int, gamma: float = 0.99, *, n_envs: int = 1) -> None:
+        checks.in_range("gamma", gamma, 0, 1)
+        self._n, self._gamma = checks.count("n", n), float(gamma)
+        self._pending: list[list[dict[str, Any]]] = [[] for _ in range(checks.count("n_envs", n_envs))]
+
+    def __len__(self) -> int:
+        """The number of steps whose transitions are not complete yet."""
+        return sum(map(len, self._pending))
+
+    def push(
+        self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any = False
+    ) -> list[Transition]:
+        """Add one step: `[n_envs, ...]`, or without that axis for one env. Gives the transitions now complete.
+
+        Each has no leading axis, the `next_obs` and flags of its last step, and gamma to its length as `discount`.
+        """
+        steps = self._split(obs, action, reward, next_obs, terminated, truncated)
+        complete = []
+        for pending, step in zip(self._pending, steps, strict=True):
+            pending.append(step)
+            complete += self._release(pending, 0 if step["terminated"] or step["truncated"] else self._n - 1)
+        return complete
+
+    def flush(self) -> list[Transition]:
+        """The pending steps as shorter transitions. Call it when you stop, or reset envs in mid-episode."""
+        return [transition for pending in self._pending for transition in self._release(pending, 0)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of each env's pending steps."""
+        return {"pending": [[_map(_snapshot, step) for step in pending] for pending in self._pending]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take on the pending steps of a buffer with the same `n_envs` and `n`."""
+        saved = state.get("pending", [])
+        if len(saved) != len(self._pending) or max(map(len, saved)) >= self._n:
+            raise DimensionMismatch(
+                f"state has {[len(steps) for steps in saved]} pending steps per env, "
+                f"but needs {len(self._pending)} envs with fewer than {self._n} each."
+            )
+        self._pending = [[_map(_snapshot, step) for step in pending] for pending in saved]
+
+    def _split(self, *fields: Any) -> list[dict[str, Any]]:
+        """Each env's own step, checked, and copied since an env may edit its arrays in place."""
+        step = {name: _map(_snapshot, value) for name, value in zip(_FIELDS, fields, strict=True)}
+        n_envs = len(self._pending)
+        leading = () if n_envs == 1 and np.ndim(step["reward"]) == 0 else (n_envs,)
+        for name, value in step.items():
+            if name in ("obs", "action", "next_obs"):
+                _map(lambda x, name=name: _check_axis(name, x, leading), value)
+            elif (shape := tuple(np.shape(value))) != leading and not (name == "truncated" and shape == ()):
+                raise DimensionMismatch(f"{name} has shape {shape}, but needs {leading} for n_envs={n_envs}.")
+        if (found := _map(np.shape, step["next_obs"])) != (needed := _map(np.shape, step["obs"])):
+            raise DimensionMismatch(f"next_obs has shape {found}, but needs the shape of obs, {needed}.")
+        for name in ("terminated", "truncated"):
+            step[name] = np.broadcast_to(np.array(step[name].tolist(), bool), leading)
+        steps = [_map(lambda x, env=env: x[env], step) for env in range(n_envs)] if leading else [step]
+        return [one | {name: bool(one[name]) for name in ("terminated", "truncated")} for one in steps]
+
+    def _release(self, pending: list[dict[str, Any]], keep: int) -> list[Transition]:
+        complete = []
+        while len(pending) > keep:
+            operands, last = Operands(*(step["reward"] for step in pending)), pending[-1]
+            rewards = operands.xp.stack([operands.real(step["reward"]) for step in pending])
+            total, discount, _ = n_step_return(
+                rewards, operands.xp.zeros_like(rewards, dtype=operands.xp.bool), self._gamma
+            )
+            first = pending.pop(0)
+            ends = last["next_obs"], last["terminated"], last["truncated"]
+            complete.append(Transition(first["obs"], first["action"], total[()], *ends, discount[()]))
+        return complete
+
+
+def _map(fn: Callable[..., Any], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _map(fn, part) for key, part in value.items()}
+    return tuple(_map(fn, part) for part in value) if isinstance(value, tuple) else fn(value)
+
+
+def _snapshot(x: Any) -> Array:
+    framework = framework_of(x)
+    if framework == "numpy":
+        return np.array(x)
+    return stop_gradient(x).clone() if framework == "torch" else x
+
+
+def _check_axis(name: str, x: Array, leading: tuple[int, ...]) -> None:
+    if tuple(x.shape[: len(leading)]) != leading:
+        raise DimensionMismatch(f"{name} has shape {tuple(x.shape)}, but needs {leading[0]} envs on axis 0.")

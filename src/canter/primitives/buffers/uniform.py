@@ -1,0 +1,295 @@
+"""Replay that samples every held step with the same probability."""
+
+import copy
+import struct
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from canter.arrays import Array, is_readable, namespace
+from canter.errors import DimensionMismatch, InsufficientTransitions, InvalidHyperparameter
+from canter.handle import RlHandle
+from canter.primitives import checks
+from canter.primitives.buffers.fields import Backend, Field, Leaf, scalar_leaf
+from canter.primitives.buffers.frames import POSITIONS, FrameStore
+from canter.primitives.buffers.rows import packing_for
+from canter.primitives.buffers.transitions import ReplayBatch, Transition
+
+_REWARD, _DISCOUNT = scalar_leaf("reward", np.float32), scalar_leaf("discount", np.float32)
+_TERMINATED, _TRUNCATED = scalar_leaf("terminated", np.bool_), scalar_leaf("truncated", np.bool_)
+_POSITION = Leaf("position", (2,), np.dtype(np.int64))
+_PLAIN = frozenset({bool, int, float, np.bool_, np.int64, np.float32, np.float64})
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class UniformReplayBuffer:
+    """A ring of the latest `capacity` transitions, rounded down to whole steps of `n_envs` envs.
+
+    A shape is an int or a tuple, stored as float32, or a Gymnasium space, which keeps its dtypes. With
+    `frame_stack=k`, observations are `[k, ...]`, oldest frame first, and frames that stacks share are stored once.
+    `handle` says where the buffer lives and gives its random stream. A refused call leaves the buffer as it was.
+    """
+
+    _index_bytes_per_row = 0.0
+
+    def __init__(
+        self,
+        capacity: int,
+        obs_shape: Any,
+        action_shape: Any,
+        *,
+        gamma: float = 0.99,
+        n_envs: int = 1,
+        frame_stack: int = 1,
+        handle: RlHandle | None = None,
+    ) -> None:
+        checks.in_range("gamma", gamma, 0, 1)
+        self._gamma, self._n_envs = float(gamma), checks.count("n_envs", n_envs)
+        steps_per_env = checks.count("capacity", capacity, self._n_envs) // self._n_envs
+        self._capacity = steps_per_env * self._n_envs
+        self._backend = backend = Backend(handle)
+        self._obs, self._action = Field("obs", obs_shape), Field("action", action_shape)
+        next_obs = [leaf._replace(name=f"next_{leaf.name}") for leaf in self._obs.leaves]
+        others = [*self._action.leaves, _REWARD, _DISCOUNT, _TERMINATED, _TRUNCATED]
+        self._leaves = [*self._obs.leaves, *next_obs, *others]
+        depth = checks.count("frame_stack", frame_stack)
+        self._frames = FrameStore(backend, self._obs.leaves, depth, self._n_envs, steps_per_env) if depth > 1 else None
+        self._packing = packing_for(backend, [*POSITIONS, *others] if self._frames else self._leaves)
+        n_bytes = int(self._capacity * (self._packing.row_bytes + self._index_bytes_per_row))
+        n_bytes += self._frames.n_bytes if self._frames else 0
+        backend.check_fits(f"A replay with a capacity of {self._capacity:,} steps", n_bytes)
+        self._rows = backend.zeros((self._capacity, self._packing.row_bytes), np.uint8)
+        if self._frames:
+            self._frames.allocate()
+        self._cursor = self._size = 0
+        self._layout = f"capacity={self._capacity}, n_envs={self._n_envs}, frame_stack={depth}, " + ", ".join(
+            f"{leaf.name}={leaf.dtype}{list(leaf.shape)}" for leaf in (*self._obs.leaves, *self._action.leaves)
+        )
+        self._row_format = None
+        if not (backend.is_torch or self._n_envs > 1 or self._frames or self._obs.is_nested or self._action.is_nested):
+            self._row_format = "={}s{}s{}sff??".format(*(leaf.n_bytes for leaf in self._leaves[:3]))
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def capacity(self) -> int:
+        """The most transitions held, over all envs."""
+        return self._capacity
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the next push overwrites the oldest step."""
+        return self._size == self._capacity
+
+    def push(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        discount: Any = None,
+    ) -> None:
+        """Add one transition, with no leading axis. `next_obs` is the true successor; `discount` defaults to gamma."""
+        if self._row_format is None:
+            if self._n_envs > 1:
+                raise DimensionMismatch(f"push adds one transition; with n_envs={self._n_envs}, use push_batch.")
+            values = self._accept((), obs, action, reward, next_obs, terminated, truncated, discount)
+            self._write([value[None] for value in values])
+            return
+        # A call costs more than copying one step does, so `accept` is called only for a value that needs it.
+        leaves = self._leaves
+        (_, shape, dtype), (_, action_shape, action_dtype) = leaves[0], leaves[2]
+        if type(obs) is not np.ndarray or obs.dtype is not dtype or obs.shape != shape:
+            obs = self._backend.accept(leaves[0], obs)
+        if type(next_obs) is not np.ndarray or next_obs.dtype is not dtype or next_obs.shape != shape:
+            next_obs = self._backend.accept(leaves[1], next_obs)
+        if type(action) is not np.ndarray or action.dtype is not action_dtype or action.shape != action_shape:
+            action = self._backend.accept(leaves[2], action)
+        if type(reward) not in _PLAIN or abs(reward) > _LARGEST:
+            reward = self._backend.accept(_REWARD, reward)
+        if type(terminated) not in _PLAIN:
+            terminated = self._backend.accept(_TERMINATED, terminated)
+        if type(truncated) not in _PLAIN:
+            truncated = self._backend.accept(_TRUNCATED, truncated)
+        discount = self._gamma if discount is None else self._discount(discount, ())
+        struct.pack_into(
+            self._row_format,
+            self._rows,
+            self._cursor * self._packing.row_bytes,
+            obs.tobytes(),
+            next_obs.tobytes(),
+            action.tobytes(),
+            reward,
+            discount,
+            terminated,
+            truncated,
+        )
+        self._advance(1)
+
+    def push_transition(self, transition: Transition) -> None:
+        """`push` with the fields of `transition`, such as one from an `NStepBuffer`."""
+        t = transition
+        self.push(t.obs, t.action, t.reward, t.next_obs, t.terminated, t.truncated, discount=t.discount)
+
+    def push_batch(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any = False,
+        *,
+        discount: Any = None,
+    ) -> None:
+        """`push` with a leading axis of `time * n_envs`, in time order. `truncated` and `discount` may be one value."""
+        shape = tuple(np.shape(reward))
+        if len(shape) != 1 or shape[0] % self._n_envs:
+            raise DimensionMismatch(
+                f"reward has shape {shape}, but needs one axis that holds whole steps of n_envs={self._n_envs}."
+            )
+        values = self._accept(shape, obs, action, reward, next_obs, terminated, truncated, discount)
+        if shape[0] > self._capacity:
+            values = [value[-self._capacity :] for value in values]
+        if shape[0]:
+            self._write(values)
+
+    def sample(self, batch_size: int, *, window: int | None = None) -> ReplayBatch:
+        """Draw `batch_size` transitions with replacement, `[batch_size, ...]`.
+
+        With `window`, each is that many consecutive steps of one env, `[window, batch_size, ...]`. A window may cross
+        an episode's end, and then holds its flag.
+        """
+        batch_size, span = self._check_sample(batch_size, window)
+        n_starts, rng = self._size - (span - 1) * self._n_envs, self._backend.handle.rng
+        if self._backend.is_torch:
+            device = self._rows.device
+            starts = sys.modules["torch"].randint(n_starts, (batch_size,), generator=rng, device=device)
+        else:
+            # Several times quicker than `integers`, with a bias below n_starts / 2**53.
+            starts = (rng.random(batch_size) * n_starts).astype(np.int64)
+        if span > 1 and self.is_full:
+            starts = (starts + self._cursor) % self._capacity
+        return ReplayBatch(*self._read(starts, window))
+
+    def truncate_episodes(self) -> None:
+        """Flag each env's latest step as truncated. Call it when you reset envs in mid-episode, as on a resume."""
+        if self._size:
+            end = self._cursor or self._capacity
+            latest = self._rows[end - self._n_envs : end]
+            terminated, truncated = self._packing.starts[-2:]
+            latest[:, truncated] |= 1 - latest[:, terminated]
+
+    def clear(self) -> None:
+        """Forget every step, and keep the storage."""
+        self._cursor = self._size = 0
+        if self._frames:
+            self._frames.clear()
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the contents and of the handle's random state, as a flat dict of the backend's arrays."""
+        backend, layout = self._backend, np.frombuffer(self._layout.encode(), np.uint8).copy()
+        return {
+            "layout": backend.accept(Leaf("layout", layout.shape, layout.dtype), layout),
+            "position": backend.accept(_POSITION, [self._cursor, self._size]),
+            "rows": backend.copy(self._rows[: self._size]),
+            **(self._frames.state_dict() if self._frames else {}),
+            **backend.handle.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take on the state of a buffer with the same capacity, shapes, `n_envs` and `frame_stack`, on any backend."""
+        cursor, size = self._saved_position(state)
+        row = Leaf("rows", (self._packing.row_bytes,), np.dtype(np.uint8))
+        rows = self._backend.saved(state, row, (size,))
+        # A trial on a copy, so that a bad random state is refused before anything has changed.
+        copy.deepcopy(self._backend.handle).load_state_dict(state)
+        if self._frames:
+            self._frames.load_state_dict(state)
+        self._backend.handle.load_state_dict(state)
+        self._rows[:size] = rows
+        self._cursor, self._size = cursor, size
+
+    def _saved_position(self, state: Mapping[str, Any]) -> tuple[int, int]:
+        layout = bytes(state["layout"].tolist()).decode(errors="replace") if "layout" in state else "no known layout"
+        if layout != self._layout:
+            raise DimensionMismatch(f"state is of a buffer with {layout}, but this one has {self._layout}.")
+        cursor, size = self._backend.saved(state, _POSITION).tolist()
+        if not (0 <= cursor < self._capacity and size in (cursor, self._capacity)) or cursor % self._n_envs:
+            raise InvalidHyperparameter(f"state has the cursor {cursor} and the size {size}, which no such buffer has.")
+        return cursor, size
+
+    def _accept(self, leading: tuple[int, ...], *fields: Any) -> list[Array]:
+        """The arguments of `push`, checked, as one array for each of `_leaves`."""
+        obs, action, reward, next_obs, terminated, truncated, discount = fields
+        accept, full = self._backend.accept, self._backend.full
+        parts = [*self._obs.flatten(obs), *self._obs.flatten(next_obs), *self._action.flatten(action), reward]
+        return [
+            *[accept(leaf, part, leading) for leaf, part in zip(self._leaves, parts, strict=False)],
+            self._discount(self._gamma if discount is None else discount, leading),
+            accept(_TERMINATED, terminated, leading),
+            accept(_TRUNCATED, truncated, leading)
+            if type(truncated) not in _PLAIN
+            else full(leading, bool(truncated), bool),
+        ]
+
+    def _discount(self, discount: Any, leading: tuple[int, ...]) -> Array:
+        if type(discount) in _PLAIN:
+            checks.in_range("discount", float(discount), 0, 1)
+            return self._backend.full(leading, float(discount), np.float32)
+        discounts = self._backend.accept(_DISCOUNT, discount, leading if np.ndim(discount) else ())
+        if is_readable(discounts) and (outside := ~((discounts >= 0) & (discounts <= 1))).any():
+            raise InvalidHyperparameter(f"discount must be in [0, 1], got {discounts[outside][0]}.")
+        return namespace(discounts).broadcast_to(discounts, leading)
+
+    def _write(self, values: list[Array]) -> None:
+        n = len(values[0])
+        if self._frames:
+            k = len(self._obs.leaves)
+            values[: 2 * k] = self._frames.add(values[:k], values[k : 2 * k], self._oldest_frames_after(n))
+        self._packing.write(self._rows, self._cursor, values)
+        self._advance(n)
+
+    def _oldest_frames_after(self, n: int) -> Array | None:
+        """The first frame of each env's oldest step that `n` more transitions will leave in place."""
+        kept = min(self._size, self._capacity - n)
+        if not kept:
+            return None
+        oldest = (self._cursor - kept) % self._capacity
+        return self._packing.read(self._rows, self._backend.arange(oldest, oldest + self._n_envs))[0]
+
+    def _advance(self, n: int) -> None:
+        self._cursor = (self._cursor + n) % self._capacity
+        if self._size < self._capacity:
+            self._size = min(self._size + n, self._capacity)
+
+    def _check_sample(self, batch_size: int, window: int | None) -> tuple[int, int]:
+        """The batch size, and the number of steps that each of its entries spans."""
+        batch_size, span = (
+            checks.count("batch_size", batch_size),
+            1 if window is None else checks.count("window", window),
+        )
+        if self._size < batch_size:
+            raise InsufficientTransitions(f"batch_size is {batch_size}, but the buffer holds {self._size} transitions.")
+        if self._size < span * self._n_envs:
+            held = self._size // self._n_envs
+            raise InsufficientTransitions(f"window is {span}, but the buffer holds {held} steps for each env.")
+        return batch_size, span
+
+    def _read(self, rows: Array, window: int | None) -> tuple[Any, ...]:
+        """The fields of a `Transition`, for the steps or the windows that begin at `rows`."""
+        if window is not None:
+            rows = (rows + self._n_envs * self._backend.arange(0, int(window))[:, None]) % self._capacity
+        values = self._packing.read(self._rows, rows)
+        if self._frames:
+            values[:2] = [*self._frames.stacks(rows, values[0]), *self._frames.stacks(rows, values[1])]
+        parts = iter(values)
+        obs, next_obs, action = self._obs.nest(parts), self._obs.nest(parts), self._action.nest(parts)
+        reward, discount, terminated, truncated = parts
+        return obs, action, reward, next_obs, terminated, truncated, discount
