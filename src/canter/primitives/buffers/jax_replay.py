@@ -153,13 +153,16 @@ class JaxReplay:
             raise InvalidHyperparameter("update_priorities needs a JaxReplay with prioritized=True.")
         indices, td_errors = jnp.asarray(indices, jnp.int32), jnp.asarray(td_errors, jnp.float32)
         checks.same_shape(indices=indices, td_errors=td_errors)
+        if indices.ndim != 1:
+            raise DimensionMismatch(f"indices has shape {indices.shape}, but needs one axis.")
         finite = jnp.isfinite(td_errors)
         if is_readable(finite) and not finite.all():
             raise NonFiniteError("td_errors holds NaN or infinity, which cannot be a priority.")
-        priorities = jnp.where(finite, jnp.abs(td_errors) + self.eps, 0)
         # An index that was overwritten since it was sampled may no longer start a whole window.
         ages = (state.cursor - 1 - indices // self.n_envs) % self.steps_per_env
-        accepted = finite & (ages >= self._span - 1) & (ages < state.length)
+        in_ring = (indices >= 0) & (indices < self.steps_per_env * self.n_envs)
+        accepted = finite & in_ring & (ages >= self._span - 1) & (ages < state.length)
+        priorities = jnp.where(accepted, jnp.abs(td_errors) + self.eps, 0)
         masses = jnp.where(accepted, priorities**self.alpha, sum_tree.leaf_masses(state.tree, indices))
         tree = sum_tree.set_masses(state.tree, indices, masses)
         return state._replace(tree=tree, max_priority=jnp.maximum(state.max_priority, priorities.max()))
