@@ -17,6 +17,9 @@ Rng: TypeAlias = Any
 """An `RlHandle`, a NumPy or PyTorch generator, or a JAX key."""
 Framework: TypeAlias = Literal["numpy", "torch", "jax"]
 
+PLAIN_NUMBER = (float, int, np.integer, np.floating)
+"""The types of a hyperparameter that is not an array."""
+
 _T = TypeVar("_T")
 _records_unknown_to_jax: list[type] = []
 
@@ -67,7 +70,8 @@ class Operands:
         self.framework = framework_of(*arrays)
         self.xp = xp = _namespace(self.framework)
         own = [x for x in arrays if hasattr(x, "dtype") and framework_of(x) == self.framework]
-        self.device = own[0].device if self.framework == "torch" else None
+        # A tensor on the host joins those on an accelerator, never the other way round.
+        self.device = next((x for x in own if not x.is_cpu), own[0]).device if self.framework == "torch" else None
         floats = [x.dtype for x in own if xp.isdtype(x.dtype, "real floating")]
         default = xp.float64 if self.framework == "numpy" else xp.float32
         self.dtype = functools.reduce(xp.promote_types, floats) if floats else default
@@ -92,19 +96,26 @@ class Operands:
 
     def coefficient(self, x: Scalar) -> Scalar:
         """A hyperparameter that will not widen the working dtype. A plain number stays off the device."""
-        return float(x) if isinstance(x, int | float | np.number) else self.constant(x)
+        return float(x) if isinstance(x, PLAIN_NUMBER) else self.constant(x)
 
     def result(self, x: Array) -> Array:
         return x if x.dtype == self.dtype else self.xp.astype(x, self.dtype)
+
+
+def is_traced(*arguments: Any) -> bool:
+    """Whether PyTorch is compiling, or a tensor among the arguments is under `torch.func` and so has no memory."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling():
+        return True
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    return any(isinstance(x, torch.Tensor) and is_wrapped(x) for x in arguments)
 
 
 def is_readable(x: Any) -> bool:
     """Whether a check may look at the values: they are neither traced nor on an accelerator."""
     framework = framework_of(x)
     if framework == "torch":
-        torch = sys.modules["torch"]
-        traced = torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(x)
-        return bool(x.device.type == "cpu" and not traced)
+        return bool(x.device.type == "cpu" and not is_traced(x))
     if framework == "jax":
         return not isinstance(x, sys.modules["jax"].core.Tracer) and all(d.platform == "cpu" for d in x.devices())
     return True

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from canter.arrays import Array, Scalar
+from canter.arrays import PLAIN_NUMBER, Array, Scalar
 from canter.errors import DimensionMismatch, InvalidHyperparameter
 
 
@@ -23,7 +23,7 @@ def same_shape(**arrays: Array | None) -> None:
 
 def in_range(name: str, value: Scalar, low: float, high: float = math.inf, *, above: bool = False) -> None:
     """A plain number lies in [low, high], or in (low, high] with `above`. An array must be zero-dimensional."""
-    if isinstance(value, int | float | np.number):
+    if isinstance(value, PLAIN_NUMBER):
         if not (low <= value <= high) or (above and value == low):
             bounds = f"{'(' if above else '['}{low:g}, {high:g}]"
             raise InvalidHyperparameter(f"{name} must be in {bounds}, got {value}.")
@@ -37,7 +37,7 @@ def in_range(name: str, value: Scalar, low: float, high: float = math.inf, *, ab
 
 def discount(gamma: Scalar, shape: tuple[int, ...]) -> None:
     """`gamma` is one number in [0, 1], or one for each entry, as n-step batches have."""
-    if np.ndim(gamma) == 0:
+    if isinstance(gamma, PLAIN_NUMBER) or np.ndim(gamma) == 0:
         in_range("gamma", gamma, 0, 1)
     elif tuple(np.shape(gamma)) != tuple(shape):
         raise DimensionMismatch(f"gamma has shape {tuple(np.shape(gamma))}, but needs () or {tuple(shape)}.")

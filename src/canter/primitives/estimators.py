@@ -5,12 +5,13 @@ episode's end is its final observation. Termination removes the bootstrap; termi
 Results carry no gradient.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from canter.arrays import Array, Operands, Scalar, namespace
 from canter.errors import DimensionMismatch
-from canter.primitives import checks
-from canter.primitives.reductions import blank, masked_mean
+from canter.primitives import checks, fused
+from canter.primitives.reductions import standardize
 from canter.primitives.scan import backward_scan
 
 
@@ -34,20 +35,32 @@ def one_step_target(rewards: Array, next_values: Array, terminated: Array, gamma
     return rewards + gamma * namespace(rewards).where(terminated, 0, next_values)
 
 
-def _trajectory(
-    terminated: Array, truncated: Array | None, gamma: Scalar, **reals: Array
-) -> tuple[Operands, list[Array], Array, Array, Scalar]:
-    """Check an estimator's inputs. Gives the operands, `reals`, `terminated`, where traces end, and `gamma`."""
+def _estimate(
+    name: str,
+    formula: Callable[..., tuple[Array, ...]],
+    reals: dict[str, Array],
+    terminated: Array,
+    truncated: Array | None,
+    gamma: Scalar,
+    *coefficients: Scalar,
+) -> tuple[Array, ...]:
+    """Check an estimator's inputs, then run the kernel `name` or else `formula`. The keys of `reals` name arguments."""
+    checks.in_range("gamma", gamma, 0, 1)
+    coefficients = (gamma, *coefficients)
+    if results := fused.estimate(name, tuple(reals.values()), terminated, truncated, coefficients):
+        return results
     operands = Operands(*reals.values())
-    reals = {name: operands.constant(x) for name, x in reals.items()}
+    reals = {key: operands.constant(x) for key, x in reals.items()}
     terminated = operands.flag(terminated)
     truncated = None if truncated is None else operands.flag(truncated)
     checks.same_shape(**reals, terminated=terminated, truncated=truncated)
     if terminated.ndim == 0 or terminated.shape[0] == 0:
         raise DimensionMismatch(f"rewards needs at least one step on axis 0, got shape {tuple(terminated.shape)}.")
-    checks.in_range("gamma", gamma, 0, 1)
-    ended = terminated if truncated is None else terminated | truncated
-    return operands, list(reals.values()), terminated, ended, operands.coefficient(gamma)
+    results = fused.estimate(name, tuple(reals.values()), terminated, truncated, coefficients)
+    if results is None:
+        ended = terminated if truncated is None else terminated | truncated
+        results = formula(*reals.values(), terminated, ended, *map(operands.coefficient, coefficients))
+    return tuple(map(operands.result, results))
 
 
 def _trace(increment: Array, decay: Scalar | Array, ended: Array) -> Array:
@@ -76,13 +89,16 @@ def compute_gae(
     Returns `(advantages, returns)`. `normalize` standardises the advantages and leaves the returns alone.
     """
     checks.in_range("lam", lam, 0, 1)
-    operands, (rewards, values, next_values), terminated, ended, gamma = _trajectory(
-        terminated, truncated, gamma, rewards=rewards, values=values, next_values=next_values
-    )
-    deltas = one_step_target(rewards, next_values, terminated, gamma) - values
-    advantages = _trace(deltas, gamma * operands.coefficient(lam), ended)
-    returns = advantages + values
-    return Gae(operands.result(normalize_advantages(advantages) if normalize else advantages), operands.result(returns))
+    reals = {"rewards": rewards, "values": values, "next_values": next_values}
+    advantages, returns = _estimate("gae", _gae, reals, terminated, truncated, gamma, lam)
+    return Gae(normalize_advantages(advantages) if normalize else advantages, returns)
+
+
+def _gae(
+    rewards: Array, values: Array, next_values: Array, terminated: Array, ended: Array, gamma: Scalar, lam: Scalar
+) -> tuple[Array, ...]:
+    advantages = _trace(one_step_target(rewards, next_values, terminated, gamma) - values, gamma * lam, ended)
+    return advantages, advantages + values
 
 
 def compute_td_lambda(
@@ -96,15 +112,19 @@ def compute_td_lambda(
 ) -> Array:
     """Lambda-returns, `G[t] = r[t] + gamma * ((1 - lam) * V'[t] + lam * G[t + 1])`. Arrays are `[time, ...]`."""
     checks.in_range("lam", lam, 0, 1)
-    operands, (rewards, next_values), terminated, ended, gamma = _trajectory(
-        terminated, truncated, gamma, rewards=rewards, next_values=next_values
-    )
-    xp, lam = operands.xp, operands.coefficient(lam)
+    reals = {"rewards": rewards, "next_values": next_values}
+    return _estimate("td_lambda", _td_lambda, reals, terminated, truncated, gamma, lam)[0]
+
+
+def _td_lambda(
+    rewards: Array, next_values: Array, terminated: Array, ended: Array, gamma: Scalar, lam: Scalar
+) -> tuple[Array, ...]:
+    xp = namespace(rewards)
     ended = xp.concat([ended[:-1], xp.ones_like(ended[-1:])])
     # At lam = 1 a value inside an episode has no weight, and so must not count even if it is NaN.
     inside = xp.where(xp.zeros_like(ended) | (lam == 1), 0, next_values) * (1 - lam)
     bootstrap = xp.where(ended, next_values, inside)
-    return operands.result(_trace(one_step_target(rewards, bootstrap, terminated, gamma), gamma * lam, ended))
+    return (_trace(one_step_target(rewards, bootstrap, terminated, gamma), gamma * lam, ended),)
 
 
 def compute_returns(
@@ -140,17 +160,29 @@ def compute_vtrace(
     """
     checks.in_range("rho_bar", rho_bar, 0, above=True)
     checks.in_range("c_bar", c_bar, 0)
-    operands, (rewards, values, next_values, log_ratios), terminated, ended, gamma = _trajectory(
-        terminated, truncated, gamma, rewards=rewards, values=values, next_values=next_values, log_ratios=log_ratios
-    )
-    xp = operands.xp
+    reals = {"rewards": rewards, "values": values, "next_values": next_values, "log_ratios": log_ratios}
+    return VTrace(*_estimate("vtrace", _vtrace, reals, terminated, truncated, gamma, rho_bar, c_bar))
+
+
+def _vtrace(
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    log_ratios: Array,
+    terminated: Array,
+    ended: Array,
+    gamma: Scalar,
+    rho_bar: Scalar,
+    c_bar: Scalar,
+) -> tuple[Array, ...]:
+    xp = namespace(rewards)
     ratios = xp.exp(log_ratios)
-    rho, c = (xp.clip(ratios, None, operands.coefficient(cap)) for cap in (rho_bar, c_bar))
+    rho, c = (xp.where(ratios > cap, cap, ratios) for cap in (rho_bar, c_bar))
     deltas = one_step_target(rewards, next_values, terminated, gamma) - values
     vs = values + _trace(rho * deltas, gamma * c, ended)
     next_vs = xp.where(ended, next_values, _successor(vs, next_values))
     advantages = rho * (one_step_target(rewards, next_vs, terminated, gamma) - values)
-    return VTrace(operands.result(vs), operands.result(advantages))
+    return vs, advantages
 
 
 def compute_retrace(
@@ -170,14 +202,25 @@ def compute_retrace(
     being `q_targets - q_values`.
     """
     checks.in_range("lam", lam, 0, 1)
-    operands, (rewards, q_values, next_values, log_ratios), terminated, ended, gamma = _trajectory(
-        terminated, truncated, gamma, rewards=rewards, q_values=q_values, next_values=next_values, log_ratios=log_ratios
-    )
-    xp = operands.xp
-    c = operands.coefficient(lam) * xp.exp(xp.clip(log_ratios, None, 0))
+    reals = {"rewards": rewards, "q_values": q_values, "next_values": next_values, "log_ratios": log_ratios}
+    return Retrace(*_estimate("retrace", _retrace, reals, terminated, truncated, gamma, lam))
+
+
+def _retrace(
+    rewards: Array,
+    q_values: Array,
+    next_values: Array,
+    log_ratios: Array,
+    terminated: Array,
+    ended: Array,
+    gamma: Scalar,
+    lam: Scalar,
+) -> tuple[Array, ...]:
+    xp = namespace(rewards)
+    c = lam * xp.exp(xp.where(log_ratios > 0, 0, log_ratios))
     deltas = one_step_target(rewards, next_values, terminated, gamma) - q_values
     errors = _trace(deltas, gamma * _successor(c, xp.zeros_like(c)), ended)
-    return Retrace(operands.result(q_values + errors), operands.result(errors))
+    return q_values + errors, errors
 
 
 def td_error(rewards: Array, values: Array, next_values: Array, terminated: Array, *, gamma: Scalar = 0.99) -> Array:
@@ -187,23 +230,24 @@ def td_error(rewards: Array, values: Array, next_values: Array, terminated: Arra
     terminated = operands.flag(terminated)
     checks.same_shape(rewards=rewards, values=values, next_values=next_values, terminated=terminated)
     checks.discount(gamma, rewards.shape)
-    return operands.result(one_step_target(rewards, next_values, terminated, operands.coefficient(gamma)) - values)
+    arguments = (rewards, values, next_values, terminated, gamma := operands.coefficient(gamma))
+    if fused.on_gpu(*arguments):
+        return operands.result(fused.kernels("cuda.elementwise").td_error(*arguments))
+    return operands.result(one_step_target(rewards, next_values, terminated, gamma) - values)
 
 
 def normalize_advantages(advantages: Array, *, mask: Array | None = None, eps: Scalar = 1e-8) -> Array:
     """Zero mean and unit population std over all unmasked entries, of any shape. Masked entries become 0."""
     checks.in_range("eps", eps, 0, above=True)
     operands = Operands(advantages)
-    xp, advantages = operands.xp, operands.constant(advantages)
+    advantages, eps = operands.constant(advantages), operands.coefficient(eps)
     mask = None if mask is None else operands.flag(mask)
     checks.same_shape(advantages=advantages, mask=mask)
     if 0 in advantages.shape:
         raise DimensionMismatch(f"advantages needs at least one entry, got shape {tuple(advantages.shape)}.")
-    # Measured from one of the entries, equal advantages give exactly 0 instead of amplified rounding error.
-    origin = xp.reshape(advantages, (-1,))[0] if mask is None else xp.max(xp.where(mask, advantages, -xp.inf))
-    (shifted,) = blank(mask, advantages - origin)
-    (centred,) = blank(mask, shifted - masked_mean(shifted, mask))
-    return operands.result(centred / (xp.sqrt(masked_mean(centred * centred, mask)) + operands.coefficient(eps)))
+    if isinstance(eps, float) and fused.on_gpu(advantages, mask):
+        return operands.result(fused.kernels("cuda.normalize").normalize_advantages(advantages, mask, eps))
+    return operands.result(standardize(advantages, mask, eps))
 
 
 def n_step_return(rewards: Array, ended: Array, gamma: Scalar) -> tuple[Array, Array, Array]:

@@ -4,11 +4,12 @@ A loss is a mean over the unmasked entries. A squared error has no factor of a h
 A TD error is target minus estimate and carries no gradient. `gamma` may be an array, for n-step batches.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from canter.arrays import Array, Operands, Scalar, clamp, namespace, pick, record, stop_gradient
 from canter.errors import DimensionMismatch, InvalidHyperparameter
-from canter.primitives import checks
+from canter.primitives import checks, fused
 from canter.primitives.estimators import one_step_target
 from canter.primitives.reductions import blank, masked_mean
 
@@ -30,7 +31,7 @@ class TdLoss(NamedTuple):
     td_errors: Array
 
 
-def _entries(operands: Operands, mask: Array | None, **arrays: Array) -> tuple[Array | None, tuple[Array, ...]]:
+def checked_entries(operands: Operands, mask: Array | None, **arrays: Array) -> tuple[Array | None, tuple[Array, ...]]:
     """Check that `arrays` and `mask` have one shape. Gives the mask, and the arrays with masked entries zeroed."""
     arrays = {name: operands.real(x) for name, x in arrays.items()}
     mask = None if mask is None else operands.flag(mask)
@@ -43,13 +44,15 @@ def _entries(operands: Operands, mask: Array | None, **arrays: Array) -> tuple[A
 
 def clipped_objective(log_ratios: Array, advantages: Array, clip_range: Scalar) -> tuple[Array, Array]:
     """PPO's pessimistic objective for each entry, and whether its ratio is outside the clip range."""
+    if isinstance(clip_range, float) and fused.on_gpu(log_ratios, advantages):
+        return fused.kernels("cuda.elementwise").ppo_ratio(log_ratios, advantages, clip_range)
     xp = namespace(log_ratios)
     ratios = stop_gradient(xp.exp(log_ratios))
     bounded = clamp(ratios, 1 - clip_range, 1 + clip_range)
-    held = bounded * advantages <= ratios * advantages
-    held = held & (bounded != ratios) | (advantages == 0)
+    below, above = ratios < bounded, ratios > bounded
+    held = (above & (advantages > 0)) | (below & (advantages < 0)) | (advantages == 0)
     # A held entry's ratio is not differentiated at all: if it had overflowed, its zero gradient would become NaN.
-    return advantages * xp.where(held, bounded, xp.exp(xp.where(held, 0, log_ratios))), bounded != ratios
+    return advantages * xp.where(held, bounded, xp.exp(xp.where(held, 0, log_ratios))), below | above
 
 
 def ppo_loss(
@@ -76,7 +79,7 @@ def ppo_loss(
         checks.in_range(name, value, 0)
     operands = Operands(log_probs, old_log_probs, advantages, values, returns, entropy)
     xp = operands.xp
-    mask, (log_probs, old_log_probs, advantages, values, returns, entropy) = _entries(
+    mask, (log_probs, old_log_probs, advantages, values, returns, entropy) = checked_entries(
         operands,
         mask,
         log_probs=log_probs,
@@ -91,7 +94,7 @@ def ppo_loss(
         checks.in_range("value_clip", value_clip, 0)
         if old_values is None:
             raise InvalidHyperparameter("value_clip needs old_values, got None.")
-        _, (_, old_values) = _entries(operands, mask, values=values, old_values=operands.constant(old_values))
+        _, (_, old_values) = checked_entries(operands, mask, values=values, old_values=operands.constant(old_values))
         value_clip = operands.coefficient(value_clip)
         held_errors = (clamp(values, old_values - value_clip, old_values + value_clip) - returns) ** 2
         value_errors = xp.where(held_errors > value_errors, held_errors, value_errors)
@@ -115,11 +118,15 @@ def _td_loss(
     huber_delta: Scalar | None,
     weights: Array | None,
     mask: Array | None,
+    target_of: Callable[..., Array] = one_step_target,
 ) -> tuple[Array, list[Array]]:
-    """The summed losses of `estimates` against one target, and the TD errors of each. Keys name the arguments."""
+    """The summed losses of `estimates` against one target, and the TD errors of each. Keys name the arguments.
+
+    The target is `target_of(rewards, *next_values, terminated, gamma)`.
+    """
     weighting = {} if weights is None else {"weights": operands.constant(weights)}
-    mask, arrays = _entries(operands, mask, rewards=rewards, **next_values, **estimates, **weighting)
-    rewards, bootstrap, *guesses = arrays
+    mask, arrays = checked_entries(operands, mask, rewards=rewards, **next_values, **estimates, **weighting)
+    rewards, bootstrap, guesses = arrays[0], arrays[1 : 1 + len(next_values)], list(arrays[1 + len(next_values) :])
     weights = guesses.pop() if weighting else None
     terminated = operands.flag(terminated)
     checks.same_shape(rewards=rewards, terminated=terminated)
@@ -127,7 +134,7 @@ def _td_loss(
     if huber_delta is not None:
         checks.in_range("huber_delta", huber_delta, 0, above=True)
         huber_delta = operands.coefficient(huber_delta)
-    (target,) = blank(mask, stop_gradient(one_step_target(rewards, bootstrap, terminated, operands.coefficient(gamma))))
+    (target,) = blank(mask, stop_gradient(target_of(rewards, *bootstrap, terminated, operands.coefficient(gamma))))
 
     def loss(error: Array) -> Array:
         if huber_delta is None:
@@ -231,12 +238,18 @@ def sac_critic_loss(
     """
     checks.in_range("alpha", alpha, 0)
     operands = Operands(q, rewards, next_q_min, next_log_probs)
-    q, rewards, next_q_min, next_log_probs = map(operands.real, (q, rewards, next_q_min, next_log_probs))
-    checks.same_shape(rewards=rewards, next_q_min=next_q_min, next_log_probs=next_log_probs)
-    soft_value = {"next_q_min": next_q_min - operands.coefficient(alpha) * next_log_probs}
+    q, rewards, alpha = operands.real(q), operands.real(rewards), operands.coefficient(alpha)
+
+    def soft_target(rewards: Array, next_q: Array, next_log_probs: Array, terminated: Array, gamma: Scalar) -> Array:
+        arguments = (rewards, next_q, next_log_probs, terminated, gamma, alpha)
+        if fused.on_gpu(*arguments):
+            return fused.kernels("cuda.elementwise").sac_target(*arguments)
+        return one_step_target(rewards, next_q - alpha * next_log_probs, terminated, gamma)
+
+    bootstrap = {"next_q_min": next_q_min, "next_log_probs": next_log_probs}
     stacked = q.ndim > 0 and q.shape[0] > 0 and q.shape[1:] == rewards.shape
     critics = {f"q[{i}]": q[i] for i in range(q.shape[0])} if stacked else {"q": q}
-    loss, errors = _td_loss(operands, critics, rewards, soft_value, terminated, gamma, None, weights, mask)
+    loss, errors = _td_loss(operands, critics, rewards, bootstrap, terminated, gamma, None, weights, mask, soft_target)
     return TdLoss(loss, operands.xp.stack(errors) if stacked else errors[0])
 
 
@@ -244,7 +257,7 @@ def sac_actor_loss(log_probs: Array, q_min: Array, *, alpha: Scalar = 0.2, mask:
     """The mean of `alpha * log_probs - q_min`, for reparameterised actions. Both arrays have one shape."""
     checks.in_range("alpha", alpha, 0)
     operands = Operands(log_probs, q_min)
-    mask, (log_probs, q_min) = _entries(operands, mask, log_probs=log_probs, q_min=q_min)
+    mask, (log_probs, q_min) = checked_entries(operands, mask, log_probs=log_probs, q_min=q_min)
     return operands.result(masked_mean(operands.coefficient(alpha) * log_probs - q_min, mask))
 
 
@@ -257,7 +270,7 @@ def sac_temperature_loss(
     log_alpha = operands.real(log_alpha)
     if tuple(log_alpha.shape) not in ((), (1,)):
         raise DimensionMismatch(f"log_alpha must be one number, got shape {tuple(log_alpha.shape)}.")
-    mask, (log_probs,) = _entries(operands, mask, log_probs=operands.constant(log_probs))
+    mask, (log_probs,) = checked_entries(operands, mask, log_probs=operands.constant(log_probs))
     shortfall = masked_mean(log_probs + operands.coefficient(target_entropy), mask)
     return operands.result(-operands.xp.reshape(log_alpha, ()) * shortfall)
 
@@ -284,5 +297,5 @@ def td3_critic_loss(
 def td3_actor_loss(q1: Array, *, mask: Array | None = None) -> Array:
     """Minus the mean of the first critic's value of the actor's own actions, of any shape."""
     operands = Operands(q1)
-    mask, (q1,) = _entries(operands, mask, q1=q1)
+    mask, (q1,) = checked_entries(operands, mask, q1=q1)
     return operands.result(-masked_mean(q1, mask))

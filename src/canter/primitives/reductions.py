@@ -1,6 +1,6 @@
-"""Means that leave masked entries out, whatever those hold."""
+"""Means and standard scores that leave masked entries out, whatever those hold."""
 
-from canter.arrays import Array, namespace
+from canter.arrays import Array, Scalar, namespace
 
 
 def blank(mask: Array | None, *arrays: Array) -> tuple[Array, ...]:
@@ -11,9 +11,23 @@ def blank(mask: Array | None, *arrays: Array) -> tuple[Array, ...]:
     return tuple(xp.where(mask, x, 0) for x in arrays)
 
 
-def masked_mean(x: Array, mask: Array | None) -> Array:
-    """The mean of the unmasked entries, or 0 if there are none."""
+def masked_mean(x: Array, mask: Array | None, axis: int | None = None) -> Array:
+    """The mean of the unmasked entries, or 0 if there are none. An `axis` to average over is kept, with length 1."""
     xp = namespace(x)
+    over = {"axis": axis, "keepdims": axis is not None}
     if mask is None:
-        return xp.mean(x)
-    return xp.sum(xp.where(mask, x, 0)) / xp.clip(xp.sum(xp.astype(mask, x.dtype)), 1, None)
+        return xp.mean(x, **over)
+    return xp.sum(xp.where(mask, x, 0), **over) / xp.clip(xp.sum(xp.astype(mask, x.dtype), **over), 1, None)
+
+
+def standardize(x: Array, mask: Array | None, eps: Scalar, axis: int | None = None) -> Array:
+    """Zero mean and unit population std over the unmasked entries, along `axis` or over all. Masked ones become 0."""
+    xp = namespace(x)
+    # Measured from one of the entries, equal ones give exactly 0 instead of amplified rounding error.
+    if mask is None and axis is None:
+        origin = xp.reshape(x, (-1,))[0]
+    else:
+        origin = xp.max(x if mask is None else xp.where(mask, x, -xp.inf), axis=axis, keepdims=axis is not None)
+    (shifted,) = blank(mask, x - origin)
+    (centred,) = blank(mask, shifted - masked_mean(shifted, mask, axis))
+    return centred / (xp.sqrt(masked_mean(centred * centred, mask, axis)) + eps)

@@ -30,11 +30,7 @@ def _number_or_tensor(x: Scalar, shape: tuple[int, ...]) -> tuple[float, Array |
 
 @triton.jit
 def _discount(gamma, gammas, at, inside, like):
-    if gammas is None:
-        discount = number(gamma, like)
-    else:
-        discount = tl.load(gammas + at, inside)
-    return discount
+    return number(gamma, like) if gammas is None else tl.load(gammas + at, inside)
 
 
 @triton.jit
@@ -75,10 +71,7 @@ def sac_target_kernel(
 ):
     at = block_offsets(tl.program_id(0), BLOCK)
     inside = at < size
-    if alpha_on_device is None:
-        temperature = number(alpha, out)
-    else:
-        temperature = tl.load(alpha_on_device)
+    temperature = number(alpha, out) if alpha_on_device is None else tl.load(alpha_on_device)
     target = one_step_target(
         tl.load(rewards + at, inside),
         tl.load(next_q + at, inside) - temperature * tl.load(next_log_probs + at, inside),

@@ -1,0 +1,198 @@
+"""Storage for one on-policy rollout, allocated once."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from canter.arrays import Array, record
+from canter.errors import BufferStateError, InvalidHyperparameter
+from canter.handle import RlHandle
+from canter.kernels import cuda
+from canter.primitives import checks, fused
+from canter.primitives.buffers.fields import Backend, Field, Leaf, scalar_leaf
+from canter.primitives.estimators import compute_gae, normalize_advantages
+
+_SCALARS = [scalar_leaf(name, np.float32) for name in ("reward", "value", "next_value", "log_prob")]
+_FLAGS = [scalar_leaf(name, bool) for name in ("terminated", "truncated")]
+_DERIVED = [scalar_leaf("advantages", np.float32), scalar_leaf("returns", np.float32), scalar_leaf("valid", bool)]
+_SIZE, _FINALIZED = scalar_leaf("size", np.int64), scalar_leaf("is_finalized", bool)
+_EPS = 1e-8
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    """What a `RolloutBuffer` was made with."""
+
+    n_steps: int
+    n_envs: int
+    obs_shape: Any
+    action_shape: Any
+
+
+@record
+class RolloutBatch:
+    """`[n_steps, n_envs, ...]` for a whole rollout, and `[size, ...]` for a minibatch. `valid` marks appended steps."""
+
+    obs: Any
+    action: Any
+    reward: Array
+    value: Array
+    next_value: Array
+    log_prob: Array
+    terminated: Array
+    truncated: Array
+    advantages: Array
+    returns: Array
+    valid: Array
+
+
+class RolloutBuffer:
+    """`n_steps` steps of `n_envs` envs: `append` until full, `finalize`, read `minibatches`, then `reset`.
+
+    A shape is an int or a tuple, for float32, or a Gymnasium space, which keeps its dtype and nesting. `handle` says
+    where the arrays live. A refused call leaves the buffer as it was.
+    """
+
+    def __init__(
+        self, n_steps: int, n_envs: int, obs_shape: Any, action_shape: Any, *, handle: RlHandle | None = None
+    ) -> None:
+        n_steps, n_envs = checks.count("n_steps", n_steps), checks.count("n_envs", n_envs)
+        self.config = RolloutConfig(n_steps, n_envs, obs_shape, action_shape)
+        self._backend = backend = Backend(handle)
+        self._obs, self._action = Field("obs", obs_shape), Field("action", action_shape)
+        self._appended = [*self._obs.leaves, *self._action.leaves, *_SCALARS, *_FLAGS]
+        self._leaves = [*self._appended, *_DERIVED]
+        n_bytes = n_steps * n_envs * sum(leaf.n_bytes for leaf in self._leaves)
+        backend.check_fits(f"A rollout of n_steps={n_steps} and n_envs={n_envs}", n_bytes)
+        self._stores = [backend.zeros((n_steps, n_envs, *leaf.shape), leaf.dtype) for leaf in self._leaves]
+        self._batch = self._as_batch(self._stores)
+        self._not_truncated = backend.zeros((n_envs,), bool)
+        self._size, self._is_finalized = 0, False
+
+    @property
+    def size(self) -> int:
+        """The number of steps appended, each of `n_envs` envs."""
+        return self._size
+
+    @property
+    def capacity(self) -> int:
+        """`n_steps`."""
+        return self.config.n_steps
+
+    @property
+    def is_full(self) -> bool:
+        """Whether all `n_steps` steps have been appended."""
+        return self._size == self.config.n_steps
+
+    @property
+    def is_finalized(self) -> bool:
+        """Whether the advantages and returns are those of the steps now held."""
+        return self._is_finalized
+
+    @property
+    def batch(self) -> RolloutBatch:
+        """The storage itself, `[n_steps, n_envs, ...]`. The next rollout overwrites it."""
+        return self._batch
+
+    def append(
+        self,
+        *,
+        obs: Any,
+        action: Any,
+        reward: Array,
+        value: Array,
+        next_value: Array,
+        log_prob: Array,
+        terminated: Array,
+        truncated: Array | None = None,
+    ) -> None:
+        """Copy in one step. `obs` and `action` are `[n_envs, ...]`, and the rest `[n_envs]`.
+
+        `next_value` is the value of the true successor, which at an episode's end is its final observation.
+        """
+        if self.is_full:
+            raise BufferStateError(f"append needs room, but all {self.capacity} steps are taken; call reset first.")
+        parts = [*self._obs.flatten(obs), *self._action.flatten(action), reward, value, next_value, log_prob]
+        parts += [terminated, self._not_truncated if truncated is None else truncated]
+        launches = self._launches()
+        parts = [self._accept(leaf, part, launches) for leaf, part in zip(self._appended, parts, strict=True)]
+        stores, valid = self._stores[: len(parts)], self._batch.valid
+        if launches:
+            fused.kernels("cuda.rollout").rollout_append(parts, stores, valid, self._size)
+        else:
+            for store, part in zip(stores, parts, strict=True):
+                store[self._size] = part
+            valid[self._size] = True
+        self._size += 1
+
+    def finalize(self, gamma: float = 0.99, lam: float = 0.95, normalize: bool = False) -> None:
+        """Write GAE's advantages and returns into `batch`. `normalize` standardises the advantages alone."""
+        if not self.is_full:
+            raise BufferStateError(f"finalize needs all {self.capacity} steps, but {self._size} have been appended.")
+        checks.in_range("gamma", gamma, 0, 1)
+        checks.in_range("lam", lam, 0, 1)
+        batch = self._batch
+        reals, flags = (batch.reward, batch.value, batch.next_value), (batch.terminated, batch.truncated)
+        if fused.estimate("gae", reals, *flags, (gamma, lam), (batch.advantages, batch.returns)) is None:
+            batch.advantages[...], batch.returns[...] = compute_gae(*reals, *flags, gamma=gamma, lam=lam)
+        if normalize and self._launches():
+            fused.kernels("cuda.normalize").normalize_advantages(batch.advantages, None, _EPS, batch.advantages)
+        elif normalize:
+            batch.advantages[...] = normalize_advantages(batch.advantages, eps=_EPS)
+        self._is_finalized = True
+
+    def minibatches(self, size: int) -> Iterator[RolloutBatch]:
+        """One shuffled pass over the `n_steps * n_envs` transitions, as copies `[size, ...]`; the last may be short."""
+        size = checks.count("size", size)
+        if not self._is_finalized:
+            raise BufferStateError("minibatches needs advantages and returns; call finalize first.")
+        total, rng = self.config.n_steps * self.config.n_envs, self._backend.handle.rng
+        if self._backend.is_torch:
+            order = sys.modules["torch"].randperm(total, generator=rng, device=self._batch.valid.device)
+        else:
+            order = rng.permutation(total)
+        flat = [store.reshape(total, *store.shape[2:]) for store in self._stores]
+        chunks = (order[start : start + size] for start in range(0, total, size))
+        return (self._as_batch([store[chunk] for store in flat]) for chunk in chunks)
+
+    def reset(self) -> None:
+        """Start the next rollout, in the same storage."""
+        self._batch.valid[...] = False
+        self._size, self._is_finalized = 0, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the contents, as a flat dict. The random stream is the handle's, and is left out."""
+        arrays = {leaf.name: self._backend.copy(store) for leaf, store in zip(self._leaves, self._stores, strict=True)}
+        return arrays | {_SIZE.name: self._size, _FINALIZED.name: self._is_finalized}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take the contents of a buffer of the same shapes, from any backend or device."""
+        arrays = [self._backend.saved(state, leaf, (self.capacity, self.config.n_envs)) for leaf in self._leaves]
+        host = Backend(None)
+        size, is_finalized = int(host.saved(state, _SIZE)), bool(host.saved(state, _FINALIZED))
+        if not (self.capacity if is_finalized else 0) <= size <= self.capacity:
+            needs = f"{self.capacity}, being finalized" if is_finalized else f"0 to {self.capacity}"
+            raise InvalidHyperparameter(f"state has size {size}, but needs {needs}.")
+        for store, array in zip(self._stores, arrays, strict=True):
+            store[...] = array
+        self._size, self._is_finalized = size, is_finalized
+
+    def __repr__(self) -> str:
+        return f"RolloutBuffer(size={self._size}, n_steps={self.capacity}, n_envs={self.config.n_envs})"
+
+    def _launches(self) -> bool:
+        return self._backend.is_torch and cuda.launches_on(self._batch.valid)
+
+    def _accept(self, leaf: Leaf, part: Any, launches: bool) -> Array:
+        valid, leading = self._batch.valid, (self.config.n_envs,)
+        on_device = launches and type(part) is type(valid) and part.device == valid.device
+        if on_device and part.shape == leading + leaf.shape and not part.is_complex():
+            return part  # The kernel converts the dtype, which here would take a launch of its own.
+        return self._backend.accept(leaf, part, leading)
+
+    def _as_batch(self, arrays: list[Array]) -> RolloutBatch:
+        remaining = iter(arrays)
+        return RolloutBatch(self._obs.nest(remaining), self._action.nest(remaining), *remaining)
