@@ -154,8 +154,8 @@ def per_is_weight_kernel(masses, beta: tl.float64, out, size, BLOCK: tl.constexp
     for block in range(tl.cdiv(size, BLOCK)):
         at = block_offsets(block, BLOCK)
         mass = tl.load(masses + at, at < size, other=1.0)
-        weight = tl.exp(power * (tl.log(least) - tl.log(mass)))
-        tl.store(out + at, tl.where((mass == least) | (power == 0), 1.0, weight), at < size)
+        log_ratio = tl.where(mass == least, 0.0, tl.log(least) - tl.log(mass))
+        tl.store(out + at, tl.exp(tl.where(power == 0, 0.0, power * log_ratio)), at < size)
 
 
 def per_is_weight(masses: Array, beta: float) -> Array:
