@@ -11,7 +11,7 @@ each_estimator = pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)
 @pytest.fixture
 def small_tiles(monkeypatch):
     """The interpreter scans an entry at a time, so tiles are shrunk until small inputs span many."""
-    monkeypatch.setattr(scan, "TILE", 16)
+    monkeypatch.setattr(scan, "TILE", 32)
     monkeypatch.setattr(scan, "_STRIP", 2)
 
 
@@ -55,7 +55,7 @@ def test_nan_stays_in_its_episode_across_segments(device, estimator, end):
 
 
 def test_one_long_trajectory_is_split_at_the_real_tile_size(device):
-    inputs = ESTIMATORS[0].inputs((4 * scan.TILE + 5, 1), end_rate=0.001)
+    inputs = ESTIMATORS[0].inputs((2 * scan.TILE + 5, 1), end_rate=0.001)
     assert_close(run(device, ESTIMATORS[0], inputs), ESTIMATORS[0].expected(*inputs))
     assert device.launches == ["gae", "gae"]
 

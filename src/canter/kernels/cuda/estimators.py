@@ -10,7 +10,7 @@ import triton.language as tl
 
 from canter.arrays import Array
 from canter.kernels.cuda.launching import dense, number, one_step_target
-from canter.kernels.cuda.scan import launch_sweep, one_step_later, sweep
+from canter.kernels.cuda.scan import launch_sweep, sweep
 
 
 @triton.jit
@@ -24,30 +24,30 @@ def _store(array, x, place):
 
 
 @triton.jit
-def _gae_terms(reals, coefficients, place):
+def _gae_terms(reals, coefficients, place, later):
     gamma, lam = coefficients
     values = _load(reals[1], place)
-    deltas = one_step_target(_load(reals[0], place), _load(reals[2], place), place[3], gamma) - values
+    deltas = one_step_target(_load(reals[0], place), _load(reals[2], place), place[2], gamma) - values
     return gamma * lam, deltas, (values,)
 
 
 @triton.jit
-def _gae_finish(out, x, carry, loaded, place, ROWS: tl.constexpr):
+def _gae_finish(out, x, loaded, reals, coefficients, place, earlier):
     _store(out[0], x, place)
     _store(out[1], x + loaded[0], place)
 
 
 @triton.jit
-def _td_lambda_terms(reals, coefficients, place):
+def _td_lambda_terms(reals, coefficients, place, later):
     gamma, lam, rest = coefficients
-    terminated, ended = place[3], place[4]
+    terminated, ended = place[2], place[3]
     next_values = _load(reals[1], place)
     bootstrap = tl.where(ended, next_values, rest * tl.where(rest == 0, 0.0, next_values))
     return gamma * lam, one_step_target(_load(reals[0], place), bootstrap, terminated, gamma), (next_values,)
 
 
 @triton.jit
-def _td_lambda_finish(out, x, carry, loaded, place, ROWS: tl.constexpr):
+def _td_lambda_finish(out, x, loaded, reals, coefficients, place, earlier):
     _store(out[0], x, place)
 
 
@@ -58,36 +58,33 @@ def _capped(x, cap):
 
 
 @triton.jit
-def _vtrace_terms(reals, coefficients, place):
+def _vtrace_terms(reals, coefficients, place, later):
     gamma, rho_bar, c_bar = coefficients
-    inside, successors, terminated, ended = place[1], place[2], place[3], place[4]
-    rewards, values, next_values = _load(reals[0], place), _load(reals[1], place), _load(reals[2], place)
-    ratios = tl.exp(_load(reals[3], place))
-    rho = _capped(ratios, rho_bar)
-    deltas = one_step_target(rewards, next_values, terminated, gamma) - values
-    later_values = tl.load(reals[1] + successors, inside & ~ended, other=0.0)
-    return gamma * _capped(ratios, c_bar), rho * deltas, (rewards, values, next_values, later_values, rho, gamma)
+    values, ratios = _load(reals[1], place), tl.exp(_load(reals[3], place))
+    deltas = one_step_target(_load(reals[0], place), _load(reals[2], place), place[2], gamma) - values
+    return gamma * _capped(ratios, c_bar), _capped(ratios, rho_bar) * deltas, (values,)
 
 
 @triton.jit
-def _vtrace_finish(out, x, carry, loaded, place, ROWS: tl.constexpr):
-    rewards, values, next_values, later_values, rho, gamma = loaded
-    terminated, ended = place[3], place[4]
-    next_vs = tl.where(ended, next_values, later_values + one_step_later(x, carry, ROWS))
-    _store(out[0], values + x, place)
-    _store(out[1], rho * (one_step_target(rewards, next_vs, terminated, gamma) - values), place)
+def _vtrace_finish(out, x, loaded, reals, coefficients, place, earlier):
+    vs = loaded[0] + x
+    _store(out[0], vs, place)
+    # An advantage needs the next step's vs, so that step writes it: loading again is cheap, and shifting a tile is not.
+    next_vs = tl.where(earlier[3], _load(reals[2], earlier), vs)
+    targets = one_step_target(_load(reals[0], earlier), next_vs, earlier[2], coefficients[0])
+    rho = _capped(tl.exp(_load(reals[3], earlier)), coefficients[1])
+    tl.store(out[1] + earlier[0], rho * (targets - _load(reals[1], earlier)), earlier[1] & place[1])
+    tl.store(out[1] + place[0], x, place[4])  # With nothing after it, the last step's advantage is its x.
 
 
 @triton.jit
-def _retrace_terms(reals, coefficients, place):
-    inside, successors, ended = place[1], place[2], place[4]
-    decay, deltas, loaded = _gae_terms(reals, coefficients, place)
-    later_log_ratios = tl.load(reals[3] + successors, inside & ~ended, other=0.0)
-    return decay * tl.exp(_capped(later_log_ratios, 0.0)), deltas, loaded
+def _retrace_terms(reals, coefficients, place, later):
+    decay, deltas, loaded = _gae_terms(reals, coefficients, place, later)
+    return decay * tl.exp(_capped(_load(reals[3], later), 0.0)), deltas, loaded
 
 
 @triton.jit
-def _retrace_finish(out, x, carry, loaded, place, ROWS: tl.constexpr):
+def _retrace_finish(out, x, loaded, reals, coefficients, place, earlier):
     _store(out[0], x + loaded[0], place)
     _store(out[1], x, place)
 

@@ -40,10 +40,15 @@ def _last_row(tile, ROWS: tl.constexpr):
 
 
 @triton.jit
-def one_step_later(x, carry, ROWS: tl.constexpr):
-    """`x[t + 1]` for a tile of x, where `carry` is the x that follows the tile."""
-    rows = tl.arange(0, ROWS)[:, None] + tl.zeros(x.shape, tl.int32)
-    return tl.where(rows == 0, carry, tl.gather(x, tl.maximum(rows - 1, 0), 0))
+def _place(steps, envs, terminated, truncated, n_steps, n_envs):
+    """A tile's offsets, which of them exist, its terminations, where its traces end, and which are of the last step."""
+    at = steps * n_envs + envs
+    inside = (steps >= 0) & (steps < n_steps) & (envs < n_envs)
+    is_terminal = tl.load(terminated + at, inside, other=0) != 0
+    ended = is_terminal | (steps >= n_steps - 1)
+    if truncated is not None:
+        ended = ended | (tl.load(truncated + at, inside, other=0) != 0)
+    return at, inside, is_terminal, ended, inside & (steps == n_steps - 1)
 
 
 @triton.jit
@@ -74,9 +79,9 @@ def sweep(
 ):
     """Solve the recurrence for this program's strip and segment. A tile's rows run back in time.
 
-    `terms(reals, coefficients, place)` gives a tile's decay and increment, and a tuple of what it has loaded, from
-    which `finish(out, x, carry, loaded, place, ROWS)` stores the results. `place` is the tile's offsets, which of them
-    exist, the offsets of the next steps, the terminations, and where traces end.
+    `terms(reals, coefficients, place, later)` gives a tile's decay and increment, and a tuple of what it has loaded,
+    from which `finish(out, x, loaded, reals, coefficients, place, earlier)` stores the results. `earlier` and `later`
+    are the tile's `_place` moved by a step; the compiler drops what is not used of them.
     """
     envs = block_offsets(tl.program_id(0), COLUMNS)[None, :]
     carry = tl.zeros((1, COLUMNS), out[0].dtype.element_ty)
@@ -86,20 +91,16 @@ def sweep(
     end = tl.minimum((tl.program_id(1) + 1) * segment_tiles, tl.cdiv(n_steps, ROWS))
     for back in range(end - tl.program_id(1) * segment_tiles):
         steps = (tl.cast(end - back, tl.int64) * ROWS - 1 - tl.arange(0, ROWS))[:, None]
-        at = steps * n_envs + envs
-        inside = (steps < n_steps) & (envs < n_envs)
-        is_terminal = tl.load(terminated + at, inside, other=0) != 0
-        ended = is_terminal | (steps >= n_steps - 1)
-        if truncated is not None:
-            ended = ended | (tl.load(truncated + at, inside, other=0) != 0)
-        place = (at, inside, at + n_envs, is_terminal, ended)
-        decay, increment, loaded = terms(reals, coefficients, place)
-        decay, increment = tl.associative_scan((tl.where(ended, 0.0, decay), increment), 0, _compose)
+        place = _place(steps, envs, terminated, truncated, n_steps, n_envs)
+        later = _place(steps + 1, envs, terminated, truncated, n_steps, n_envs)
+        decay, increment, loaded = terms(reals, coefficients, place, later)
+        decay, increment = tl.associative_scan((tl.where(place[3], 0.0, decay), increment), 0, _compose)
         x = _apply(carry, decay, increment)
         if FOLDING:
             reach = _apply(reach, _last_row(decay, ROWS), 0.0)
         else:
-            finish(out, x, carry, loaded, place, ROWS)
+            earlier = _place(steps - 1, envs, terminated, truncated, n_steps, n_envs)
+            finish(out, x, loaded, reals, coefficients, place, earlier)
         carry = _last_row(x, ROWS)
     if FOLDING:
         pairs = folds + 2 * (tl.program_id(1) * n_envs + envs)
@@ -117,7 +118,9 @@ def launch_sweep(kernel: Any, out: tuple[Array, ...], *arguments: Any) -> None:
     n_steps = first.shape[0]
     n_envs = first.numel() // n_steps
     columns = min(_power_of_two(n_envs), _STRIP)
-    rows = min(max(_power_of_two(n_steps), 16), TILE // columns)
+    # Loads that cannot be vectorised need an address for each entry, so a full tile would use up the registers.
+    tile = TILE if n_envs % 16 == 0 else TILE // 2
+    rows = min(max(_power_of_two(n_steps), 16), tile // columns)
     strips, tiles = ceil_div(n_envs, columns), ceil_div(n_steps, rows)
     segment_tiles = tiles
     if strips < _ENOUGH_STRIPS and tiles > _TILES_IN_ONE_LAUNCH:
