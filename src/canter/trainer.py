@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from canter.algorithms import Algorithm
-from canter.algorithms.registry import algorithm_class, configure, preset_timesteps
+from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, configure, preset_timesteps
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, InvalidHyperparameter
 from canter.runs.config import (
@@ -24,6 +26,8 @@ from canter.runs.config import (
     parse,
 )
 from canter.runs.folder import CHECKPOINT, RunFolder
+from canter.runs.schedule import Schedule
+from canter.runs.status import Status, read_record, status_of
 from canter.steps import Tree
 from canter.training.callbacks import Callback
 from canter.training.checkpoint import checkpoint_path
@@ -33,9 +37,17 @@ from canter.training.host_loop import HostLoop
 from canter.training.policy import Inference, Policy
 from canter.training.run import Run
 
-__all__ = ["Trainer"]
+__all__ = ["ALGORITHM_STATUS", "Trainer", "algorithm_status"]
+
+ALGORITHM_STATUS: Mapping[str, Status] = MappingProxyType({name: status_of(read_record(name)) for name in ALGORITHMS})
+"""Each built-in algorithm's status, computed from the records that ship with Canter."""
 
 _EVALUATION_ENVS = 16
+
+
+def algorithm_status(name: str) -> Status:
+    """Either "validated", if the algorithm's records reach every score set for it, or "experimental"."""
+    return ALGORITHM_STATUS[algorithm_named(name).name]
 
 
 class Trainer:
@@ -81,6 +93,10 @@ class Trainer:
                 describe_run(run, options.folder)
             on_error.pop_all()
         self._adopt(run, options)
+        if run.has_builtin_algorithm and self.status != "validated":
+            validated = ", ".join(name for name, status in ALGORITHM_STATUS.items() if status == "validated")
+            message = f"{cls.name} is experimental: its records do not reach every score. Validated: {validated}."
+            warnings.warn(message, stacklevel=2)
 
     @classmethod
     def from_checkpoint(
@@ -89,6 +105,7 @@ class Trainer:
         env: Any = None,
         algorithm: Algorithm | type[Algorithm] | None = None,
         *,
+        config: Mapping[str, Any] | None = None,
         callbacks: Callback | Iterable[Callback] = (),
         log_dir: str | Path | None = None,
         overwrite: bool = False,
@@ -99,7 +116,8 @@ class Trainer:
     ) -> Self:
         """Load a checkpoint file, or a run folder, which further training then goes on writing to.
 
-        Pass `env` and `algorithm` again if they were your own; `predict` needs no env.
+        Pass `env` and `algorithm` again if they were your own; `predict` needs no env. `config` may change real-valued
+        keys and `schedule_steps`.
         """
         file = checkpoint_path(path)
         in_place = (
@@ -108,7 +126,7 @@ class Trainer:
             else Path(log_dir, CHECKPOINT).resolve() == file.resolve()
         )
         options = _options(callbacks, file.parent if in_place else log_dir, progress, checkpoint_seconds, env_workers)
-        run = Run.load(file, env, algorithm, device)
+        run = Run.load(file, env, algorithm, config or {}, device)
         if options.folder and not in_place:
             options.folder.claim(overwrite)
             describe_run(run, options.folder)
@@ -142,6 +160,12 @@ class Trainer:
         return self._run.learner.state.learning.agent
 
     @property
+    def status(self) -> Status:
+        """Your own algorithm has no records, and so is "experimental"."""
+        run = self._run
+        return ALGORITHM_STATUS[run.learner.algorithm.name] if run.has_builtin_algorithm else "experimental"
+
+    @property
     def log_dir(self) -> Path | None:
         return self._options.folder.path if self._options.folder else None
 
@@ -159,6 +183,14 @@ class Trainer:
         self._run.source  # noqa: B018 (a missing env is refused before anything is written)
         if learner.algorithm.schedule_steps is None:
             learner.configure(dataclasses.replace(learner.algorithm, schedule_steps=steps))
+        rate = getattr(learner.algorithm, "learning_rate", None)
+        horizon = learner.algorithm.schedule_steps or steps
+        if isinstance(rate, Schedule) and rate.end == 0 and self.num_timesteps >= rate.fraction * horizon:
+            warnings.warn(
+                f"The learning rate fell to 0 by schedule_steps={horizon:,}, so further training changes nothing. "
+                "Set schedule_steps to the whole run's length, or resume with another learning_rate.",
+                stacklevel=2,
+            )
         self._driver = Driver(self._run, self._options, self, -(-steps // learner.steps_per_iteration))
         try:
             return self._driver.drive()
@@ -226,7 +258,8 @@ class Trainer:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Trainer(algorithm={self._run.learner.algorithm.name!r}, env={self._run.env_name!r})"
+        run = self._run
+        return f"Trainer(algorithm={run.learner.algorithm.name!r}, env={run.env_name!r}, status={self.status!r})"
 
     def _policy_seed(self) -> tuple[int, ...]:
         return self._run.seed, 3, next(self._policies_made)

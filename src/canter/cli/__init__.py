@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from canter.cli import inspection, training
+from canter.cli import inspection, training, validation
 from canter.errors import RlError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command()(training.train)
 app.command()(training.resume)
 app.command("eval")(training.evaluate)
+app.command()(validation.validate)
 app.command("list")(inspection.list_algorithms)
 app.command()(inspection.info)
 

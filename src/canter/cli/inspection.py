@@ -17,10 +17,14 @@ def list_algorithms(
     """List the algorithms and their presets."""
     from canter.algorithms.registry import ALGORITHMS, algorithm_named, presets
     from canter.runs.config import as_plain, describe, field_kinds
+    from canter.trainer import ALGORITHM_STATUS
 
     if algorithm is None:
-        rows = [(n, ", ".join(cls.action_kinds), ", ".join(presets().get(n, ()))) for n, cls in ALGORITHMS.items()]
-        _print_columns([("algorithm", "actions", "presets"), *rows])
+        overview = [
+            (name, ALGORITHM_STATUS[name], ", ".join(cls.action_kinds), ", ".join(presets().get(name, ())))
+            for name, cls in ALGORITHMS.items()
+        ]
+        _print_columns([("algorithm", "status", "actions", "presets"), *overview])
         return
     cls = algorithm_named(algorithm)
     rows = [(key, json.dumps(value), describe(field_kinds(cls)[key])) for key, value in as_plain(cls()).items()]

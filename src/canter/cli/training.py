@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from canter.trainer import Trainer
     from canter.training.evaluation import Evaluation
 
+Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key; may repeat.")]
 RunPath = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
 OwnEnv = Annotated[str | None, Option("--env", metavar="ENV", help="The env again, if it was your own.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default a GPU if there is one.")]
@@ -28,7 +29,7 @@ def train(
     steps: Annotated[str | None, Option(metavar="N", help="Env steps, such as 1e6. By default the preset's.")] = None,
     seed: Annotated[int, Option(metavar="S")] = 0,
     config: Annotated[Path | None, Option(metavar="FILE", help="A YAML, TOML or JSON file of config keys.")] = None,
-    assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Overrides --config.")] = None,
+    assignments: Assignments = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a run that is already in --out.")] = False,
     loop: Annotated[str, Option(metavar="KIND", help="auto, compiled or host.")] = "auto",
@@ -57,6 +58,7 @@ def train(
 def resume(
     folder: RunPath,
     steps: Annotated[str | None, Option(metavar="N", help="Further env steps. By default what is left.")] = None,
+    assignments: Assignments = None,
     env: OwnEnv = None,
     device: Device = None,
     episodes: Episodes = 20,
@@ -66,13 +68,15 @@ def resume(
     env_workers: Workers = None,
 ) -> None:
     """Go on training from a run's checkpoint."""
-    count = _step_count("--steps", steps)
+    from canter.runs.config_files import parse_assignments
+
+    count, keys = _step_count("--steps", steps), parse_assignments(assignments or [])
     if folder.is_file():
         raise InvalidHyperparameter(f"resume takes a run folder, such as {folder.parent}, and not the file {folder}.")
     from canter.trainer import Trainer
 
     options = _options(device, episodes, eval_every, stop_at, checkpoint_seconds, env_workers)
-    with Trainer.from_checkpoint(folder, env, **options) as trainer:
+    with Trainer.from_checkpoint(folder, env, config=keys, **options) as trainer:
         if count or trainer.remaining_timesteps:
             _train_and_report(trainer, count, episodes)
         else:

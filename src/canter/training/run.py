@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from canter.envs.by_name import names_code
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, RlError
 from canter.runs.config import as_plain, check_keys, field_kinds
+from canter.runs.schedule import Schedule
 from canter.spaces import space_from_json, space_to_json
 from canter.steps import Spec
 from canter.training.checkpoint import Header, Tensors, read_checkpoint, write_checkpoint
@@ -44,9 +46,9 @@ class Run:
         return run
 
     @classmethod
-    def load(cls, path: Path, env: Any, algorithm: Any, device: Any) -> "Run":
+    def load(cls, path: Path, env: Any, algorithm: Any, config: Mapping[str, Any], device: Any) -> "Run":
         header, tensors = read_checkpoint(path)
-        configured = _stored_algorithm(header, algorithm)
+        configured = _retuned(_stored_algorithm(header, algorithm), config)
         try:
             spec = Spec(space_from_json(header.observation_space), space_from_json(header.action_space))
         except (KeyError, TypeError, ValueError, AssertionError) as error:
@@ -63,6 +65,10 @@ class Run:
         if run.env_name == header.env_name:
             run._saved_envs = {name: tensor for name, tensor in tensors.items() if name.startswith("envs.")}
         return run
+
+    @property
+    def has_builtin_algorithm(self) -> bool:
+        return type(self.learner.algorithm) in ALGORITHMS.values()
 
     @property
     def source(self) -> EnvSource:
@@ -122,7 +128,7 @@ class Run:
         header = Header(
             canter_version=canter.__version__,
             algorithm=algorithm.name,
-            own_algorithm=ALGORITHMS.get(algorithm.name) is not type(algorithm),
+            own_algorithm=not self.has_builtin_algorithm,
             config=as_plain(algorithm),
             env_name=self.env_name,
             env_id=self.env_id,
@@ -147,6 +153,21 @@ class Run:
             )
         self._source, self.env_name, self.env_id = source, source.name, source.id
         self.loop_name = "compiled" if source.jax_env and loop != "host" else "host"
+
+
+def _retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:
+    """Other keys decide shapes or how steps are counted, and so must stay as they were."""
+    check_keys(config, field_kinds(type(algorithm)), algorithm.name)
+    retuned = dataclasses.replace(algorithm, **config)
+    for key in config:
+        before, after = getattr(algorithm, key), getattr(retuned, key)
+        if (
+            before != after
+            and key != "schedule_steps"
+            and not any(isinstance(x, float | Schedule) for x in (before, after))
+        ):
+            raise InvalidHyperparameter(f"{key} cannot change on a resume; real-valued keys and schedule_steps can.")
+    return retuned
 
 
 def _stored_algorithm(header: Header, given: Any) -> Algorithm:

@@ -1,0 +1,23 @@
+"""`python -m benchmarks [PART]...` prints the tables of those parts, by default all."""
+
+import argparse
+
+from benchmarks import chart, estimators, processes, replay, scaling, training
+from benchmarks.harness import ROOT
+from benchmarks.workloads import WORKLOADS
+
+OTHERS = {"processes": processes, "scaling": scaling, "estimators": estimators, "replay": replay}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("parts", nargs="*", help=f"any of: {', '.join([*WORKLOADS, *OTHERS])}")
+parser.add_argument("--rounds", type=int, default=3)
+arguments = parser.parse_args()
+parts = arguments.parts or [*WORKLOADS, *OTHERS]
+if unknown := set(parts) - {*WORKLOADS, *OTHERS}:
+    parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+
+if rows := tuple(part for part in parts if part in WORKLOADS):
+    chart.draw(training.main(arguments.rounds, rows), ROOT / "runs" / "speed.png")
+for name, module in OTHERS.items():
+    if name in parts:
+        module.main(arguments.rounds)

@@ -1,0 +1,126 @@
+"""One library on one training row: `python -m benchmarks.trainers LIBRARY ROW [CORES]` prints what it measured."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+from benchmarks.workloads import WORKLOADS, Workload
+
+SECONDS = 3.0
+Train = Callable[[int], object]
+"""Trains for that many more env steps, a multiple of the workload's unit."""
+
+
+def canter(work: Workload, folder: str) -> Train:
+    os.environ["CANTER_CACHE_DIR"] = ""
+    from canter import Trainer
+    from canter.algorithms.registry import ALGORITHMS
+
+    # An algorithm object takes no preset.
+    algorithm = ALGORITHMS[work.algorithm](n_envs=work.n_envs, hidden_sizes=work.hidden_sizes, **work.config)
+    return Trainer(algorithm, work.env, log_dir=folder, progress=False).train
+
+
+def stable_baselines(work: Workload, folder: str, package: str = "stable_baselines3") -> Train:
+    from stable_baselines3.common.env_util import make_vec_env
+
+    algorithm = getattr(__import__(package), work.algorithm.upper())
+    envs = make_vec_env(work.env, work.n_envs, seed=0)
+    model = algorithm("MlpPolicy", envs, policy_kwargs={"net_arch": list(work.hidden_sizes)}, seed=0, **work.config)
+    return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+
+def sbx(work: Workload, folder: str) -> Train:
+    return stable_baselines(work, folder, "sbx")
+
+
+def rlox(work: Workload, folder: str) -> Train:
+    from rlox.algorithms.dqn import DQN
+    from rlox.algorithms.ppo import PPO
+    from rlox.algorithms.sac import SAC
+
+    if work.algorithm == "ppo":
+        return PPO(work.env, n_envs=work.n_envs, clip_vloss=False, **work.config).train
+    config = {key.replace("update_interval", "update_freq"): value for key, value in work.config.items()}
+    options = {"hidden": work.hidden_sizes[0], **config}
+    model = DQN(work.env, double_dqn=False, **options) if work.algorithm == "dqn" else SAC(work.env, **options)
+
+    def train(steps: int) -> None:
+        model.train(steps)
+        model.learning_starts = 0  # It would otherwise warm up again in each call.
+
+    return train
+
+
+def rejax(work: Workload, folder: str) -> Train:
+    import jax
+    import rejax
+
+    config, sizes = work.config, {"hidden_layer_sizes": work.hidden_sizes}
+    if work.algorithm == "ppo":
+        options = {
+            "num_envs": work.n_envs,
+            "num_steps": config["n_steps"],
+            "num_epochs": config["n_epochs"],
+            "num_minibatches": work.n_envs * config["n_steps"] // config["batch_size"],
+            "max_grad_norm": 0.5,
+            "agent_kwargs": {"activation": "tanh", **sizes},
+        }
+    else:
+        # It updates after each step of its envs, so their number sets the ratio. It keeps its own, smaller, buffer.
+        options = {
+            "num_envs": config["train_freq"],
+            "batch_size": config["batch_size"],
+            "fill_buffer": config["learning_starts"],
+            "agent_kwargs": {"activation": "relu"},
+        }
+        options |= sizes if work.algorithm == "sac" else {"ddqn": False, "target_update_freq": 1000, "polyak": 0.0}
+    algorithm = getattr(rejax, work.algorithm.upper()).create(env=work.env, learning_rate=3e-4, **options)
+    chunk = work.unit * (8 if work.algorithm == "ppo" else 1)
+    algorithm = algorithm.replace(
+        total_timesteps=chunk, eval_freq=chunk, skip_initial_evaluation=True, eval_callback=lambda *_: ()
+    )
+    advance = jax.jit(lambda state: algorithm.train(train_state=state)[0])
+    states = [algorithm.init_state(jax.random.PRNGKey(0))]
+
+    def train(steps: int) -> int:
+        for _ in range(calls := -(-steps // chunk)):
+            states[0] = advance(states[0])
+        jax.block_until_ready(states)
+        return calls * chunk
+
+    return train
+
+
+LIBRARIES = {"Canter": canter, "SB3": stable_baselines, "rlox": rlox, "SBX": sbx, "rejax": rejax}
+
+
+def steps_per_second(train: Train, steps: int) -> float:
+    start = time.perf_counter()
+    done = train(steps)
+    return (done if isinstance(done, int) else steps) / (time.perf_counter() - start)
+
+
+def measure(library: str, work: Workload) -> dict[str, float]:
+    """Start-up is the time to import, build, compile and finish a first short call. The timed call is the last."""
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        train = LIBRARIES[library](work, folder)
+        train(work.unit * (3 if work.algorithm == "sac" else 1))
+        startup = time.perf_counter() - start
+        steps = work.unit
+        while (seconds := steps / (speed := steps_per_second(train, steps))) < 0.7 * SECONDS:
+            steps = work.unit * max(steps // work.unit + 1, round(speed * min(SECONDS, 8 * seconds) / work.unit))
+    return {"steps_per_second": speed, "startup_seconds": startup}
+
+
+if __name__ == "__main__":
+    library, row, *cores = sys.argv[1:]
+    if cores and hasattr(os, "sched_setaffinity"):
+        # JAX and PyTorch both size their thread pools by this.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores[0])])
+        os.environ["OMP_NUM_THREADS"] = cores[0]
+    print(json.dumps(measure(library, WORKLOADS[row])))

@@ -1,0 +1,47 @@
+"""An algorithm's maturity, computed from the records of its validation runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+import numpy as np
+
+Status: TypeAlias = Literal["validated", "experimental"]
+RECORDS = Path(__file__).parent / "records"
+
+
+class TaskRecord(msgspec.Struct, kw_only=True):
+    """`scores` are the final policies' mean returns, by seed from 0. `interval` is `iqm`'s 95% bootstrap interval."""
+
+    env: str
+    score_to_reach: float
+    scores: list[float]
+    iqm: float
+    interval: tuple[float, float]
+    episodes: int
+    steps: int
+    seconds: float
+    config: dict[str, Any]
+    commits: list[str]
+    versions: dict[str, str]
+
+    @property
+    def passes(self) -> bool:
+        return interquartile_mean(self.scores) >= self.score_to_reach
+
+
+def interquartile_mean(scores: Sequence[float] | np.ndarray) -> Any:
+    """The mean along the last axis, without the lowest and the highest quarter (rounded down)."""
+    ordered = np.sort(scores, axis=-1)
+    cut = ordered.shape[-1] // 4
+    return ordered[..., cut : ordered.shape[-1] - cut].mean(axis=-1)
+
+
+def read_record(algorithm: str) -> list[TaskRecord]:
+    path = RECORDS / f"{algorithm}.json"
+    return msgspec.json.decode(path.read_bytes(), type=list[TaskRecord]) if path.exists() else []
+
+
+def status_of(record: Sequence[TaskRecord]) -> Status:
+    return "validated" if record and all(task.passes for task in record) else "experimental"

@@ -1,0 +1,1 @@
+"""The runs that show whether an algorithm converges, and the records that they leave."""

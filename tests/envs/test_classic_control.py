@@ -1,0 +1,54 @@
+import gymnasium
+import jax
+import numpy as np
+import pytest
+
+from canter.envs.by_name import twin_named
+from canter.envs.classic_control import TWINS
+
+
+def pumping(obs, space):
+    """Pushes along the last speed in the observation, which reaches the goals and walls that random play misses."""
+    if isinstance(space, gymnasium.spaces.Discrete):
+        return np.int64((obs[-1] > 0) * (space.n - 1))
+    return space.high if obs[-1] > 0 else space.low
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_twin_steps_as_gymnasium_does(name):
+    real, twin = gymnasium.make(name), twin_named(name)
+    assert (twin.observation_space, twin.action_space) == (real.observation_space, real.action_space)
+    assert twin.max_episode_steps == real.spec.max_episode_steps
+    step, endings = jax.jit(twin.step), 0
+    real.action_space.seed(0)
+    for episode in range(6):
+        obs, _ = real.reset(seed=episode)
+        ended = False
+        while not ended:
+            action = pumping(obs, real.action_space) if episode % 2 else real.action_space.sample()
+            state = np.array(real.unwrapped.state, np.float32)
+            obs, reward, terminated, truncated, _ = real.step(action)
+            twin_state, twin_obs, twin_reward, twin_terminated, twin_truncated = step(jax.random.key(0), state, action)
+            np.testing.assert_allclose(twin_obs, obs, rtol=1e-4, atol=2e-5)
+            np.testing.assert_allclose(twin_state, real.unwrapped.state, rtol=1e-4, atol=2e-5)
+            assert twin_reward == pytest.approx(reward, rel=1e-4, abs=1e-4)
+            assert (twin_terminated, twin_truncated) == (terminated, False)
+            ended, endings = terminated or truncated, endings + terminated
+    assert (endings > 0) == (name != "Pendulum-v1")
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_twin_starts_where_gymnasium_does(name):
+    real = gymnasium.make(name)
+    real.reset(seed=0)
+    expected = np.array([real.reset()[0] for _ in range(4000)])
+    _, found = jax.vmap(twin_named(name).reset)(jax.random.split(jax.random.key(0), 4000))
+    quantiles = [0, 0.25, 0.5, 0.75, 1]
+    gaps = np.abs(np.quantile(found, quantiles, axis=0) - np.quantile(expected, quantiles, axis=0))
+    assert (gaps <= 0.06 * np.ptp(expected, axis=0)).all()
+
+
+def test_an_id_registered_anew_loses_its_twin(monkeypatch):
+    changed = gymnasium.envs.registration.EnvSpec("CartPole-v1", "tests.probe_envs:Counter", max_episode_steps=500)
+    monkeypatch.setitem(gymnasium.registry, "CartPole-v1", changed)
+    assert twin_named("CartPole-v1") is None

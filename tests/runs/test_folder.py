@@ -1,0 +1,41 @@
+import math
+
+import pytest
+
+from canter import CheckpointError
+from canter.runs.curve import draw_curve
+from canter.runs.folder import RunFolder, unused_folder
+
+
+def test_a_resume_drops_rows_past_its_checkpoint_and_a_row_cut_by_a_crash(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\r\n\n{"step": 2}\n{"step": 3}\n{"step": 4, "mean_r')
+    folder = RunFolder(tmp_path)
+    with folder.recording(from_step=2):
+        folder.log({"step": 3, "loss": 0.5, "mean_reward": math.nan})
+    assert folder.read_metrics() == [{"step": 1}, {"step": 2}, {"step": 3, "loss": 0.5}]
+
+
+def test_a_damaged_row_in_the_middle_is_named_and_kept(tmp_path):
+    text = '{"step": 1}\noops\n{"step": 3}\n'
+    (tmp_path / "metrics.jsonl").write_text(text)
+    with pytest.raises(CheckpointError, match="Line 2"), RunFolder(tmp_path).recording(3):
+        pass
+    assert (tmp_path / "metrics.jsonl").read_text() == text
+
+
+def test_a_folder_has_one_writer(tmp_path):
+    with RunFolder(tmp_path).recording(0), pytest.raises(CheckpointError, match="Another run is writing"):
+        RunFolder(tmp_path).claim(overwrite=True)
+
+
+def test_a_file_in_place_of_the_folder_is_refused(tmp_path):
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(CheckpointError, match="Cannot write to the run folder"):
+        RunFolder(tmp_path / "file").claim(overwrite=True)
+
+
+def test_names_stay_text(in_tmp_path):
+    folder = unused_folder("ppo", "../ALE/Pong $(x)")
+    assert folder.parent.name == "runs" and folder.name.startswith("ppo-.._ALE_Pong_x_")
+    draw_curve([{"step": 1, "mean_reward": 2}], r"$\notacommand$", in_tmp_path / "curve.png")
+    assert (in_tmp_path / "curve.png").stat().st_size > 1000

@@ -1,0 +1,69 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from canter.networks import Actor, Architecture
+from canter.networks.encoders import feature_size, features
+from canter.spaces import space_from_json, space_to_json
+from canter.steps import Spec
+from tests.probe_envs import NUMBER
+
+
+def box(low, high):
+    return spaces.Box(np.array(low, np.float32), np.array(high, np.float32))
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_unit_actions_map_onto_the_bounds(xp):
+    decode = Spec(NUMBER, box([0, -1], [10, 3])).decode_action
+    assert decode(xp.array([[0.0, 0], [-1, 1], [-7, 7]])).tolist() == [[5, 1], [0, 3], [0, 3]]
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_an_entry_without_both_bounds_is_only_clipped(xp):
+    largest = np.finfo(np.float32).max
+    decode = Spec(NUMBER, box([0, -np.inf, -largest], [np.inf, np.inf, largest])).decode_action
+    assert decode(xp.array([[-3.0, -3, -3], [4, 4, 4]])).tolist() == [[0, -3, -3], [4, 4, 4]]
+
+
+def test_multi_discrete_has_a_logit_for_each_option():
+    spec = Spec(NUMBER, spaces.MultiDiscrete([[2, 3], [4, 5]]))
+    actor = Actor(jax.random.key(0), spec, Architecture((4,), "tanh", orthogonal=True))
+    action, log_prob = actor(jnp.zeros((1, 1))).sample_and_log_prob(jax.random.key(1))
+    assert actor.network(jnp.zeros(1)).shape == (14,)
+    assert log_prob.item() == pytest.approx(-np.log(120))
+    assert spec.decode_action(action).shape == (1, 2, 2)
+
+
+def test_features_are_one_hot_choices_scaled_bytes_and_plain_numbers():
+    space = spaces.Dict(
+        [
+            ("c", spaces.Discrete(3, start=5)),
+            ("b", spaces.Box(0, 255, (1,), np.uint8)),
+            ("a", spaces.Box(0, 9, (), int)),
+        ]
+    )
+    obs = Spec(space, spaces.Discrete(2)).encode_observation({"c": 6, "b": [51], "a": 7})
+    assert obs["b"].dtype == np.uint8
+    assert features(space, obs).tolist() == pytest.approx([7, 0.2, 0, 1, 0])
+    assert feature_size(space) == 5
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        box([-np.inf, 0.1], [0.3, np.inf]),
+        spaces.Box(0, 255, (84, 84), np.uint8),
+        spaces.Box(-np.inf, np.inf, (2,), np.int64),
+        spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Dict({"x": spaces.MultiBinary([2, 3])})]),
+        spaces.MultiDiscrete([[2, 3]], start=[[1, -1]]),
+    ],
+)
+def test_spaces_survive_strict_json(space):
+    text = json.dumps(space_to_json(space), allow_nan=False)
+    assert space_from_json(json.loads(text)) == space
+    assert len(text) < 300
