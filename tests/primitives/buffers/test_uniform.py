@@ -306,7 +306,7 @@ def test_a_foreign_or_damaged_state_is_refused(make):
     buffer, state = push_numbered(make(8), 0, 3), push_numbered(make(8), 9, 14).state_dict()
     before, (rng_key,) = buffer.state_dict(), (key for key in state if key.startswith("rng"))
     foreign = [{}, make(9).state_dict(), make(8, (1, 3)).state_dict(), make(8, n_envs=2).state_dict()]
-    damaged = [{"rows": state["rows"][1:]}, {"position": [9, 5]}, {rng_key: state[rng_key][:5]}]
+    damaged = [{"rows": state["rows"][1:]}, {"pushed": -1}, {"pushed": 7}, {rng_key: state[rng_key][:5]}]
     for bad in [*foreign, *(state | change for change in damaged)]:
         with pytest.raises((DimensionMismatch, InvalidHyperparameter)):
             buffer.load_state_dict(bad)

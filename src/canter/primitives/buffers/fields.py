@@ -97,7 +97,9 @@ class Backend:
     def full(self, shape: tuple[int, ...], value: float, dtype: Any) -> Array:
         if self.is_torch:
             return sys.modules["torch"].full(shape, value, dtype=self.dtype(dtype), device=self.handle.device)
-        return np.full(shape, value, dtype)
+        array = np.empty(shape, dtype)
+        array.fill(value)  # A third of the cost of np.full.
+        return array
 
     def arange(self, start: int, stop: int) -> Array:
         if self.is_torch:
@@ -109,6 +111,9 @@ class Backend:
 
     def accept(self, leaf: Leaf, value: Any, leading: tuple[int, ...] = ()) -> Array:
         """`value` as a detached array of the leaf's dtype and the shape `leading + leaf.shape`; maybe not a copy."""
+        is_ready = type(value) is np.ndarray and value.dtype is leaf.dtype and value.shape == leading + leaf.shape
+        if is_ready and not self.is_torch:
+            return value
         is_tensor = type(value) is not np.ndarray and framework_of(value) == "torch"
         value = value.detach() if is_tensor else _as_numbers(leaf.name, value)
         if value.shape != leading + leaf.shape:

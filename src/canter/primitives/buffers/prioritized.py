@@ -100,7 +100,7 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
             return
         xp, masses = namespace(errors), (abs(errors) + self._eps) ** self._alpha
         is_held, is_finite = (
-            (indices >= 0) & (indices < self._size),
+            (indices >= 0) & (indices < len(self)),
             xp.isfinite(errors) & (masses <= float(_FLOAT32.max)),
         )
         self._admit_new_steps()
@@ -108,7 +108,7 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
             indices = xp.clip(indices, 0, self._capacity - 1)
             masses = xp.where(is_held & is_finite, masses, self._tree.masses[indices])
         elif not is_held.all():
-            raise InvalidHyperparameter(f"indices must be in [0, {self._size}), got {indices[~is_held][0]}.")
+            raise InvalidHyperparameter(f"indices must be in [0, {len(self)}), got {indices[~is_held][0]}.")
         elif not is_finite.all():
             raise NonFiniteError(f"td_errors holds {errors[~is_finite][0]}, which gives no finite float32 priority.")
         masses = xp.astype(masses, xp.float32)
@@ -119,21 +119,21 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
         """Forget every step and priority."""
         super().clear()
         self._tree = sum_tree_for(self._backend, self._capacity)
-        self._max_mass, self._n_new = self._backend.full((), 1.0, np.float32), 0
+        self._max_mass, self._admitted = self._backend.full((), 1.0, np.float32), 0
 
     def state_dict(self) -> dict[str, Array]:
         """That of `UniformReplayBuffer`, with `beta` and the `masses`, `[len(self)]`."""
         self._admit_new_steps()
         backend = self._backend
         return super().state_dict() | {
-            "masses": backend.copy(self._tree.masses[: self._size]),
+            "masses": backend.copy(self._tree.masses[: len(self)]),
             "max_mass": backend.copy(backend.accept(_MAX_MASS, self._max_mass)),
             "beta": backend.full((), self._beta, np.float64),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the steps, priorities and `beta` of a like buffer, on any backend."""
-        backend, (_, size) = self._backend, self._saved_position(state)
+        backend, size = self._backend, min(self._saved_count(state), self._capacity)
         masses, max_mass = backend.saved(state, _MASSES, (size,)), backend.saved(state, _MAX_MASS)
         checks.in_range("state['beta']", beta := float(backend.saved(state, _BETA)), 0, 1)
         checks.in_range("state['max_mass']", float(max_mass), 1, float(_FLOAT32.max))
@@ -142,18 +142,14 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
         tree = sum_tree_for(backend, self._capacity)
         tree.set(backend.arange(0, size), masses)
         super().load_state_dict(state)
-        self._tree, self._max_mass, self._n_new, self._beta = tree, backend.copy(max_mass), 0, beta
-
-    def _advance(self, n: int) -> None:
-        super()._advance(n)
-        self._n_new += n
+        self._tree, self._max_mass, self._admitted, self._beta = tree, backend.copy(max_mass), self._pushed, beta
 
     def _admit_new_steps(self) -> None:
         """Pushes only count their steps, which enter the tree together before it is next read or changed."""
-        if self._n_new:
-            rows = self._latest(min(self._n_new, self._capacity))
+        if n_new := self._pushed - self._admitted:
+            rows = self._latest(min(n_new, self._capacity))
             self._tree.set(rows, self._backend.zeros((len(rows),), np.float32) + self._max_mass)
-            self._n_new = 0
+            self._admitted = self._pushed
 
     def _latest(self, n: int) -> Array:
         return self._backend.arange(self._cursor - n, self._cursor) % self._capacity

@@ -4,11 +4,14 @@ import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from canter.arrays import Array
 from canter.primitives.buffers.fields import Backend, Leaf
+
+_LARGEST_RECORD = 2**31 - 1
 
 
 class Packing(ABC):
@@ -37,20 +40,35 @@ class _NumpyPacking(Packing):
         places, used = [0] * len(leaves), 0
         for index in sorted(range(len(leaves)), key=lambda index: -leaves[index].dtype.itemsize):
             places[index], used = used, used + leaves[index].n_bytes
-        self._spans = [(start, leaf.n_bytes) for leaf, start in zip(leaves, self.starts, strict=True)]
-        self._fields = np.column_stack([self._spans, places])
-        self._views = [(leaf.shape, leaf.dtype, place) for leaf, place in zip(leaves, places, strict=True)]
+        sizes = [leaf.n_bytes for leaf in leaves]
+        self._read_fields, self._write_fields = (
+            np.column_stack([self.starts, sizes, x]) for x in (places, self.starts)
+        )
+        self._places = places
+        self._last_record: tuple[tuple[int, ...] | None, Any] = None, None
 
     def write(self, rows: Array, first: int, values: Sequence[Array]) -> None:
-        for (start, size), value in zip(self._spans, values, strict=True):
-            # As bytes, all dtypes and shapes share one compiled kernel.
-            self._scatter(rows, first, len(value), start, size, value.ravel().view(np.uint8))
+        # As one run of bytes, any dtypes and shapes take one call of one compiled kernel.
+        batch = np.frombuffer(b"".join(map(np.ascontiguousarray, values)), np.uint8)  # type: ignore[arg-type]
+        self._scatter(rows, first, len(values[0]), self._write_fields, batch)
 
     def read(self, rows: Array, indices: Array) -> list[Array]:
         n, leading = indices.size, indices.shape
-        out = np.empty(n * self.row_bytes, np.uint8)
-        self._gather(rows, indices.ravel(), self._fields, out)
-        return [np.ndarray(leading + shape, dtype, out, n * place) for shape, dtype, place in self._views]
+        batch = np.empty(n * self.row_bytes, np.uint8)
+        self._gather(rows, indices.ravel(), self._read_fields, batch)
+        if len(batch) > _LARGEST_RECORD:
+            return [
+                np.ndarray(leading + x.shape, x.dtype, batch, n * at)
+                for x, at in zip(self.leaves, self._places, strict=True)
+            ]
+        # Seen as one record, the batch gives its fields five times as fast.
+        known, dtype = self._last_record
+        if known != leading:
+            formats, offsets = [(x.dtype, leading + x.shape) for x in self.leaves], [n * at for at in self._places]
+            dtype = np.dtype({"names": [f"f{i}" for i in range(len(formats))], "formats": formats, "offsets": offsets})
+            self._last_record = leading, dtype
+        record = np.ndarray((), dtype, batch)
+        return [record[name] for name in dtype.names]
 
 
 class _TorchPacking(Packing):

@@ -1,7 +1,6 @@
 """Replay that samples every held step with the same probability."""
 
 import copy
-import struct
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -15,13 +14,13 @@ from canter.primitives import checks
 from canter.primitives.buffers.fields import Backend, Field, Leaf, scalar_leaf
 from canter.primitives.buffers.frames import POSITIONS, FrameStore
 from canter.primitives.buffers.rows import packing_for
+from canter.primitives.buffers.staging import WHOLE, Staging
 from canter.primitives.buffers.transitions import ReplayBatch, Transition
 
 _REWARD, _DISCOUNT = scalar_leaf("reward", np.float32), scalar_leaf("discount", np.float32)
 _TERMINATED, _TRUNCATED = scalar_leaf("terminated", np.bool_), scalar_leaf("truncated", np.bool_)
-_POSITION = Leaf("position", (2,), np.dtype(np.int64))
+_PUSHED = scalar_leaf("pushed", np.int64)
 _PLAIN = frozenset({bool, int, float, np.bool_, np.int64, np.float32, np.float64})
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class UniformReplayBuffer:
@@ -63,16 +62,17 @@ class UniformReplayBuffer:
         self._rows = backend.zeros((self._capacity, self._packing.row_bytes), np.uint8)
         if self._frames:
             self._frames.allocate()
-        self._cursor = self._size = 0
+        self._pushed = 0
         self._layout = f"capacity={self._capacity}, n_envs={self._n_envs}, frame_stack={depth}, " + ", ".join(
             f"{leaf.name}={leaf.dtype}{list(leaf.shape)}" for leaf in (*self._obs.leaves, *self._action.leaves)
         )
-        self._row_format = None
-        if not (backend.is_torch or self._n_envs > 1 or self._frames or self._obs.is_nested or self._action.is_nested):
-            self._row_format = "={}s{}s{}sff??".format(*(leaf.n_bytes for leaf in self._leaves[:3]))
+        self._is_nested = self._obs.is_nested or self._action.is_nested
+        is_flat = not (self._is_nested or self._frames or backend.is_torch)
+        can_stage = is_flat and self._n_envs == 1 and Staging.suits(self._leaves[0], self._leaves[2])
+        self._staging = Staging(self._rows, self._leaves) if can_stage else None
 
     def __len__(self) -> int:
-        return self._size
+        return min(self._pushed, self._capacity)
 
     @property
     def capacity(self) -> int:
@@ -82,7 +82,7 @@ class UniformReplayBuffer:
     @property
     def is_full(self) -> bool:
         """Whether the next push overwrites the oldest step."""
-        return self._size == self._capacity
+        return self._pushed >= self._capacity
 
     def push(
         self,
@@ -96,41 +96,32 @@ class UniformReplayBuffer:
         discount: Any = None,
     ) -> None:
         """Add one transition, with no leading axis. `next_obs` is the true successor; `discount` defaults to gamma."""
-        if self._row_format is None:
+        staged = self._staging
+        if staged is None or not (type(reward) in _PLAIN and type(terminated) in _PLAIN and type(truncated) in _PLAIN):
             if self._n_envs > 1:
                 raise DimensionMismatch(f"push adds one transition; with n_envs={self._n_envs}, use push_batch.")
             values = self._accept((), obs, action, reward, next_obs, terminated, truncated, discount)
             self._write([value[None] for value in values])
             return
-        # A call costs more than copying one step does, so `accept` is called only for a value that needs it.
-        leaves = self._leaves
-        (_, shape, dtype), (_, action_shape, action_dtype) = leaves[0], leaves[2]
-        if type(obs) is not np.ndarray or obs.dtype is not dtype or obs.shape != shape:
-            obs = self._backend.accept(leaves[0], obs)
-        if type(next_obs) is not np.ndarray or next_obs.dtype is not dtype or next_obs.shape != shape:
-            next_obs = self._backend.accept(leaves[1], next_obs)
-        if type(action) is not np.ndarray or action.dtype is not action_dtype or action.shape != action_shape:
-            action = self._backend.accept(leaves[2], action)
-        if type(reward) not in _PLAIN or abs(reward) > _LARGEST:
-            reward = self._backend.accept(_REWARD, reward)
-        if type(terminated) not in _PLAIN:
-            terminated = self._backend.accept(_TERMINATED, terminated)
-        if type(truncated) not in _PLAIN:
-            truncated = self._backend.accept(_TRUNCATED, truncated)
-        discount = self._gamma if discount is None else self._discount(discount, ())
-        struct.pack_into(
-            self._row_format,
-            self._rows,
-            self._cursor * self._packing.row_bytes,
-            obs.tobytes(),
-            next_obs.tobytes(),
-            action.tobytes(),
-            reward,
-            discount,
-            terminated,
-            truncated,
-        )
-        self._advance(1)
+        try:
+            staged.obs[WHOLE] = obs
+            staged.next_obs[WHOLE] = next_obs
+            if staged.action_is_vector:
+                staged.action[WHOLE] = action
+            else:
+                staged.action[0] = (
+                    action if type(action) in _PLAIN else self._backend.accept(self._leaves[2], action).item()
+                )
+        except (TypeError, ValueError):
+            self._convert_into(staged, obs, next_obs, action)
+        reals, flags = staged.reals, staged.flags
+        reals[0] = reward
+        reals[1] = self._gamma if discount is None else self._discount(discount, ()).item()
+        flags[0] = terminated
+        flags[1] = truncated
+        start = self._pushed % self._capacity * staged.width
+        staged.rows[start : start + staged.width] = staged.row
+        self._pushed += 1
 
     def push_transition(self, transition: Transition) -> None:
         """`push` with the fields of `transition`, such as one from an `NStepBuffer`."""
@@ -149,7 +140,7 @@ class UniformReplayBuffer:
         discount: Any = None,
     ) -> None:
         """`push` with a leading axis of `time * n_envs`, in time order. `truncated` and `discount` may be one value."""
-        shape = tuple(np.shape(reward))
+        shape = tuple(reward.shape if hasattr(reward, "shape") else np.shape(reward))
         if len(shape) != 1 or shape[0] % self._n_envs:
             raise DimensionMismatch(
                 f"reward has shape {shape}, but needs one axis that holds whole steps of n_envs={self._n_envs}."
@@ -167,20 +158,20 @@ class UniformReplayBuffer:
         an episode's end, and then holds its flag.
         """
         batch_size, span = self._check_sample(batch_size, window)
-        n_starts, rng = self._size - (span - 1) * self._n_envs, self._backend.handle.rng
+        n_starts, rng = len(self) - (span - 1) * self._n_envs, self._backend.handle.rng
         if self._backend.is_torch:
             device = self._rows.device
             starts = sys.modules["torch"].randint(n_starts, (batch_size,), generator=rng, device=device)
         else:
             # Several times quicker than `integers`, with a bias below n_starts / 2**53.
-            starts = (rng.random(batch_size) * n_starts).astype(np.int64)
+            starts = (rng.random(batch_size) * float(n_starts)).astype(np.int64)
         if span > 1 and self.is_full:
             starts = (starts + self._cursor) % self._capacity
         return ReplayBatch(*self._read(starts, window))
 
     def truncate_episodes(self) -> None:
         """Flag each env's latest step as truncated. Call it when you reset envs in mid-episode, as on a resume."""
-        if self._size:
+        if len(self):
             end = self._cursor or self._capacity
             latest = self._rows[end - self._n_envs : end]
             terminated, truncated = self._packing.starts[-2:]
@@ -188,7 +179,7 @@ class UniformReplayBuffer:
 
     def clear(self) -> None:
         """Forget every step, and keep the storage."""
-        self._cursor = self._size = 0
+        self._pushed = 0
         if self._frames:
             self._frames.clear()
 
@@ -197,15 +188,16 @@ class UniformReplayBuffer:
         backend, layout = self._backend, np.frombuffer(self._layout.encode(), np.uint8).copy()
         return {
             "layout": backend.accept(Leaf("layout", layout.shape, layout.dtype), layout),
-            "position": backend.accept(_POSITION, [self._cursor, self._size]),
-            "rows": backend.copy(self._rows[: self._size]),
+            "pushed": backend.full((), self._pushed, np.int64),
+            "rows": backend.copy(self._rows[: len(self)]),
             **(self._frames.state_dict() if self._frames else {}),
             **backend.handle.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the state of a buffer with the same capacity, shapes, `n_envs` and `frame_stack`, on any backend."""
-        cursor, size = self._saved_position(state)
+        pushed = self._saved_count(state)
+        size = min(pushed, self._capacity)
         row = Leaf("rows", (self._packing.row_bytes,), np.dtype(np.uint8))
         rows = self._backend.saved(state, row, (size,))
         # A trial on a copy, so that a bad random state is refused before anything has changed.
@@ -214,25 +206,36 @@ class UniformReplayBuffer:
             self._frames.load_state_dict(state)
         self._backend.handle.load_state_dict(state)
         self._rows[:size] = rows
-        self._cursor, self._size = cursor, size
+        self._pushed = pushed
 
-    def _saved_position(self, state: Mapping[str, Any]) -> tuple[int, int]:
+    def _saved_count(self, state: Mapping[str, Any]) -> int:
+        """The number of transitions ever pushed to the saved buffer, which must be like this one."""
         layout = bytes(state["layout"].tolist()).decode(errors="replace") if "layout" in state else "no known layout"
         if layout != self._layout:
             raise DimensionMismatch(f"state is of a buffer with {layout}, but this one has {self._layout}.")
-        cursor, size = self._backend.saved(state, _POSITION).tolist()
-        if not (0 <= cursor < self._capacity and size in (cursor, self._capacity)) or cursor % self._n_envs:
-            raise InvalidHyperparameter(f"state has the cursor {cursor} and the size {size}, which no such buffer has.")
-        return cursor, size
+        pushed = int(self._backend.saved(state, _PUSHED))
+        if pushed < 0 or pushed % self._n_envs:
+            raise InvalidHyperparameter(f"state['pushed'] must count whole steps of {self._n_envs} envs, got {pushed}.")
+        return pushed
+
+    @property
+    def _cursor(self) -> int:
+        return self._pushed % self._capacity
+
+    def _convert_into(self, staged: Staging, *values: Any) -> None:
+        for view, leaf, value in zip((staged.obs, staged.next_obs, staged.action), self._leaves, values, strict=False):
+            np.asarray(view)[:] = self._backend.accept(leaf, value)
 
     def _accept(self, leading: tuple[int, ...], *fields: Any) -> list[Array]:
         """The arguments of `push`, checked, as one array for each of `_leaves`."""
         obs, action, reward, next_obs, terminated, truncated, discount = fields
         accept, full = self._backend.accept, self._backend.full
-        parts = [*self._obs.flatten(obs), *self._obs.flatten(next_obs), *self._action.flatten(action), reward]
+        parts = [obs, next_obs, action, reward]
+        if self._is_nested:
+            parts[:3] = *self._obs.flatten(obs), *self._obs.flatten(next_obs), *self._action.flatten(action)
         return [
             *[accept(leaf, part, leading) for leaf, part in zip(self._leaves, parts, strict=False)],
-            self._discount(self._gamma if discount is None else discount, leading),
+            full(leading, self._gamma, np.float32) if discount is None else self._discount(discount, leading),
             accept(_TERMINATED, terminated, leading),
             accept(_TRUNCATED, truncated, leading)
             if type(truncated) not in _PLAIN
@@ -254,31 +257,29 @@ class UniformReplayBuffer:
             k = len(self._obs.leaves)
             values[: 2 * k] = self._frames.add(values[:k], values[k : 2 * k], self._oldest_frames_after(n))
         self._packing.write(self._rows, self._cursor, values)
-        self._advance(n)
+        self._pushed += n
 
     def _oldest_frames_after(self, n: int) -> Array | None:
         """The first frame of each env's oldest step that `n` more transitions will leave in place."""
-        kept = min(self._size, self._capacity - n)
+        kept = min(len(self), self._capacity - n)
         if not kept:
             return None
         oldest = (self._cursor - kept) % self._capacity
         return self._packing.read(self._rows, self._backend.arange(oldest, oldest + self._n_envs))[0]
 
-    def _advance(self, n: int) -> None:
-        self._cursor = (self._cursor + n) % self._capacity
-        if self._size < self._capacity:
-            self._size = min(self._size + n, self._capacity)
-
     def _check_sample(self, batch_size: int, window: int | None) -> tuple[int, int]:
         """The batch size, and the number of steps that each of its entries spans."""
+        size = len(self)
+        if window is None and type(batch_size) is int and 0 < batch_size <= size:
+            return batch_size, 1
         batch_size, span = (
             checks.count("batch_size", batch_size),
             1 if window is None else checks.count("window", window),
         )
-        if self._size < batch_size:
-            raise InsufficientTransitions(f"batch_size is {batch_size}, but the buffer holds {self._size} transitions.")
-        if self._size < span * self._n_envs:
-            held = self._size // self._n_envs
+        if size < batch_size:
+            raise InsufficientTransitions(f"batch_size is {batch_size}, but the buffer holds {size} transitions.")
+        if size < span * self._n_envs:
+            held = size // self._n_envs
             raise InsufficientTransitions(f"window is {span}, but the buffer holds {held} steps for each env.")
         return batch_size, span
 
@@ -289,7 +290,8 @@ class UniformReplayBuffer:
         values = self._packing.read(self._rows, rows)
         if self._frames:
             values[:2] = [*self._frames.stacks(rows, values[0]), *self._frames.stacks(rows, values[1])]
-        parts = iter(values)
-        obs, next_obs, action = self._obs.nest(parts), self._obs.nest(parts), self._action.nest(parts)
-        reward, discount, terminated, truncated = parts
+        if self._is_nested:
+            parts = iter(values)
+            values = [self._obs.nest(parts), self._obs.nest(parts), self._action.nest(parts), *parts]
+        obs, next_obs, action, reward, discount, terminated, truncated = values
         return obs, action, reward, next_obs, terminated, truncated, discount
