@@ -41,12 +41,13 @@ def _estimate(
     reals: dict[str, Array],
     terminated: Array,
     truncated: Array | None,
-    gamma: Scalar,
-    *coefficients: Scalar,
+    coefficients: tuple[Scalar, ...],
 ) -> tuple[Array, ...]:
-    """Check an estimator's inputs, then run the kernel `name` or else `formula`. The keys of `reals` name arguments."""
-    checks.in_range("gamma", gamma, 0, 1)
-    coefficients = (gamma, *coefficients)
+    """Check an estimator's inputs, then run the kernel `name` or else `formula`.
+
+    The keys of `reals` name the arguments. The first of `coefficients` is gamma, and the caller has checked the rest.
+    """
+    checks.in_range("gamma", coefficients[0], 0, 1)
     if results := fused.estimate(name, tuple(reals.values()), terminated, truncated, coefficients):
         return results
     operands = Operands(*reals.values())
@@ -56,10 +57,11 @@ def _estimate(
     checks.same_shape(**reals, terminated=terminated, truncated=truncated)
     if terminated.ndim == 0 or terminated.shape[0] == 0:
         raise DimensionMismatch(f"rewards needs at least one step on axis 0, got shape {tuple(terminated.shape)}.")
+    coefficients = tuple(map(operands.coefficient, coefficients))
     results = fused.estimate(name, tuple(reals.values()), terminated, truncated, coefficients)
     if results is None:
         ended = terminated if truncated is None else terminated | truncated
-        results = formula(*reals.values(), terminated, ended, *map(operands.coefficient, coefficients))
+        results = formula(*reals.values(), terminated, ended, *coefficients)
     return tuple(map(operands.result, results))
 
 
@@ -90,7 +92,7 @@ def compute_gae(
     """
     checks.in_range("lam", lam, 0, 1)
     reals = {"rewards": rewards, "values": values, "next_values": next_values}
-    advantages, returns = _estimate("gae", _gae, reals, terminated, truncated, gamma, lam)
+    advantages, returns = _estimate("gae", _gae, reals, terminated, truncated, (gamma, lam))
     return Gae(normalize_advantages(advantages) if normalize else advantages, returns)
 
 
@@ -113,7 +115,7 @@ def compute_td_lambda(
     """Lambda-returns, `G[t] = r[t] + gamma * ((1 - lam) * V'[t] + lam * G[t + 1])`. Arrays are `[time, ...]`."""
     checks.in_range("lam", lam, 0, 1)
     reals = {"rewards": rewards, "next_values": next_values}
-    return _estimate("td_lambda", _td_lambda, reals, terminated, truncated, gamma, lam)[0]
+    return _estimate("td_lambda", _td_lambda, reals, terminated, truncated, (gamma, lam))[0]
 
 
 def _td_lambda(
@@ -161,7 +163,7 @@ def compute_vtrace(
     checks.in_range("rho_bar", rho_bar, 0, above=True)
     checks.in_range("c_bar", c_bar, 0)
     reals = {"rewards": rewards, "values": values, "next_values": next_values, "log_ratios": log_ratios}
-    return VTrace(*_estimate("vtrace", _vtrace, reals, terminated, truncated, gamma, rho_bar, c_bar))
+    return VTrace(*_estimate("vtrace", _vtrace, reals, terminated, truncated, (gamma, rho_bar, c_bar)))
 
 
 def _vtrace(
@@ -203,7 +205,7 @@ def compute_retrace(
     """
     checks.in_range("lam", lam, 0, 1)
     reals = {"rewards": rewards, "q_values": q_values, "next_values": next_values, "log_ratios": log_ratios}
-    return Retrace(*_estimate("retrace", _retrace, reals, terminated, truncated, gamma, lam))
+    return Retrace(*_estimate("retrace", _retrace, reals, terminated, truncated, (gamma, lam)))
 
 
 def _retrace(

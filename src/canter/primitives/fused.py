@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.arrays import PLAIN_NUMBER, Array, Scalar, framework_of, is_traced
+from canter.arrays import Array, Scalar, framework_of, is_traced
 from canter.kernels import cuda
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
@@ -37,51 +37,55 @@ def estimate(
     """The results of the estimator `name` from its kernel, or None unless the arguments suit one as they are.
 
     They do if they are all NumPy arrays or all tensors on one device, of one non-empty shape `[time, ...]`, with
-    `reals` all float32 or all float64, and `coefficients` plain numbers. As the hot path, it converts only flags.
+    `reals` all float32 or all float64, and `coefficients` Python floats. As the hot path, it converts only flags.
     """
     first = reals[0]
-    kind, torch = type(first), sys.modules.get("torch")
-    if kind is not np.ndarray and (torch is None or kind is not torch.Tensor):
-        return None
-    arrays = (*reals, terminated) if truncated is None else (*reals, terminated, truncated)
-    if kind is not np.ndarray and is_traced(*arrays):
+    kind = type(first)
+    if kind is not np.ndarray and (framework_of(first) != "torch" or is_traced(*reals, terminated, truncated)):
         return None
     shape, dtype = first.shape, first.dtype
-    for x in arrays:
-        if type(x) is not kind or x.shape != shape:
-            return None
-    for x in reals:
-        if x.dtype != dtype:
+    if not shape or 0 in shape or type(terminated) is not kind or terminated.shape != shape:
+        return None
+    if truncated is not None and (type(truncated) is not kind or truncated.shape != shape):
+        return None
+    for x in reals[1:]:
+        if type(x) is not kind or x.shape != shape or x.dtype != dtype:
             return None
     for x in coefficients:
-        if not isinstance(x, PLAIN_NUMBER):
+        if type(x) is not float:
             return None
-    if not shape or 0 in shape:
+    if kind is not np.ndarray:
+        return _on_tensors(name, reals, terminated, truncated, coefficients, out)
+    if dtype not in _FLOATS:
         return None
-    numbers = tuple(map(float, coefficients))
-    if kind is np.ndarray:
-        return _on_numpy(name, reals, terminated, truncated, numbers, out) if dtype in _FLOATS else None
-    assert torch is not None
-    device = first.device
-    if dtype not in (torch.float32, torch.float64) or any(x.device != device for x in arrays):
+    if terminated.dtype is not _BOOL or (truncated is not None and truncated.dtype is not _BOOL):
+        terminated, truncated = terminated.astype(bool), None if truncated is None else truncated.astype(bool)
+    return kernels("cpu.estimators").estimate(name, reals, terminated, truncated, coefficients, out)
+
+
+def _on_tensors(
+    name: str,
+    reals: Sequence[Array],
+    terminated: Array,
+    truncated: Array | None,
+    coefficients: Sequence[float],
+    out: tuple[Array, ...] | None,
+) -> tuple[Array, ...] | None:
+    torch, first, device = sys.modules["torch"], reals[0], reals[0].device
+    # A subclass may have no memory of its own to hand to a kernel.
+    if type(first) is not torch.Tensor or first.dtype not in (torch.float32, torch.float64):
+        return None
+    if any(x is not None and x.device != device for x in (*reals[1:], terminated, truncated)):
         return None
     flags = terminated.bool(), None if truncated is None else truncated.bool()
     if cuda.launches_on(first):
-        return kernels("cuda.estimators").estimate(name, reals, *flags, numbers, out)
+        return kernels("cuda.estimators").estimate(name, reals, *flags, coefficients, out)
     if not first.is_cpu:
         return None
-    views = None if out is None else tuple(map(_as_numpy, out))
-    results = _on_numpy(name, [_as_numpy(x) for x in reals], _as_numpy(flags[0]), _as_numpy(flags[1]), numbers, views)
+    arrays, views = tuple(map(_as_numpy, reals)), None if out is None else tuple(map(_as_numpy, out))
+    results = kernels("cpu.estimators").estimate(name, arrays, *map(_as_numpy, flags), coefficients, views)
     return tuple(map(torch.from_numpy, results))
 
 
 def _as_numpy(x: Array | None) -> Array:
     return None if x is None else x.numpy(force=True)
-
-
-def _on_numpy(
-    name: str, reals: Sequence[Array], terminated: Array, truncated: Array | None, numbers: Sequence[float], out: Any
-) -> tuple[Array, ...]:
-    terminated = terminated.astype(_BOOL, copy=False)
-    truncated = None if truncated is None else truncated.astype(_BOOL, copy=False)
-    return kernels("cpu.estimators").estimate(name, reals, terminated, truncated, numbers, out)

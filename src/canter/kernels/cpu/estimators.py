@@ -158,11 +158,9 @@ def estimate(
         # One block: two large ones, freed together, go back to the system and are paged in again on every call.
         block = np.empty((n_results, *terminated.shape), reals[0].dtype)
         out = (block[0], block[1]) if n_results == 2 else (block[0],)
-    arrays = [x.ravel() for x in (*reals, *out)]
     if name in ("vtrace", "retrace"):
         with np.errstate(over="ignore"):
-            arrays[3] = np.exp(arrays[3])  # NumPy's exp is vectorised, and Numba's is not.
-    flat = terminated.ravel()
-    n_envs = flat.size // len(terminated)
-    sweep(tuple(arrays), flat, flat if truncated is None else truncated.ravel(), n_envs, *coefficients)
+            reals = (*reals[:3], np.exp(reals[3]))  # NumPy's exp is vectorised, and Numba's is not.
+    arrays, flat = tuple(map(np.ndarray.ravel, (*reals, *out))), terminated.ravel()
+    sweep(arrays, flat, flat if truncated is None else truncated.ravel(), flat.size // len(terminated), *coefficients)
     return out

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.arrays import Array, record
+from canter.arrays import Array, Operands, record
 from canter.errors import BufferStateError, InvalidHyperparameter
 from canter.handle import RlHandle
 from canter.kernels import cuda
@@ -135,6 +135,7 @@ class RolloutBuffer:
         checks.in_range("gamma", gamma, 0, 1)
         checks.in_range("lam", lam, 0, 1)
         batch = self._batch
+        gamma, lam = map(Operands(batch.reward).coefficient, (gamma, lam))
         reals, flags = (batch.reward, batch.value, batch.next_value), (batch.terminated, batch.truncated)
         if fused.estimate("gae", reals, *flags, (gamma, lam), (batch.advantages, batch.returns)) is None:
             batch.advantages[...], batch.returns[...] = compute_gae(*reals, *flags, gamma=gamma, lam=lam)
