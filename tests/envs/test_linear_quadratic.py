@@ -59,20 +59,22 @@ def test_the_jax_twin_agrees_step_for_step():
 @pytest.mark.filterwarnings("ignore:.*experimental")
 def test_the_trainer_finds_the_riccati_optimum():
     # Each coordinate is its own scalar problem, with the cost-to-go `cost * x**2` under the action `-gain * x`.
-    cost = scipy.linalg.solve_discrete_are([[0.9]], [[0.1]], [[1]], [[0.1]]).item()
-    gain, best = 0.09 * cost / (0.1 + 0.01 * cost), -0.5 * cost
-    env = LinearQuadraticEnv(2, 20, max_action=2)
+    # A discount is the same as dynamics shrunk by its square root.
+    gamma, env = 0.9, LinearQuadraticEnv(2, 20, max_action=2)
+    cost = scipy.linalg.solve_discrete_are([[0.9 * gamma**0.5]], [[0.1 * gamma**0.5]], [[1]], [[0.1]]).item()
+    gain, best = 0.09 * gamma * cost / (0.1 + 0.01 * gamma * cost), -0.5 * cost
 
     def play(policy):
         obs, total = env.reset()[0], 0.0
-        for _ in range(20):
+        for t in range(20):
             obs, reward, *_ = env.step(policy(obs))
-            total += reward
+            total += gamma**t * reward
         return total
 
     assert play(lambda x: -gain * x) == pytest.approx(best, rel=1e-4)
-    assert play(np.zeros_like) < 1.8 * best
-    config = {"n_envs": 64, "n_steps": 20, "batch_size": 320, "n_epochs": 4, "gae_lambda": 0.8, "hidden_sizes": [32]}
-    trainer = Trainer("ppo", env.jax_twin(), config | {"learning_rate": Schedule(3e-3, 0)})
+    assert play(np.zeros_like) == pytest.approx(-0.5 / (1 - 0.81 * gamma), rel=2e-3)  # Half as costly again.
+    config = {"n_envs": 64, "n_steps": 20, "batch_size": 320, "n_epochs": 4, "hidden_sizes": [16, 16]}
+    config |= {"gamma": gamma, "gae_lambda": 0.5, "learning_rate": Schedule(1e-2, 0)}
+    trainer = Trainer("ppo", env.jax_twin(), config)
     trainer.train(300_000)
     assert 1.02 * best < play(trainer.predict) < 0.9999 * best

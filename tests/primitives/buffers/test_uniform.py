@@ -53,7 +53,8 @@ def test_keeps_the_latest_steps_whole_and_draws_them_evenly(make):
     assert steps.tolist() == list(range(13, 23))
     assert scipy.stats.chisquare(counts).pvalue > 1e-4
     for size in (1, 7):
-        assert len(batch := buffer.sample(size)) == size
+        batch = buffer.sample(size)
+        assert len(batch) == size
         assert_numbered(batch)
 
 

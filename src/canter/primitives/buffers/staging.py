@@ -23,7 +23,7 @@ class Staging:
         views: list[Any] = []
         for leaf in leaves[:3]:
             start = sum(view.nbytes for view in views)
-            views.append(self.row[start : start + leaf.n_bytes].cast(leaf.dtype.char))  # type: ignore[call-overload]
+            views.append(self.row[start : start + leaf.n_bytes].cast(leaf.dtype.char))  # type: ignore[arg-type]
         self.obs, self.next_obs, self.action = views
         self.reals, self.flags = self.row[-10:-2].cast("f"), self.row[-2:].cast("?")
         self.action_is_vector = bool(leaves[2].shape)
