@@ -149,7 +149,7 @@ def pick(values: Array, index: Array) -> Array:
     """`values[..., index]` row by row, as a masked sum: its gradient needs no scatter."""
     operands = Operands(values)
     xp = operands.xp
-    columns = xp.arange(values.shape[-1], device=operands.device)
+    columns = xp.broadcast_to(xp.arange(values.shape[-1], device=operands.device), values.shape)
     return xp.sum(xp.where(columns == index[..., None], values, 0), axis=-1)
 
 

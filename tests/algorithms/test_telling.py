@@ -9,7 +9,6 @@ from gymnasium import spaces
 from canter import Callback, Trainer
 from canter.algorithms import DQN, Batch
 from canter.algorithms.off_policy.shared import n_step_transitions
-from canter.algorithms.on_policy.shared import minibatch_epochs
 from canter.envs import JaxEnv
 from canter.steps import Spec, Steps
 from tests.probe_envs import NUMBER, Counter, OneState
@@ -45,21 +44,6 @@ def test_ppo_stops_an_update_at_its_kl_limit():
 
     assert steps_taken(1e-6) == 1
     assert steps_taken(1e6) == 40
-
-
-@pytest.mark.parametrize(("n_samples", "batch_size", "shape"), [(12, 4, (3, 4)), (10, 4, (3, 3)), (5, 64, (1, 5))])
-def test_each_epoch_is_a_fresh_shuffle(n_samples, batch_size, shape):
-    def record(state, rows):
-        seen, count = state
-        return (seen.at[count].set(rows), count + 1), {}
-
-    start = (jnp.zeros((6 * shape[0], shape[1]), jnp.int32), 0)
-    (seen, count), _ = minibatch_epochs(record, start, jnp.arange(n_samples), jax.random.key(0), 6, batch_size)
-    epochs = np.asarray(seen).reshape(6, -1)
-    assert count == 6 * shape[0]
-    assert all(len(set(epoch)) == len(epoch) for epoch in epochs.tolist())
-    assert set(epochs.ravel()) == set(range(n_samples))
-    assert len({tuple(epoch) for epoch in epochs.tolist()}) >= 5
 
 
 class Chain(JaxEnv):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -22,20 +22,49 @@ class Architecture(NamedTuple):
     orthogonal: bool = False
 
 
+@jax.custom_vjp
+def _product(weight: jax.Array, columns: jax.Array) -> jax.Array:
+    return weight @ columns
+
+
+def _product_gradients(inputs: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    weight, columns = inputs
+    transposed = weight.T
+    if weight.size <= 128 * 128 and jax.default_backend() == "cpu":
+        # XLA's fastest CPU kernels take no transposed left operand. A barrier lays it out anew, which pays if small.
+        transposed, cotangent = map(jax.lax.optimization_barrier, (transposed, cotangent))
+    return cotangent @ columns.T, transposed @ cotangent
+
+
+_product.defvjp(lambda weight, columns: (weight @ columns, (weight, columns)), _product_gradients)
+
+
+@jax.custom_jvp
+def _relu(x: jax.Array) -> jax.Array:
+    return jnp.maximum(x, 0)
+
+
+# Reading the slope off the output lets the input be freed, which keeps wide layers in the cache.
+_relu.defjvps(lambda tangent, output, x: jnp.where(output > 0, tangent, 0))
+_ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": _relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
+
+
 class Dense(eqx.Module):
+    """`[n_in, batch]` to `[n_out, batch]`. With the batch last, narrow layers vectorise as well as wide ones."""
+
     weight: jax.Array
     bias: jax.Array
 
-    def __init__(self, key: jax.Array, n_in: int, n_out: int, orthogonal_gain: float | None) -> None:
-        if orthogonal_gain is None:
-            drawn = jax.random.uniform(key, (n_in + 1, n_out), jnp.float32, -1, 1) / math.sqrt(n_in)
-            self.weight, self.bias = drawn[:-1], drawn[-1]
-        else:
-            self.weight = jax.nn.initializers.orthogonal(orthogonal_gain)(key, (n_in, n_out), jnp.float32)
-            self.bias = jnp.zeros(n_out, jnp.float32)
+    def __call__(self, columns: jax.Array) -> jax.Array:
+        return _product(self.weight, columns) + self.bias[:, None]
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return x @ self.weight + self.bias[None]
+
+def _orthogonal(normal: jax.Array) -> jax.Array:
+    """A uniformly drawn orthogonal matrix, from one of standard normal numbers."""
+    if normal.shape[0] < normal.shape[1]:
+        return _orthogonal(normal.T).T
+    q, r = jnp.linalg.qr(normal)
+    return q * jnp.sign(jnp.diag(r))[None]
 
 
 class MLP(eqx.Module):
@@ -46,18 +75,26 @@ class MLP(eqx.Module):
 
     def __init__(self, key: jax.Array, n_in: int, n_out: int, architecture: Architecture, gain: float = 1.0) -> None:
         sizes = list(itertools.pairwise([n_in, *architecture.hidden_sizes, n_out]))
-        gains = [math.sqrt(2)] * len(architecture.hidden_sizes) + [gain]
-        self.layers = tuple(
-            Dense(key, *size, gain if architecture.orthogonal else None)
-            for key, size, gain in zip(jax.random.split(key, len(sizes)), sizes, gains, strict=True)
-        )
-        self.activation = architecture.activation
+        ends = list(itertools.accumulate((fan_in + 1) * fan_out for fan_in, fan_out in sizes))
+        # One draw serves all layers, since each would be a kernel of its own to compile.
+        draw = jax.random.normal if architecture.orthogonal else jax.random.uniform
+        parts = jnp.split(jax.lax.optimization_barrier(draw(key, (ends[-1],), jnp.float32)), ends[:-1])
+        layers = []
+        for part, (fan_in, fan_out), scale in zip(
+            parts, sizes, [*(math.sqrt(2) for _ in sizes[1:]), gain], strict=True
+        ):
+            weight, bias = part[fan_out:].reshape(fan_out, fan_in), part[:fan_out]
+            if architecture.orthogonal:
+                layers.append(Dense(scale * _orthogonal(weight), jnp.zeros_like(bias)))
+            else:
+                layers.append(Dense(*((2 * x - 1) / math.sqrt(fan_in) for x in (weight, bias))))
+        self.layers, self.activation = tuple(layers), architecture.activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        rows = x.reshape(-1, x.shape[-1])
+        columns = x.reshape(-1, x.shape[-1]).T
         for layer in self.layers[:-1]:
-            rows = getattr(jax.nn, self.activation)(layer(rows))
-        return self.layers[-1](rows).reshape(*x.shape[:-1], -1)
+            columns = _ACTIVATIONS[self.activation](layer(columns))
+        return self.layers[-1](columns).T.reshape(*x.shape[:-1], -1)
 
 
 class Network(eqx.Module):

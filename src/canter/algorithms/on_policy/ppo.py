@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms.base import Algorithm, Batch, Feedback, Metrics, Rollouts
+from canter.algorithms.minibatches import minibatch_epochs
 from canter.algorithms.on_policy.shared import (
     ActorCritic,
     ActorCriticState,
     Samples,
     act_on_policy,
     estimate_advantages,
-    minibatch_epochs,
 )
 from canter.algorithms.optimize import Trained, descend, with_adam
 from canter.networks import Actor, Architecture, Critic
