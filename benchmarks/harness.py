@@ -1,11 +1,13 @@
 """Running contenders in turns, each in a process and an environment of its own, and printing what they measured."""
 
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +17,7 @@ PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
 
 @dataclass(frozen=True)
 class Contender:
-    """`python -m module *arguments`, whose last line of output is a JSON object of numbers."""
+    """`python -m module *arguments`, which answers in lines that are each a JSON object of numbers."""
 
     module: str
     arguments: Sequence[str]
@@ -23,11 +25,27 @@ class Contender:
     environment: Mapping[str, str] = field(default_factory=dict)
 
     def measure(self) -> dict[str, float]:
+        with self.running() as (first, _):
+            return first
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[tuple[dict[str, float], Callable[[], dict[str, float]]]]:
+        """Its first answer, and a function that sends it a line and waits for the next. Between those it is idle."""
         command = [str(PEERS_PYTHON) if self.is_peer else sys.executable, "-m", self.module, *self.arguments]
-        result = subprocess.run(command, cwd=ROOT, env=os.environ | self.environment, capture_output=True, text=True)
-        if result.returncode:
-            raise RuntimeError(f"{' '.join(command)} failed:\n{result.stderr[-3000:]}")
-        return json.loads(result.stdout.splitlines()[-1])
+        options = {"cwd": ROOT, "env": os.environ | self.environment, "text": True, "bufsize": 1}
+        with (
+            tempfile.TemporaryFile("w+") as errors,
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, **options) as child,
+        ):
+
+            def answer(prompt: str = "\n") -> dict[str, float]:
+                child.stdin.write(prompt)
+                if line := child.stdout.readline():
+                    return json.loads(line)
+                errors.seek(0)
+                raise RuntimeError(f"{' '.join(command)} failed:\n{errors.read()[-3000:]}")
+
+            yield answer(""), answer
 
 
 @dataclass(frozen=True)

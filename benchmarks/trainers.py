@@ -1,4 +1,4 @@
-"""One library on one training row: `python -m benchmarks.trainers LIBRARY ROW [CORES]` prints what it measured."""
+"""One library on one training row: `python -m benchmarks.trainers LIBRARY ROW [CORES]`."""
 
 import json
 import os
@@ -104,17 +104,23 @@ def steps_per_second(train: Train, steps: int) -> float:
     return (done if isinstance(done, int) else steps) / (time.perf_counter() - start)
 
 
-def measure(library: str, work: Workload) -> dict[str, float]:
-    """Start-up is the time to import, build, compile and finish a first short call. The timed call is the last."""
-    start = time.perf_counter()
+def serve(library: str, work: Workload) -> None:
+    """Answers each line of input with one timed call. Start-up is importing, compiling and a first short call."""
+    replies, start = os.fdopen(os.dup(1), "w"), time.perf_counter()
+    os.dup2(2, 1)  # Some libraries print.
     with tempfile.TemporaryDirectory() as folder:
         train = LIBRARIES[library](work, folder)
         train(work.unit * (3 if work.algorithm == "sac" else 1))
         startup = time.perf_counter() - start
         steps = work.unit
-        while (seconds := steps / (speed := steps_per_second(train, steps))) < 0.7 * SECONDS:
-            steps = work.unit * max(steps // work.unit + 1, round(speed * min(SECONDS, 8 * seconds) / work.unit))
-    return {"steps_per_second": speed, "startup_seconds": startup}
+        while (seconds := steps / steps_per_second(train, steps)) < SECONDS / 5:
+            steps *= 4
+        steps = work.unit * max(1, round(steps * SECONDS / seconds / work.unit))
+        print(json.dumps({"startup_seconds": startup}), file=replies, flush=True)
+        for _ in sys.stdin:
+            speed = steps_per_second(train, steps)
+            steps = work.unit * max(1, round(speed * SECONDS / work.unit))
+            print(json.dumps({"steps_per_second": speed}), file=replies, flush=True)
 
 
 if __name__ == "__main__":
@@ -123,4 +129,4 @@ if __name__ == "__main__":
         # JAX and PyTorch both size their thread pools by this.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores[0])])
         os.environ["OMP_NUM_THREADS"] = cores[0]
-    print(json.dumps(measure(library, WORKLOADS[row])))
+    serve(library, WORKLOADS[row])

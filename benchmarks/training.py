@@ -1,11 +1,13 @@
 """The training rows beside the peers, each with its share of the floor."""
 
+import contextlib
+import itertools
 import os
 import time
 
 import numpy as np
 
-from benchmarks.harness import Contender, Figure, number, print_table, take_turns, verdict
+from benchmarks.harness import Contender, Figure, number, print_table, verdict
 from benchmarks.trainers import LIBRARIES
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -50,19 +52,19 @@ def floor(work: Workload, flops: float) -> float:
     return 1 / (work.flops_per_step() / flops + simulated)
 
 
-def measure_row(row: str, rounds: int) -> dict[str, dict[str, Figure]]:
-    """A first round tries each peer on one core and on all. Its better setting stays in, and that round counts."""
-    contenders, first = {"Canter": Contender("benchmarks.trainers", ["Canter", row])}, {}
-    first["Canter"] = contenders["Canter"].measure()
-    for peer in PEERS:
-        if peer != "rejax" or row != "cheetah":
-            settings = [Contender("benchmarks.trainers", [peer, row, str(n)], is_peer=True) for n in {1, CORES}]
-            tried = [(setting.measure(), setting) for setting in settings]
-            first[peer], contenders[peer] = max(tried, key=lambda pair: pair[0]["steps_per_second"])
-    later = take_turns(contenders, rounds - 1) if rounds > 1 else {}
+def measure_row(row: str, turns: int) -> dict[str, dict[str, Figure | str]]:
+    """All contenders stay alive and take short turns. Each peer runs on one core and on all, and its better counts."""
+    contenders = {("Canter", CORES): Contender("benchmarks.trainers", ["Canter", row])}
+    for peer, cores in itertools.product(PEERS, {1, CORES}):
+        if (peer, row) != ("rejax", "cheetah"):
+            contenders[peer, cores] = Contender("benchmarks.trainers", [peer, row, str(cores)], is_peer=True)
+    with contextlib.ExitStack() as stack:
+        started = {key: stack.enter_context(contender.running()) for key, contender in contenders.items()}
+        speeds = [[answer()["steps_per_second"] for _, answer in started.values()] for _ in range(turns)]
+    figures = dict(zip(started, map(Figure, zip(*speeds, strict=True)), strict=True))
     return {
-        name: {key: Figure([value, *(later[name][key].values if later else ())]) for key, value in found.items()}
-        for name, found in first.items()
+        key[0]: {"steps_per_second": figures[key], "startup_seconds": number(started[key][0]["startup_seconds"])}
+        for key in sorted(figures, key=lambda key: figures[key].median)
     }
 
 
@@ -70,7 +72,7 @@ def main(rounds: int = 3, rows: tuple[str, ...] = tuple(WORKLOADS)) -> dict[str,
     """Returns the median speeds, by row title and library."""
     flops, speeds, startups, medians = matmul_flops(), [], [], {}
     for row in rows:
-        work, results = WORKLOADS[row], measure_row(row, rounds)
+        work, results = WORKLOADS[row], measure_row(row, 2 * rounds - 1)
         medians[work.title] = median = {name: found["steps_per_second"].median for name, found in results.items()}
         rivals = median | {"best peer": max(speed for name, speed in median.items() if name != "Canter")}
         ratios = [f"{name}: {verdict(median['Canter'] / rivals[name], goal)}" for name, goal in TARGETS[row].items()]

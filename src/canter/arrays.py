@@ -33,6 +33,8 @@ def record(cls: type[_T]) -> type[_T]:
 
 def framework_of(*arrays: Any) -> Framework:
     """The framework that the arguments belong to. NumPy arrays, lists and None go along with any other."""
+    if len(arrays) == 1 and type(arrays[0]) is np.ndarray:
+        return "numpy"
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     has_torch = torch is not None and any(isinstance(x, torch.Tensor) for x in arrays)
     has_jax = jax is not None and any(isinstance(x, jax.Array) for x in arrays)

@@ -14,6 +14,8 @@ _LEAF_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiB
 
 def map_space(fn: Callable[..., Any], space: Space, *values: Any) -> Any:
     """`fn(leaf_space, *leaf_values)` for each leaf, in the space's structure. Dict keys go in sorted order."""
+    if type(space) in _LEAF_SPACES:  # Env steps come through here, and isinstance is slow on Dict and Tuple.
+        return fn(space, *values)
     if isinstance(space, spaces.Dict):
         for value in values:
             if not isinstance(value, Mapping) or not value.keys() >= space.spaces.keys():
@@ -35,6 +37,8 @@ def map_space(fn: Callable[..., Any], space: Space, *values: Any) -> Any:
 
 def leaves(space: Space, *values: Any) -> list[tuple[Any, ...]]:
     """`(leaf_space, *leaf_values)` for each leaf, in the order of `map_space`."""
+    if type(space) in _LEAF_SPACES:
+        return [(space, *values)]
     found: list[tuple[Any, ...]] = []
     map_space(lambda *leaf: found.append(leaf), space, *values)
     return found

@@ -21,6 +21,7 @@ from canter.spaces import leaves, map_space
 Tree: TypeAlias = Any
 """Arrays, nested in dicts, tuples or other pytrees."""
 ActionKind: TypeAlias = Literal["discrete", "continuous", "composite"]
+_CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 
 
 class Seen(NamedTuple):
@@ -69,7 +70,7 @@ class Spec:
             if isinstance(leaf, spaces.Box) and not np.issubdtype(leaf.dtype, np.floating):
                 raise EnvError(f"The action space {leaf} is a Box of whole numbers; declare it as MultiDiscrete.")
 
-    @property
+    @cached_property
     def action_kind(self) -> ActionKind:
         if isinstance(self.action_space, spaces.Discrete):
             return "discrete"
@@ -139,14 +140,13 @@ def choice_sizes(leaf: Space) -> list[int]:
 
 def _inner_dtype(leaf: Space) -> type:
     if isinstance(leaf, spaces.Box):
-        return np.uint8 if leaf.dtype in (np.uint8, np.bool_) else np.float32
+        return np.uint8 if leaf.dtype.char in "B?" else np.float32
     return np.uint8 if isinstance(leaf, spaces.MultiBinary) else np.int32
 
 
 def _encode(leaf: Space, value: Array) -> Array:
-    xp = namespace(value)
-    value = xp.asarray(value, dtype=_inner_dtype(leaf))
-    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+    value = namespace(value).asarray(value, dtype=_inner_dtype(leaf))
+    if isinstance(leaf, _CHOICES):
         return value - np.broadcast_to(leaf.start, value.shape).astype(np.int32)
     return value
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
+import jax
+
 from canter.algorithms import Algorithm
 from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, configure, preset_timesteps
 from canter.envs.source import EnvSource
@@ -156,8 +158,8 @@ class Trainer:
 
     @property
     def state(self) -> Any:
-        """The algorithm's state: its networks and optimizers. The arrays are valid until training goes on."""
-        return self._run.learner.state.learning.agent
+        """A copy of the algorithm's state: its networks and optimizers."""
+        return jax.tree.map(lambda x: jax.numpy.array(jax.device_get(x)), self._run.learner.state.learning.agent)
 
     @property
     def status(self) -> Status:

@@ -100,7 +100,8 @@ class VecEnv:
                     raise DimensionMismatch(f"Env {index} has the {name} {space}, but env 0 has {first}.")
         self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
         leaves(spaces.Tuple([self.observation_space, self.action_space]))
-        self._is_nested = isinstance(self.observation_space, spaces.Dict | spaces.Tuple)
+        self._box_shape = self.observation_space.shape if isinstance(self.observation_space, spaces.Box) else None
+        self._has_nested_actions = isinstance(self.action_space, spaces.Dict | spaces.Tuple)
 
     def reset_all(self, seed: int | None = None) -> Tree:
         """Reset env i with `seed + i`, and return the observations, `[n_envs, ...]`."""
@@ -121,9 +122,7 @@ class VecEnv:
             except Exception as error:
                 raise env_failure(self._first_index + index, "step", error) from error
             infos.append(info)
-        obs = (
-            map_space(lambda _, x: x.copy(), self.observation_space, final_obs) if self._is_nested else final_obs.copy()
-        )
+        obs = map_space(lambda _, x: x.copy(), self.observation_space, final_obs)
         for index in (terminated | truncated).nonzero()[0].tolist():
             self._reset(obs, index, None)
         return VecStep(obs, rewards, terminated, truncated, final_obs, infos)
@@ -147,7 +146,10 @@ class VecEnv:
 
     def _write(self, into: Tree, index: int, obs: Tree) -> None:
         space = self.observation_space
-        for leaf, rows, value in leaves(space, into, obs) if self._is_nested else [(space, into, obs)]:
+        if type(obs) is np.ndarray and obs.shape == self._box_shape:
+            into[index] = obs
+            return
+        for leaf, rows, value in leaves(space, into, obs):
             if np.shape(value) != leaf.shape:
                 raise DimensionMismatch(f"its observation has shape {np.shape(value)}, but its space is {leaf}.")
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and not leaf.contains(np.asarray(value)[()]):
@@ -158,7 +160,7 @@ class VecEnv:
         """Each env's own action."""
         space = self.action_space
         batch = map_space(self._as_batch, space, actions)
-        if isinstance(space, spaces.Dict | spaces.Tuple):
+        if self._has_nested_actions:
             return [map_space(lambda _, x, i=i: x[i], space, batch) for i in range(self.n_envs)]
         return batch
 

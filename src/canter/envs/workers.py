@@ -7,24 +7,60 @@ user's script. It ends when its input closes, so it cannot outlive its parent.
 import contextlib
 import os
 import pickle
+import select
 import subprocess
 import sys
+import time
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from typing import IO, Any
 
 import cloudpickle
 import numpy as np
+from gymnasium.spaces import Space
 
 from canter.envs.vec_env import Env, VecEnv, VecStep, env_failure
 from canter.errors import EnvError
-from canter.spaces import map_space
+from canter.spaces import leaves, map_space
 from canter.steps import Tree
 
-_BOOT = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from canter.envs.workers import serve; serve()"
-)
+_BOOT = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import canter.envs.workers as w; w.serve()"
+_SPIN_SECONDS = 1e-3
+
+
+def _send(pipe: IO[bytes], message: Any) -> None:
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def _receive(pipe: IO[bytes]) -> Any:
+    """It polls briefly before it blocks: waking a core that has gone to sleep takes as long as a step of an env."""
+    if hasattr(os, "sched_yield"):
+        poller, deadline = select.poll(), time.perf_counter() + _SPIN_SECONDS
+        poller.register(pipe, select.POLLIN)
+        while not poller.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
+    return pickle.load(pipe)
+
+
+def _to_bytes(space: Space, batch: Tree) -> list[bytes]:
+    """Arrays travel as their bytes, since pickling one takes ten times as long."""
+    return [np.asarray(x, leaf.dtype).tobytes() for leaf, x in leaves(space, batch)]
+
+
+def _from_bytes(space: Space, *shares: list[bytes]) -> Tree:
+    """The batches that `_to_bytes` made these of, joined."""
+    parts = zip(*shares, strict=True)
+    return map_space(lambda leaf: _joined(next(parts), leaf.dtype).reshape(-1, *leaf.shape), space)
+
+
+def _joined(parts: Any, dtype: Any) -> np.ndarray:
+    return np.frombuffer(bytearray().join(parts), dtype)
+
+
+def _encode_step(space: Space, step: VecStep) -> tuple[Any, ...]:
+    scalars = (step.rewards.tobytes(), step.terminated.tobytes(), step.truncated.tobytes())
+    return _to_bytes(space, step.obs), *scalars, _to_bytes(space, step.final_obs)
 
 
 def serve() -> None:
@@ -35,17 +71,18 @@ def serve() -> None:
     envs = None
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
-            method, argument = pickle.load(requests)
+            method, argument = _receive(requests)
             try:
                 if envs is None:
                     make = pickle.loads(recipe)
                     envs = VecEnv([make() for _ in indices], first_index=indices[0])
-                reply = getattr(envs, method)(argument)
-                reply = replace(reply, infos=()) if method == "step" else reply
+                if method == "step":
+                    reply: Any = _encode_step(envs.observation_space, envs.step(_from_bytes(envs.action_space, argument)))
+                else:
+                    reply = _to_bytes(envs.observation_space, envs.reset_all(argument))
             except Exception as error:
                 reply = error if isinstance(error, EnvError) else env_failure(indices[0], "its worker process", error)
-            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-            replies.flush()
+            _send(replies, reply)
     if envs is not None:
         envs.close()
 
@@ -63,13 +100,12 @@ class _Worker:
     def send(self, message: Any) -> None:
         assert self.process.stdin
         with contextlib.suppress(BrokenPipeError):  # `receive` reports the death.
-            pickle.dump(message, self.process.stdin, pickle.HIGHEST_PROTOCOL)
-            self.process.stdin.flush()
+            _send(self.process.stdin, message)
 
     def receive(self) -> Any:
         assert self.process.stdout
         try:
-            reply = pickle.load(self.process.stdout)
+            reply = _receive(self.process.stdout)
         except (EOFError, pickle.UnpicklingError):
             span = f"{self.indices[0]} to {self.indices[-1]}"
             raise EnvError(f"The process of envs {span} died with exit status {self.process.wait()}.") from None
@@ -88,7 +124,10 @@ def _stop(workers: list[_Worker]) -> None:
 
 
 class WorkerEnvs:
-    """`n_envs` envs from `make`, in equal shares over this process and `n_workers` others. Results equal `VecEnv`'s."""
+    """`n_envs` envs from `make`, in equal shares over this process and `n_workers` others. Results equal `VecEnv`'s.
+
+    After an error in a call the workers may be out of step, and it must be closed.
+    """
 
     def __init__(self, make: Callable[[], Env], n_envs: int, n_workers: int) -> None:
         self.n_envs = n_envs
@@ -99,42 +138,31 @@ class WorkerEnvs:
             raise EnvError(f"The env cannot be sent to a worker process ({error}); use env_workers=0.") from error
         self._workers = [_Worker(recipe, share) for share in shares]
         self._stop_workers = weakref.finalize(self, _stop, self._workers)
-        with self._stopping_on_error():
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self._stop_workers)
             self._own = VecEnv([make() for _ in own])
+            on_error.pop_all()
         self.envs = self._own.envs
         self.observation_space, self.action_space = self._own.observation_space, self._own.action_space
 
     def reset_all(self, seed: int | None = None) -> Tree:
-        return self._join(*self._call("reset_all", lambda share: None if seed is None else seed + share.start))
+        for worker in self._workers:
+            worker.send(("reset", None if seed is None else seed + worker.indices.start))
+        own = _to_bytes(self.observation_space, self._own.reset_all(seed))
+        return _from_bytes(self.observation_space, own, *(worker.receive() for worker in self._workers))
 
     def step(self, actions: Tree) -> VecStep:
-        steps = self._call("step", lambda s: map_space(lambda _, x: x[s.start : s.stop], self.action_space, actions))
-        return VecStep(
-            self._join(*(step.obs for step in steps)),
-            np.concatenate([step.rewards for step in steps]),
-            np.concatenate([step.terminated for step in steps]),
-            np.concatenate([step.truncated for step in steps]),
-            self._join(*(step.final_obs for step in steps)),
-        )
+        def share(indices: range) -> Tree:
+            return map_space(lambda _, x: x[indices.start : indices.stop], self.action_space, actions)
+
+        for worker in self._workers:
+            worker.send(("step", _to_bytes(self.action_space, share(worker.indices))))
+        space = self.observation_space
+        own = _encode_step(space, self._own.step(share(range(self._own.n_envs))))
+        obs, rewards, terminated, truncated, final_obs = zip(own, *[w.receive() for w in self._workers], strict=True)
+        flags = _joined(terminated, bool), _joined(truncated, bool)
+        return VecStep(_from_bytes(space, *obs), _joined(rewards, float), *flags, _from_bytes(space, *final_obs))
 
     def close(self) -> None:
         self._stop_workers()
         self._own.close()
-
-    def _call(self, method: str, argument_for: Callable[[range], Any]) -> list[Any]:
-        with self._stopping_on_error():
-            for worker in self._workers:
-                worker.send((method, argument_for(worker.indices)))
-            own = getattr(self._own, method)(argument_for(range(self._own.n_envs)))
-            return [own, *(worker.receive() for worker in self._workers)]
-
-    def _join(self, *observations: Tree) -> Tree:
-        return map_space(lambda _, *parts: np.concatenate(parts), self.observation_space, *observations)
-
-    @contextlib.contextmanager
-    def _stopping_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._stop_workers()
-            raise

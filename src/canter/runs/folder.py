@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from canter.errors import CheckpointError
+from canter.runs.tensorboard import EventFile
 
 CHECKPOINT, BEST, CONFIG = "checkpoint.safetensors", "best.safetensors", "config.json"
 RUN, METRICS, CURVE = "run.json", "metrics.jsonl", "curve.png"
@@ -77,17 +78,14 @@ class RunFolder:
     @contextlib.contextmanager
     def recording(self, from_step: int) -> Iterator[None]:
         """Hold the folder for one writer. Rows past `from_step`, which a kill has left unsaved, are dropped."""
-        from tensorboardX import SummaryWriter
-
         with self._locked():
             for left_by_a_kill in self.path.glob(f"{_SCRATCH}*"):
                 shutil.rmtree(left_by_a_kill, ignore_errors=True)
             rows = [row for row in self.read_metrics() if row["step"] <= from_step]
             with replacing(self.path / METRICS) as scratch:
                 scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-            self._events = SummaryWriter(
-                str(self.path.resolve()), purge_step=from_step + 1, filename_suffix=f".{from_step}"
-            )
+            with self._writing():
+                self._events = EventFile(self.path, from_step)
             with contextlib.closing(self._events):
                 yield
 
@@ -96,9 +94,7 @@ class RunFolder:
         row = {name: value for name, value in row.items() if math.isfinite(value)}
         with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
-        for name, value in row.items():
-            if name != "step":
-                self._events.add_scalar(name, value, row["step"])
+            self._events.write(row)
 
     def read_metrics(self) -> list[dict[str, float]]:
         """Every whole row. A crash may have cut the last one short."""

@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms import Algorithm
+from canter.arrays import Array
+from canter.envs.jax_env import key_from
 from canter.steps import Seen, Tree
 from canter.training.scaling import Scaling
 
 
 class Memory(NamedTuple):
-    """What acting carries from step to step."""
+    """What acting carries from step to step. `key` is a key's two words, which cross `jit` faster than a key does."""
 
-    key: jax.Array
+    key: Array
     carry: Tree
 
 
@@ -27,10 +29,10 @@ class Behaviour(NamedTuple):
 
     def act(self, memory: Memory, seen: Seen, deterministic: bool = False) -> tuple[Memory, Tree, Tree]:
         """Return `(memory, action, extras)`."""
-        key, policy_key, warmup_key = jax.random.split(memory.key, 3)
+        key, policy_key, warmup_key = jax.random.split(key_from(memory.key), 3)
         seen = seen._replace(obs=self.scaling.scale_obs(seen.obs))
         action, carry, extras = self.algorithm.act(self.policy, memory.carry, seen, policy_key, deterministic)
         if self.warming_up is not None:
             uniform = jax.random.uniform(warmup_key, action.shape, action.dtype, -1, 1)
             action = jnp.where(self.warming_up, uniform, action)
-        return Memory(key, carry), action, extras
+        return Memory(jax.random.key_data(key), carry), action, extras

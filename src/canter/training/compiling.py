@@ -1,13 +1,17 @@
 """Choosing a device, and compiling for it through the persistent cache."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+from jaxlib.xla_client import make_cpu_client
 
 from canter.errors import InvalidHyperparameter
+
+_WORTH_THREADS = 4_000_000
 
 
 def cache_folder() -> Path | None:
@@ -42,6 +46,28 @@ def find_device(device: Any) -> Any:
         raise InvalidHyperparameter(
             f'device is {device!r}, but JAX finds only {found}. For an NVIDIA GPU: pip install ".[cuda]"'
         ) from None
+
+
+def fastest_for(device: Any, largest_product: int) -> Any:
+    """The device to run on, given the multiplications in the largest matrix product of an update.
+
+    XLA hands a program's operations out to its threads, which for small networks costs more than the operations do.
+    """
+    return _one_thread_cpu() if device.platform == "cpu" and largest_product < _WORTH_THREADS else device
+
+
+@functools.cache
+def _one_thread_cpu() -> Any:
+    """A CPU client of our own, so that the user's other JAX code keeps its threads. It runs calls on their caller."""
+    # A client reads its number of threads from this variable, once, and has no argument for it.
+    previous = os.environ.get("PJRT_NPROC")
+    os.environ["PJRT_NPROC"] = "1"
+    try:
+        return make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    finally:
+        del os.environ["PJRT_NPROC"]
+        if previous is not None:
+            os.environ["PJRT_NPROC"] = previous
 
 
 def jit_for(device: Any, fn: Callable[..., Any], **options: Any) -> Any:

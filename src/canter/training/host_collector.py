@@ -68,7 +68,7 @@ class HostCollector:
         self._lengths += 1
         ended = step.ended
         first = ended if resetting is None else ended | resetting
-        if not first.any():
+        if not np.count_nonzero(first):
             return step, Seen(next_obs, first, reward)
         self._episodes.extend(self._returns[ended], self._lengths[ended])
         self._returns[first], self._lengths[first] = 0, 0
@@ -77,8 +77,9 @@ class HostCollector:
         return step, Seen(obs, first, np.where(first, np.float32(0), reward))
 
     def _check(self, kind: str, tree: Tree, count: int) -> None:
-        if not all(leaf.dtype.kind != "f" or np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
-            raise fault(kind, int(not_finite(tree, self._returns).argmax()), count)
+        for leaf in (tree,) if type(tree) is np.ndarray else jax.tree.leaves(tree):
+            if leaf.dtype.kind == "f" and b"\0" in np.isfinite(leaf).tobytes():  # Several times as fast as .all().
+                raise fault(kind, int(not_finite(tree, self._returns).argmax()), count)
 
 
 def _without_idle_steps(steps: Steps, idle: np.ndarray, n_steps: int) -> Steps:

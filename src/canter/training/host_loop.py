@@ -13,7 +13,7 @@ from canter.training.checkpoint import Tensors
 from canter.training.compiling import jit_for
 from canter.training.episodes import EpisodeLog
 from canter.training.host_collector import HostCollector
-from canter.training.learner import Learner, Report
+from canter.training.learner import Learner, LearnerState, Report
 
 
 class HostLoop:
@@ -26,24 +26,25 @@ class HostLoop:
         self._memory: list[jax.Array] = []
         self._act = jit_for(learner.device, self._traced_act)
         self._learn = jit_for(learner.device, self._traced_learn, donate_argnums=1)
+        self._read_places = self._places_read_by_act()
 
     def run(self, n_iterations: int, stop_requested: Callable[[], bool]) -> None:
         learner = self._learner
         for _ in range(n_iterations):
-            steps = None if stop_requested() else self.collect(stop_requested)
+            steps = None if stop_requested() else self._collect(stop_requested)
             if steps is None:
                 return
             learner.leaves, report = self._learn(learner.hyper, learner.leaves, self._memory, steps)
             learner.record(1, report)
 
-    def collect(self, stop_requested: Callable[[], bool]) -> Steps | None:
+    def _collect(self, stop_requested: Callable[[], bool]) -> Steps | None:
         learner = self._learner
-        hyper, leaves = learner.hyper, learner.leaves
-        self._memory = [leaves[index] for index in self._memory_places]
+        hyper, read = learner.hyper, [learner.leaves[place] for place in self._read_places]
+        self._memory = [learner.leaves[place] for place in self._memory_places]
 
         def act(seen: Seen) -> tuple[Tree, Tree]:
-            self._memory, outputs = self._act(hyper, leaves, self._memory, seen)
-            return jax.tree.map(np.asarray, outputs)
+            self._memory, action, extras = self._act(hyper, read, self._memory, seen)
+            return _to_numpy(action), _to_numpy(extras)
 
         return self.collector.collect(act, learner.data.n_steps, learner.num_timesteps, stop_requested)
 
@@ -62,17 +63,30 @@ class HostLoop:
     def close(self) -> None:
         self._source.release(self.collector.envs)
 
-    def _with_memory(self, leaves: list[jax.Array], memory: list[jax.Array]) -> Any:
-        replaced = dict(zip(self._memory_places, memory, strict=True))
-        return self._learner.unflatten([replaced.get(index, leaf) for index, leaf in enumerate(leaves)])
+    def _places_read_by_act(self) -> list[int]:
+        """Each argument of a compiled call costs time, used or not, and most of the state is optimizers."""
+        learner, leaves = self._learner, jax.tree.leaves(self._learner.shapes)
+        jaxpr = jax.make_jaxpr(
+            lambda leaves, hyper: jax.tree.leaves(learner.behaviour(hyper, learner.unflatten(leaves)))
+        )(leaves, learner.hyper).jaxpr
+        read = {id(variable) for variables in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for variable in variables}
+        return [place for place in range(len(leaves)) if id(jaxpr.invars[place]) in read]
 
-    def _traced_act(self, hyper: jax.Array, leaves: list[jax.Array], memory: list[jax.Array], seen: Seen) -> Any:
-        state = self._with_memory(leaves, memory)
+    def _state(self, leaves: dict[int, jax.Array], memory: list[jax.Array]) -> LearnerState:
+        leaves = leaves | dict(zip(self._memory_places, memory, strict=True))
+        return jax.tree.map(leaves.get, self._learner.places)
+
+    def _traced_act(self, hyper: jax.Array, read: list[jax.Array], memory: list[jax.Array], seen: Seen) -> Any:
+        state = self._state(dict(zip(self._read_places, read, strict=True)), memory)
         new_memory, action, extras = self._learner.behaviour(hyper, state).act(state.memory, seen)
-        return jax.tree.leaves(new_memory), (action, extras)
+        return jax.tree.leaves(new_memory), action, extras
 
     def _traced_learn(
         self, hyper: jax.Array, leaves: list[jax.Array], memory: list[jax.Array], steps: Steps
     ) -> tuple[list[jax.Array], Report]:
-        state, report = self._learner.learn(hyper, self._with_memory(leaves, memory), steps)
+        state, report = self._learner.learn(hyper, self._state(dict(enumerate(leaves)), memory), steps)
         return jax.tree.leaves(state), report
+
+
+def _to_numpy(tree: Tree) -> Tree:
+    return np.asarray(tree) if hasattr(tree, "dtype") else jax.tree.map(np.asarray, tree)

@@ -15,7 +15,7 @@ from canter.errors import NonFiniteError
 from canter.primitives import checks
 from canter.steps import Seen, Spec, Steps
 from canter.training.acting import Behaviour, Memory
-from canter.training.compiling import jit_for
+from canter.training.compiling import fastest_for, jit_for
 from canter.training.feeds import (
     MAX_METRICS,
     Learning,
@@ -59,11 +59,13 @@ class Learner:
         self.metrics: dict[str, float] = {}
         self._slots = MetricSlots()
         self._leaves: list[jax.Array] | Future[list[jax.Array]] = []
-        self.configure(algorithm)
         # No traced code reads schedule_steps, which as a constant would tie the compiled program to one run length.
         self._algorithm_structure = jax.tree.structure(dataclasses.replace(algorithm, schedule_steps=None))
-        self._init = jit_for(device, self._initial_state).trace(self.hyper, np.zeros(2, np.uint32))
-        self.shapes: LearnerState = self._init.out_info
+        self.shapes: LearnerState = jax.eval_shape(self._initial_state, _hyper(algorithm), seed_words(0))
+        batch_size = getattr(algorithm, "batch_size", self.steps_per_iteration)
+        widest = max((x.size for x in jax.tree.leaves(self.shapes.learning.agent) if x.ndim > 1), default=0)
+        self.device = fastest_for(device, widest * batch_size)
+        self.configure(algorithm)
         self._structure = jax.tree.structure(self.shapes)
         # The state with each leaf replaced by its place in `leaves`.
         self.places = self.unflatten(list(range(len(jax.tree.leaves(self.shapes)))))
@@ -71,12 +73,12 @@ class Learner:
     def configure(self, algorithm: Algorithm) -> None:
         """Take new real-valued hyperparameters, or a new `schedule_steps`."""
         self.algorithm = algorithm
-        values = [algorithm.schedule_steps or math.inf, *jax.tree.leaves(algorithm)]
-        self.hyper = jax.device_put(np.array(values, np.float32), self.device)
+        self.hyper = jax.device_put(_hyper(algorithm), self.device)
 
     def initialize(self, seed: int) -> None:
         """Compiles on another thread, so that the loop can be traced and compiled meanwhile."""
-        lowered, hyper, words = self._init.lower(), self.hyper, seed_words(seed, 1)
+        hyper, words = self.hyper, seed_words(seed, 1)
+        lowered = jit_for(self.device, self._initial_state).lower(hyper, words)
         pool = ThreadPoolExecutor(1)
         self._leaves = pool.submit(lambda: jax.tree.leaves(lowered.compile()(hyper, words)))
         pool.shutdown(wait=False)
@@ -147,8 +149,8 @@ class Learner:
         init_key, learn_key, act_key = jax.random.split(key_from(words), 3)
         agent, scaling = algorithm.init(init_key, self.spec), Scaling.create(algorithm, self.spec)
         _check_memory("Networks of these hidden_sizes", agent, 1, self.device)
-        memory = Memory(act_key, algorithm.initial_carry(self.spec, algorithm.n_envs))
-        step = self._one_step(Behaviour(algorithm, agent.policy, scaling), act_key)
+        memory = Memory(jax.random.key_data(act_key), algorithm.initial_carry(self.spec, algorithm.n_envs))
+        step = self._one_step(Behaviour(algorithm, agent.policy, scaling), memory.key)
         _check_memory(f"A rollout of {self.steps_per_iteration:,} steps", step, self.steps_per_iteration, self.device)
         replay = None
         if isinstance(self.data, Replay):
@@ -169,6 +171,10 @@ class Learner:
             return jax.tree.map(lambda x: x[0], Steps(obs, action, reward, flag, flag, obs, flag, extras))
 
         return jax.eval_shape(step)
+
+
+def _hyper(algorithm: Algorithm) -> np.ndarray:
+    return np.array([algorithm.schedule_steps or math.inf, *jax.tree.leaves(algorithm)], np.float32)
 
 
 def _check_memory(what: str, tree: Any, copies: int, device: Any) -> None:

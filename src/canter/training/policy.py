@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
-from canter.envs.jax_env import key_from, seed_words
+from canter.envs.jax_env import seed_words
 from canter.errors import DimensionMismatch, NonFiniteError
 from canter.spaces import leaves
 from canter.steps import Seen, Spec, Tree
@@ -32,8 +32,8 @@ class Inference:
 
     def _act(self, deterministic: bool, hyper: Any, weights: list[Any], words: Any, carry: Tree, seen: Seen) -> Any:
         behaviour = self.learner.behaviour(hyper, self.learner.unflatten(weights), collecting=False)
-        memory, action, _ = behaviour.act(Memory(key_from(words), carry), seen, deterministic)
-        return jax.random.key_data(memory.key), memory.carry, action
+        memory, action, _ = behaviour.act(Memory(words, carry), seen, deterministic)
+        return memory.key, memory.carry, action
 
 
 class Policy:
