@@ -202,12 +202,13 @@ assert not {"jax", "torch", "numba"} & sys.modules.keys()
 
 def test_a_second_process_finds_the_compiled_program_in_the_cache(tmp_path):
     code = f"""
-import os, jax.monitoring
+import os, sys, jax.monitoring
 os.environ["CANTER_CACHE_DIR"] = {str(tmp_path)!r}
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 from canter import Trainer
-Trainer("ppo", "CartPole-v1", {TINY_PPO!r} | {{"gamma": GAMMA}}, seed=STEPS).train(STEPS)
+Trainer("ppo", "CartPole-v1", {TINY_PPO!r} | {{"gamma": GAMMA}}, STEPS, log_dir={str(tmp_path / "STEPS")!r}).train(STEPS)
+assert not {{"torch", "numba"}} & sys.modules.keys()
 print(events.count("/jax/compilation_cache/cache_hits"))
 """
     assert int(run_python(code.replace("GAMMA", "0.9").replace("STEPS", "16"))) == 0

@@ -1,3 +1,3 @@
-from canter.cli import main
+from canter.cli import run_as_process
 
-main()
+run_as_process()

@@ -1,6 +1,7 @@
 import math
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from canter import CheckpointError
 from canter.runs.curve import draw_curve
@@ -13,6 +14,18 @@ def test_a_resume_drops_rows_past_its_checkpoint_and_a_row_cut_by_a_crash(tmp_pa
     with folder.recording(from_step=2):
         folder.log({"step": 3, "loss": 0.5, "mean_reward": math.nan})
     assert folder.read_metrics() == [{"step": 1}, {"step": 2}, {"step": 3, "loss": 0.5}]
+
+
+def test_tensorboard_reads_the_rows_without_those_that_a_resume_dropped(tmp_path):
+    folder = RunFolder(tmp_path)
+    for start, rows in ((0, [(1, 0.5), (2, 9.0)]), (1, [(2, 0.25)])):
+        with folder.recording(start):
+            for step, loss in rows:
+                folder.log({"step": step, "loss": loss})
+    assert [(x.step, x.value) for x in EventAccumulator(str(tmp_path)).Reload().Scalars("loss")] == [
+        (1, 0.5),
+        (2, 0.25),
+    ]
 
 
 def test_a_damaged_row_in_the_middle_is_named_and_kept(tmp_path):

@@ -6,7 +6,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
-from jax.flatten_util import ravel_pytree
 
 from canter.arrays import Scalar
 
@@ -21,8 +20,7 @@ class Trained(NamedTuple, Generic[Model]):
 
 
 def with_adam(model: Model) -> Trained[Model]:
-    # Adam runs on one flat vector: a few large operations, where a pytree would take several for each leaf.
-    return Trained(model, optax.scale_by_adam().init(ravel_pytree(model)[0]))
+    return Trained(model, optax.scale_by_adam().init(model))
 
 
 def descend(
@@ -34,12 +32,11 @@ def descend(
 ) -> tuple[Trained[Model], jax.Array, Any]:
     """One Adam step on `loss(model) -> (value, aux)`. Returns the result, the unclipped gradient's norm, and aux."""
     gradients, aux = jax.grad(loss, has_aux=True)(trained.model)
-    gradient, unravel = ravel_pytree(gradients)
-    norm = jnp.sqrt(jnp.sum(gradient * gradient))
+    norm = optax.tree.norm(gradients)
     if max_grad_norm is not None:
-        gradient = gradient * jnp.minimum(1, max_grad_norm / (norm + 1e-6))
-    direction, optimizer = optax.scale_by_adam(eps=eps).update(gradient, trained.optimizer)
-    model = jax.tree.map(lambda weight, step: weight - learning_rate * step, trained.model, unravel(direction))
+        gradients = optax.tree.scale(jnp.minimum(1, max_grad_norm / (norm + 1e-6)), gradients)
+    direction, optimizer = optax.scale_by_adam(eps=eps).update(gradients, trained.optimizer)
+    model = jax.tree.map(lambda weight, step: weight - learning_rate * step, trained.model, direction)
     return Trained(model, optimizer), norm, aux
 
 

@@ -1,5 +1,6 @@
 """The `canter` command. It only parses and prints, and loads the library once a command needs it."""
 
+import gc
 import sys
 import warnings
 
@@ -21,6 +22,15 @@ app.command("eval")(training.evaluate)
 app.command()(validation.validate)
 app.command("list")(inspection.list_algorithms)
 app.command()(inspection.info)
+
+
+def run_as_process() -> None:
+    # Importing and tracing make objects that live on, and searching them for garbage took a tenth of a short run.
+    gc.set_threshold(100_000)
+    try:
+        main()
+    finally:
+        gc.freeze()
 
 
 def main() -> None:

@@ -77,7 +77,9 @@ def serve() -> None:
                     make = pickle.loads(recipe)
                     envs = VecEnv([make() for _ in indices], first_index=indices[0])
                 if method == "step":
-                    reply: Any = _encode_step(envs.observation_space, envs.step(_from_bytes(envs.action_space, argument)))
+                    reply: Any = _encode_step(
+                        envs.observation_space, envs.step(_from_bytes(envs.action_space, argument))
+                    )
                 else:
                     reply = _to_bytes(envs.observation_space, envs.reset_all(argument))
             except Exception as error:

@@ -29,11 +29,11 @@ def _product(weight: jax.Array, columns: jax.Array) -> jax.Array:
 
 def _product_gradients(inputs: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
     weight, columns = inputs
-    transposed = weight.T
-    if weight.size <= 128 * 128 and jax.default_backend() == "cpu":
-        # XLA's fastest CPU kernels take no transposed left operand. A barrier lays it out anew, which pays if small.
-        transposed, cotangent = map(jax.lax.optimization_barrier, (transposed, cotangent))
-    return cotangent @ columns.T, transposed @ cotangent
+    # XLA's fastest CPU kernels take no transposed left operand. A barrier has one laid out anew, which pays if small.
+    pays = weight.size <= 128 * 128 and jax.default_backend() == "cpu"
+    lay_out: Any = jax.lax.optimization_barrier if pays else lambda x: x
+    cotangent = lay_out(cotangent)
+    return cotangent @ columns.T, lay_out(lay_out(weight.T) @ cotangent)
 
 
 _product.defvjp(lambda weight, columns: (weight @ columns, (weight, columns)), _product_gradients)

@@ -1,16 +1,30 @@
 """A run's learning curve, as a picture."""
 
+import importlib
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from canter.runs.folder import replacing
 
+_importing = threading.Lock()
 _LINES = {"mean_reward": ("training, last 100 episodes", "-"), "eval_mean_reward": ("evaluation", "o-")}
 
 
+def load_plotting_in_background() -> None:
+    """Matplotlib takes most of a second to import, and Python is idle while a compiled loop runs."""
+
+    def load() -> None:
+        with _importing:
+            importlib.import_module("matplotlib.figure")
+
+    threading.Thread(target=load).start()
+
+
 def draw_curve(rows: Sequence[Mapping[str, float]], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
+    with _importing:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(7, 4), dpi=110)
     axes = figure.add_axes((0.11, 0.13, 0.86, 0.78))

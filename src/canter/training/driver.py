@@ -12,7 +12,7 @@ from typing import Any
 import canter
 from canter.errors import CheckpointError, EnvError, NonFiniteError
 from canter.runs.config import LargeCount, as_plain, parse
-from canter.runs.curve import draw_curve
+from canter.runs.curve import draw_curve, load_plotting_in_background
 from canter.runs.folder import CHECKPOINT, CURVE, RunFolder, unused_folder
 from canter.runs.progress import Report, show_progress
 from canter.training.callbacks import Callback
@@ -79,6 +79,8 @@ class Driver:
         learner, folder = self._learner, self._options.folder
         saved_at = ticked_at = time.monotonic()
         loop, pace, metrics = self._run.loop(self._options.env_workers), 1, self._metrics()
+        if folder and self._run.loop_name == "compiled":
+            load_plotting_in_background()
         while learner.iterations < self._last and not self.stopped and not self._interrupted():
             before = learner.iterations
             next_row = min(

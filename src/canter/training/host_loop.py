@@ -69,7 +69,9 @@ class HostLoop:
         jaxpr = jax.make_jaxpr(
             lambda leaves, hyper: jax.tree.leaves(learner.behaviour(hyper, learner.unflatten(leaves)))
         )(leaves, learner.hyper).jaxpr
-        read = {id(variable) for variables in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for variable in variables}
+        read = {
+            id(variable) for variables in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for variable in variables
+        }
         return [place for place in range(len(leaves)) if id(jaxpr.invars[place]) in read]
 
     def _state(self, leaves: dict[int, jax.Array], memory: list[jax.Array]) -> LearnerState:
