@@ -4,16 +4,14 @@ Each peer gets its arrays ready in its own layout, and one `done` flag where Can
 Peers run in their own environment, so this module imports a library only inside its contender.
 """
 
-import json
 import sys
-import timeit
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from benchmarks.harness import Contender, number, print_table, take_turns, verdict
-from benchmarks.replay import microseconds
+from benchmarks.harness import Contender, number, print_table, verdict
+from benchmarks.timing import serve_timings, time_in_turns
 
 GAMMA, LAM = 0.99, 0.95
 Shape = tuple[int, int]
@@ -93,19 +91,10 @@ def sb3_calls(shape: Shape) -> dict[str, Call]:
 CALLS = {"Canter": canter_calls, "rlox": rlox_calls, "rlax": rlax_calls, "SB3": sb3_calls}
 
 
-def measure(name: str) -> dict[str, float]:
-    """Microseconds by shape and call."""
-    calls = {f"{label(shape)} {key}": call for shape in TARGETS for key, call in CALLS[name](shape).items()}
-    if name != "SB3":
-        return {key: microseconds(call) for key, call in calls.items()}
-    # Its loop in Python takes up to half a second a call.
-    return {key: 1e6 * min(timeit.repeat(call, number=1, repeat=3)) for key, call in calls.items()}
-
-
 def main(rounds: int = 3) -> None:
     contenders = {name: Contender("benchmarks.estimators", [name], is_peer=name != "Canter") for name in CALLS}
     contenders["rlox, one thread"] = Contender("benchmarks.estimators", ["rlox"], True, {"RAYON_NUM_THREADS": "1"})
-    found, beside_peers, beside_copy = take_turns(contenders, rounds), [], []
+    found, beside_peers, beside_copy = time_in_turns(contenders, rounds), [], []
     for shape, target in TARGETS.items():
         ours, best = found["Canter"][f"{label(shape)} gae"], []
         for peer in ("rlox", "rlax", "SB3"):
@@ -127,6 +116,8 @@ def main(rounds: int = 3) -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        print(json.dumps(measure(sys.argv[1])))
+        serve_timings(
+            {f"{label(shape)} {key}": call for shape in TARGETS for key, call in CALLS[sys.argv[1]](shape).items()}
+        )
     else:
         main()

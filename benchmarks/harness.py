@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
@@ -59,16 +60,18 @@ class Figure:
         return statistics.median(self.values)
 
     def __str__(self) -> str:
-        spread = (max(self.values) - min(self.values)) / 2 / self.median if self.median else 0
+        """The median, and half the distance between the quartiles."""
+        low, _, high = statistics.quantiles([*self.values] * 2, method="inclusive")
+        spread = (high - low) / 2 / self.median if self.median else 0
         return f"{number(self.median)} ±{spread:.0%}"
 
 
-def take_turns(contenders: Mapping[str, Contender], rounds: int) -> dict[str, dict[str, Figure]]:
+def take_turns(contenders: Mapping[Any, Callable[[], dict[str, float]]], rounds: int) -> dict[Any, dict[str, Figure]]:
     """Each contender's figures by name. Turns alternate, so that a drift in the machine's speed falls on all alike."""
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
+    runs: dict[Any, list[dict[str, float]]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name, contender in contenders.items():
-            runs[name].append(contender.measure())
+        for name, measure in contenders.items():
+            runs[name].append(measure())
     return {name: {key: Figure([run[key] for run in found]) for key in found[0]} for name, found in runs.items()}
 
 

@@ -5,15 +5,13 @@ module imports a library only inside its contender.
 """
 
 import itertools
-import json
-import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.harness import Contender, number, print_table, take_turns, verdict
+from benchmarks.harness import Contender, number, print_table, verdict
+from benchmarks.timing import serve_timings, time_in_turns
 
 CAPACITY, OBS, ACTION, CHUNK = 1_000_000, 17, 6, 1_000
 ROW_BYTES = 4 * (2 * OBS + ACTION + 2) + 2
@@ -148,23 +146,9 @@ OURS = {"Canter": canter_calls, "floor": floor_calls}
 PEERS = {"rlox": rlox_calls, "SB3": sb3_calls, "cpprb": cpprb_calls}
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    """The median of 15 bursts of about 10 ms, after a warm-up."""
-
-    def burst(n: int) -> float:
-        start = time.perf_counter()
-        for _ in range(n):
-            call()
-        return (time.perf_counter() - start) / n
-
-    call()
-    n = max(1, int(0.01 / burst(10)))
-    return 1e6 * statistics.median(burst(n) for _ in range(15))
-
-
 def main(rounds: int = 3) -> None:
     contenders = {name: Contender("benchmarks.replay", [name], is_peer=name in PEERS) for name in OURS | PEERS}
-    found, table = take_turns(contenders, rounds), []
+    found, table = time_in_turns(contenders, rounds), []
     for row, (title, target) in ROWS.items():
         ours = found["Canter"][row].median
         ratio = min(found[peer][row].median for peer in PEERS if row in found[peer]) / ours
@@ -180,7 +164,6 @@ def main(rounds: int = 3) -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        calls = (OURS | PEERS)[sys.argv[1]](CAPACITY)
-        print(json.dumps({row: microseconds(call) for row, call in calls.items()}))
+        serve_timings((OURS | PEERS)[sys.argv[1]](CAPACITY))
     else:
         main()

@@ -44,9 +44,8 @@ def main(rounds: int = 3) -> None:
     rows = []
     for case, (*_, data_bytes) in CASES.items():
         base = Contender("benchmarks.scaling", [case, "base"])
-        contenders = {"base": base, "grown": replace(base, arguments=[case, "grown"])}
-        for contender in contenders.values():
-            contender.measure()  # Compiling leaves memory behind, so all that count start from the cache.
+        contenders = {"base": base.measure, "grown": replace(base, arguments=[case, "grown"]).measure}
+        take_turns(contenders, 1)  # Compiling leaves memory behind, so all that count start from the cache.
         small, large = take_turns(contenders, rounds).values()
         ratio, growth = large["us"].median / small["us"].median, large["mb"].median - small["mb"].median
         rows.append([case, small["us"], large["us"], f"{ratio:.2f}x", f"{growth:+.0f}", f"{data_bytes / 1e6:+.0f}"])

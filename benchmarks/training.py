@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 
-from benchmarks.harness import Contender, Figure, number, print_table, verdict
+from benchmarks.harness import Contender, Figure, number, print_table, take_turns, verdict
 from benchmarks.trainers import LIBRARIES
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -60,8 +60,8 @@ def measure_row(row: str, turns: int) -> dict[str, dict[str, Figure | str]]:
             contenders[peer, cores] = Contender("benchmarks.trainers", [peer, row, str(cores)], is_peer=True)
     with contextlib.ExitStack() as stack:
         started = {key: stack.enter_context(contender.running()) for key, contender in contenders.items()}
-        speeds = [[answer()["steps_per_second"] for _, answer in started.values()] for _ in range(turns)]
-    figures = dict(zip(started, map(Figure, zip(*speeds, strict=True)), strict=True))
+        found = take_turns({key: answer for key, (_, answer) in started.items()}, turns)
+    figures = {key: figure["steps_per_second"] for key, figure in found.items()}
     return {
         key[0]: {"steps_per_second": figures[key], "startup_seconds": number(started[key][0]["startup_seconds"])}
         for key in sorted(figures, key=lambda key: figures[key].median)

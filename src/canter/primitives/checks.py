@@ -23,6 +23,8 @@ def same_shape(**arrays: Array | None) -> None:
 
 def in_range(name: str, value: Scalar, low: float, high: float = math.inf, *, above: bool = False) -> None:
     """A plain number lies in [low, high], or in (low, high] with `above`. An array must be zero-dimensional."""
+    if type(value) is float and low < value <= high:
+        return
     if isinstance(value, PLAIN_NUMBER):
         if not (low <= value <= high) or (above and value == low):
             bounds = f"{'(' if above else '['}{low:g}, {high:g}]"

@@ -14,6 +14,13 @@ from canter.primitives import checks, fused
 from canter.primitives.reductions import standardize
 from canter.primitives.scan import backward_scan
 
+_REAL_ARGUMENTS = {
+    "gae": ("rewards", "values", "next_values"),
+    "td_lambda": ("rewards", "next_values"),
+    "vtrace": ("rewards", "values", "next_values", "log_ratios"),
+    "retrace": ("rewards", "q_values", "next_values", "log_ratios"),
+}
+
 
 class Gae(NamedTuple):
     advantages: Array
@@ -38,30 +45,32 @@ def one_step_target(rewards: Array, next_values: Array, terminated: Array, gamma
 def _estimate(
     name: str,
     formula: Callable[..., tuple[Array, ...]],
-    reals: dict[str, Array],
+    reals: tuple[Array, ...],
     terminated: Array,
     truncated: Array | None,
     coefficients: tuple[Scalar, ...],
 ) -> tuple[Array, ...]:
     """Check an estimator's inputs, then run the kernel `name` or else `formula`.
 
-    The keys of `reals` name the arguments. The first of `coefficients` is gamma, and the caller has checked the rest.
+    The first of `coefficients` is gamma, and the caller has checked the rest.
     """
     checks.in_range("gamma", coefficients[0], 0, 1)
-    if results := fused.estimate(name, tuple(reals.values()), terminated, truncated, coefficients):
+    if results := fused.estimate(name, reals, terminated, truncated, coefficients):
         return results
-    operands = Operands(*reals.values())
-    reals = {key: operands.constant(x) for key, x in reals.items()}
+    operands = Operands(*reals)
+    reals = tuple(map(operands.constant, reals))
     terminated = operands.flag(terminated)
     truncated = None if truncated is None else operands.flag(truncated)
-    checks.same_shape(**reals, terminated=terminated, truncated=truncated)
+    checks.same_shape(
+        **dict(zip(_REAL_ARGUMENTS[name], reals, strict=True)), terminated=terminated, truncated=truncated
+    )
     if terminated.ndim == 0 or terminated.shape[0] == 0:
         raise DimensionMismatch(f"rewards needs at least one step on axis 0, got shape {tuple(terminated.shape)}.")
     coefficients = tuple(map(operands.coefficient, coefficients))
-    results = fused.estimate(name, tuple(reals.values()), terminated, truncated, coefficients)
+    results = fused.estimate(name, reals, terminated, truncated, coefficients)
     if results is None:
         ended = terminated if truncated is None else terminated | truncated
-        results = formula(*reals.values(), terminated, ended, *coefficients)
+        results = formula(*reals, terminated, ended, *coefficients)
     return tuple(map(operands.result, results))
 
 
@@ -91,7 +100,7 @@ def compute_gae(
     Returns `(advantages, returns)`. `normalize` standardises the advantages and leaves the returns alone.
     """
     checks.in_range("lam", lam, 0, 1)
-    reals = {"rewards": rewards, "values": values, "next_values": next_values}
+    reals = (rewards, values, next_values)
     advantages, returns = _estimate("gae", _gae, reals, terminated, truncated, (gamma, lam))
     return Gae(normalize_advantages(advantages) if normalize else advantages, returns)
 
@@ -114,7 +123,7 @@ def compute_td_lambda(
 ) -> Array:
     """Lambda-returns, `G[t] = r[t] + gamma * ((1 - lam) * V'[t] + lam * G[t + 1])`. Arrays are `[time, ...]`."""
     checks.in_range("lam", lam, 0, 1)
-    reals = {"rewards": rewards, "next_values": next_values}
+    reals = (rewards, next_values)
     return _estimate("td_lambda", _td_lambda, reals, terminated, truncated, (gamma, lam))[0]
 
 
@@ -162,7 +171,7 @@ def compute_vtrace(
     """
     checks.in_range("rho_bar", rho_bar, 0, above=True)
     checks.in_range("c_bar", c_bar, 0)
-    reals = {"rewards": rewards, "values": values, "next_values": next_values, "log_ratios": log_ratios}
+    reals = (rewards, values, next_values, log_ratios)
     return VTrace(*_estimate("vtrace", _vtrace, reals, terminated, truncated, (gamma, rho_bar, c_bar)))
 
 
@@ -204,7 +213,7 @@ def compute_retrace(
     being `q_targets - q_values`.
     """
     checks.in_range("lam", lam, 0, 1)
-    reals = {"rewards": rewards, "q_values": q_values, "next_values": next_values, "log_ratios": log_ratios}
+    reals = (rewards, q_values, next_values, log_ratios)
     return Retrace(*_estimate("retrace", _retrace, reals, terminated, truncated, (gamma, lam)))
 
 

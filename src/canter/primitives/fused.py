@@ -28,7 +28,7 @@ def on_gpu(*arguments: Any) -> bool:
 
 def estimate(
     name: str,
-    reals: Sequence[Array],
+    reals: tuple[Array, ...],
     terminated: Array,
     truncated: Array | None,
     coefficients: Sequence[Scalar],

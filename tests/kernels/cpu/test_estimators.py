@@ -24,7 +24,7 @@ def cache_hits(prelude="", **environment):
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)
 @pytest.mark.parametrize("convert", [np.copy, torch.tensor, np.ndarray.tolist])
-@pytest.mark.parametrize("shape", [(1, 1), (1, 9), (301, 1), (19, 8), (19, 77)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (1, 9), (2, 1), (2050, 1), (2051, 1), (19, 8), (70, 31), (19, 77)], ids=str)
 def test_host_arrays_reach_the_kernel_and_are_left_alone(monkeypatch, estimator, convert, shape):
     monkeypatch.delattr(estimators, "backward_scan")
     inputs = estimator.inputs(shape)
@@ -34,8 +34,9 @@ def test_host_arrays_reach_the_kernel_and_are_left_alone(monkeypatch, estimator,
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)
-def test_nan_stays_in_its_lane_and_episode_when_vectorised(estimator):
-    inputs = estimator.inputs((6, 64), end_rate=0)
+@pytest.mark.parametrize("shape", [(6, 64), (300, 8), (1500, 1)], ids=str)
+def test_nan_stays_in_its_lane_and_episode_when_vectorised(estimator, shape):
+    inputs = estimator.inputs(shape, end_rate=0)
     inputs[-1][2] = True
     expected = np.array(estimator.expected(*inputs))
     for x in inputs[:-2]:

@@ -319,3 +319,15 @@ def test_copies_are_independent(make):
     for twin in (copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))):
         assert set(drawn(push_numbered(twin, 4, 6), times=20)) == {2, 3, 4, 5}
     assert set(drawn(buffer, times=20)) == {0, 1, 2, 3}
+
+
+def test_a_repeated_batch_is_still_read_in_its_own_layout_and_checked():
+    buffer, obs = UniformReplayBuffer(2, 3, 1, gamma=0.5), np.arange(6, dtype=np.float32).reshape(2, 3)
+    action, reward, flags = np.zeros((2, 1), np.float32), np.array([0, 1], np.float32), np.zeros(2, bool)
+    for given in (obs + 10, obs + 20, np.asfortranarray(obs)):
+        buffer.push_batch(given, action, reward, given, flags, flags)
+    with pytest.raises(DimensionMismatch):
+        buffer.push_batch(obs, action, reward[:, None], obs, flags, flags)
+    for batch in (buffer.sample(2) for _ in range(10)):
+        np.testing.assert_array_equal(batch.next_obs, obs[batch.reward.astype(int)])
+        assert batch.discount.tolist() == [0.5, 0.5]

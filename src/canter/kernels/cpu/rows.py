@@ -72,6 +72,9 @@ def scatter(rows: np.ndarray, first: int, n: int, fields: np.ndarray, batch: np.
     while done < n:
         row = (first + done) % len(rows)
         block = min(_BLOCK, n - done, len(rows) - row)
+        if width <= _PREFETCHED_BYTES:
+            for offset in range(row * width, (row + block) * width, CACHE_LINE):
+                prefetch(rows, offset)
         for field in range(len(fields)):
             start, size, place = fields[field, 0], fields[field, 1], fields[field, 2]
             _copy_items(rows, row * width + start, width, batch, n * place + done * size, size, block)

@@ -42,10 +42,10 @@ def set_masses(tree: SumTree, leaves: jax.Array, masses: jax.Array) -> SumTree:
 def find_leaves(tree: SumTree, targets: jax.Array) -> jax.Array:
     """The leaf in which each cumulative mass of `targets` falls. Rounding never selects a leaf without mass."""
     nodes = jnp.zeros(targets.shape, jnp.int32)
-    children = jnp.arange(FANOUT, dtype=jnp.int32)
+    children = jnp.arange(FANOUT, dtype=jnp.int32)[None]
     for level in reversed(tree):
         masses = level[nodes]
-        starts = jnp.where(children[:, None] < children, masses[:, :, None], 0).sum(axis=1)
+        starts = jnp.where((children.T < children)[None], masses[:, :, None], 0).sum(axis=1)
         child = jnp.where((starts <= targets[:, None]) & (masses > 0), children, 0).max(axis=-1)
         targets = targets - jnp.where(children == child[:, None], starts, 0).sum(axis=-1)
         nodes = nodes * FANOUT + child

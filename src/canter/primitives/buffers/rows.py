@@ -49,8 +49,11 @@ class _NumpyPacking(Packing):
 
     def write(self, rows: Array, first: int, values: Sequence[Array]) -> None:
         # As one run of bytes, any dtypes and shapes take one call of one compiled kernel.
-        batch = np.frombuffer(b"".join(map(np.ascontiguousarray, values)), np.uint8)  # type: ignore[arg-type]
-        self._scatter(rows, first, len(values[0]), self._write_fields, batch)
+        try:
+            batch = b"".join(values)
+        except TypeError:  # One is not contiguous.
+            batch = b"".join([value.tobytes() for value in values])
+        self._scatter(rows, first, len(values[0]), self._write_fields, np.frombuffer(batch, np.uint8))
 
     def read(self, rows: Array, indices: Array) -> list[Array]:
         n, leading = indices.size, indices.shape

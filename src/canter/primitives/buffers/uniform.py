@@ -1,6 +1,7 @@
 """Replay that samples every held step with the same probability."""
 
 import copy
+import operator
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -63,6 +64,9 @@ class UniformReplayBuffer:
         if self._frames:
             self._frames.allocate()
         self._pushed = 0
+        # The dtypes and shapes of the last batch that needed no conversion. Another like it needs no checks either.
+        self._ready_form: Any = False
+        self._ready_discounts: Array = None
         self._layout = f"capacity={self._capacity}, n_envs={self._n_envs}, frame_stack={depth}, " + ", ".join(
             f"{leaf.name}={leaf.dtype}{list(leaf.shape)}" for leaf in (*self._obs.leaves, *self._action.leaves)
         )
@@ -140,6 +144,12 @@ class UniformReplayBuffer:
         discount: Any = None,
     ) -> None:
         """`push` with a leading axis of `time * n_envs`, in time order. `truncated` and `discount` may be one value."""
+        given = [obs, next_obs, action, reward, terminated, truncated]
+        form = [(x.dtype, x.shape) for x in given if type(x) is np.ndarray] if discount is None else None
+        if form == self._ready_form:
+            given.insert(4, self._ready_discounts)
+            self._write(given)
+            return
         shape = tuple(reward.shape if hasattr(reward, "shape") else np.shape(reward))
         if len(shape) != 1 or shape[0] % self._n_envs:
             raise DimensionMismatch(
@@ -149,6 +159,8 @@ class UniformReplayBuffer:
         if shape[0] > self._capacity:
             values = [value[-self._capacity :] for value in values]
         if shape[0]:
+            if form and len(form) == len(given) and all(map(operator.is_, given, values[:4] + values[5:])):
+                self._ready_form, self._ready_discounts = form, values[4]
             self._write(values)
 
     def sample(self, batch_size: int, *, window: int | None = None) -> ReplayBatch:
