@@ -207,7 +207,8 @@ os.environ["CANTER_CACHE_DIR"] = {str(tmp_path)!r}
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 from canter import Trainer
-Trainer("ppo", "CartPole-v1", {TINY_PPO!r} | {{"gamma": GAMMA}}, STEPS, log_dir={str(tmp_path / "STEPS")!r}).train(STEPS)
+config = {TINY_PPO!r} | {{"gamma": GAMMA}}
+Trainer("ppo", "CartPole-v1", config, STEPS, log_dir={str(tmp_path / "STEPS")!r}).train(STEPS)
 assert not {{"torch", "numba"}} & sys.modules.keys()
 print(events.count("/jax/compilation_cache/cache_hits"))
 """

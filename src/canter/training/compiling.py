@@ -63,7 +63,8 @@ def _one_thread_cpu() -> Any:
     previous = os.environ.get("PJRT_NPROC")
     os.environ["PJRT_NPROC"] = "1"
     try:
-        return make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+        client: Any = make_cpu_client(asynchronous=False, num_devices=1)
+        return client.devices()[0]
     finally:
         del os.environ["PJRT_NPROC"]
         if previous is not None:

@@ -45,7 +45,7 @@ def find_leaves(tree: SumTree, targets: jax.Array) -> jax.Array:
     children = jnp.arange(FANOUT, dtype=jnp.int32)[None]
     for level in reversed(tree):
         masses = level[nodes]
-        starts = jnp.where((children.T < children)[None], masses[:, :, None], 0).sum(axis=1)
+        starts = jnp.where((children > children.T)[None], masses[:, :, None], 0).sum(axis=1)
         child = jnp.where((starts <= targets[:, None]) & (masses > 0), children, 0).max(axis=-1)
         targets = targets - jnp.where(children == child[:, None], starts, 0).sum(axis=-1)
         nodes = nodes * FANOUT + child
