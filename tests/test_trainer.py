@@ -64,6 +64,21 @@ def test_one_env_object_keeps_the_rollout_size():
     assert (by_object["n_envs"], by_object["n_steps"]) == (1, by_id["n_envs"] * by_id["n_steps"])
 
 
+@pytest.mark.parametrize(("name", "env", "updates"), [("sac", "Pendulum-v1", 8), ("dqn", "CartPole-v1", 2)])
+def test_a_vector_env_keeps_the_updates_for_each_env_step(name, env, updates):
+    config = Trainer(name, gymnasium.make_vec(env, 8, "sync")).config
+    assert (config["train_freq"], config["gradient_steps"]) == (1, updates)
+
+
+def test_a_trainer_that_has_fallen_behind_its_folder_does_not_overwrite_it(tmp_path):
+    stale = Trainer(Recorder(), Counter(), log_dir=tmp_path)
+    stale.train(8)
+    Trainer.from_checkpoint(tmp_path, Counter(), Recorder).train(80)
+    with pytest.raises(CheckpointError, match="further on"):
+        stale.train(8)
+    assert Trainer.from_checkpoint(tmp_path, algorithm=Recorder).num_timesteps == 88
+
+
 def test_train_rounds_up_to_whole_iterations_and_adds_on():
     env = Counter(100)
     trainer = Trainer(Recorder(n_steps=8), env, {"total_timesteps": 1e1})
@@ -71,6 +86,7 @@ def test_train_rounds_up_to_whole_iterations_and_adds_on():
     assert trainer.num_timesteps == env.steps == 16
     assert trainer.train(100)["mean_reward"] == 100
     assert trainer.num_timesteps == env.steps == 120
+    assert trainer.train()["step"] == 136
 
 
 def test_the_preset_solves_cartpole():

@@ -13,8 +13,8 @@ from typing import Any, Literal, Self
 import jax
 
 from canter.algorithms import Algorithm
-from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, configure, preset_timesteps
-from canter.envs.source import EnvSource
+from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, configure
+from canter.envs.source import EnvSource, share_an_env
 from canter.errors import CheckpointError, InvalidHyperparameter
 from canter.runs.config import (
     Count,
@@ -60,7 +60,7 @@ class Trainer:
 
     With `log_dir`, metrics and a curve are written there, and a checkpoint every `checkpoint_seconds` and at the end.
     `progress=None` shows a bar in terminals and notebooks only. `env_workers` is the number of further processes that
-    step Python envs; by default as many as pay for an id, and none otherwise.
+    step Python envs; by default as many as pay for one of Gymnasium's ids, and none otherwise.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class Trainer:
         with contextlib.ExitStack() as on_error:
             on_error.callback(source.close)
             run = Run.start(configure(algorithm, config, source.name, source.fixed_n_envs), source, seed, device, loop)
-            run.target_timesteps = budget or 0
+            run.budget = budget
             if options.folder:
                 options.folder.claim(overwrite)
                 describe_run(run, options.folder)
@@ -181,7 +181,7 @@ class Trainer:
         if self._driver:
             raise InvalidHyperparameter("train was called from inside a callback of the same Trainer.")
         steps = parse("total_timesteps", total_timesteps, LargeCount | None)
-        steps = steps or self.remaining_timesteps or preset_timesteps(learner.algorithm.name, self._run.env_name)
+        steps = steps or self.remaining_timesteps or self._run.default_timesteps
         self._run.source  # noqa: B018 (a missing env is refused before anything is written)
         if learner.algorithm.schedule_steps is None:
             learner.configure(dataclasses.replace(learner.algorithm, schedule_steps=steps))
@@ -237,8 +237,9 @@ class Trainer:
             source = run.source if env is None else stack.enter_context(contextlib.closing(run.source_for(env)))
             # A user's env may be costly to make, so no more are made than training has.
             n_envs = _EVALUATION_ENVS if source.id or source.jax_env else run.learner.algorithm.n_envs
-            envs = stack.enter_context(source.for_evaluation(min(n_episodes, n_envs, _EVALUATION_ENVS)))
-            if isinstance(run.open_loop, HostLoop) and run.open_loop.steps_in(envs):
+            training = run.open_loop.collector.envs if isinstance(run.open_loop, HostLoop) else None
+            envs = stack.enter_context(source.for_evaluation(min(n_episodes, n_envs, _EVALUATION_ENVS), training))
+            if run.open_loop and share_an_env(envs, training):
                 run.open_loop.restart_episodes()
             return evaluate(policy, envs, n_episodes, seed, max_steps)
 

@@ -120,6 +120,16 @@ def test_double_dqn_lets_the_online_network_choose(double, td_error):
     assert algorithm.update(state, batch, jax.random.key(0))[1].td_errors.item() == td_error
 
 
+def test_each_soft_sync_that_is_due_moves_the_target():
+    algorithm = DQN(tau=0.5, target_update_interval=2, hidden_sizes=())
+    state = algorithm.init(jax.random.key(0), Spec(NUMBER, spaces.Discrete(2)))
+    state = state._replace(target=jax.tree.map(jnp.zeros_like, state.target))
+    moved = algorithm.update(
+        state, Batch(window([0], [0], [0]), None, jnp.int32(7), jnp.float32(0)), jax.random.key(0)
+    )[0]
+    jax.tree.map(lambda new, online: np.testing.assert_allclose(new, 0.875 * online, 1e-6), moved.target, state.q.model)
+
+
 def test_dqn_exploration_follows_its_schedule_and_then_holds():
     config = {"exploration_fraction": 0.5, "exploration_final_eps": 0.2, "learning_starts": 0, "schedule_steps": 400}
     trainer = Trainer("dqn", OneState("discrete"), config)

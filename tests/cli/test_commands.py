@@ -45,16 +45,19 @@ def test_train_resume_and_eval(canter, in_tmp_path):
     trainer = Trainer.from_checkpoint(folder)
     assert (trainer.num_timesteps, result) == (272, dict(trainer.evaluate(3)))
 
-    canter("train", "ppo", "CartPole-v1", "--config", str(folder / "config.json"), "--steps", "272", "--out", "again")
+    canter("train", "ppo", "CartPole-v1", "--config", str(folder / "config.json"), "--out", "again")
     assert_same_tensors(
         *(read_checkpoint(path / "checkpoint.safetensors")[1] for path in (folder, in_tmp_path / "again"))
     )
 
 
 def test_an_env_from_a_file_is_asked_for_again(canter, in_tmp_path):
-    (in_tmp_path / "world.py").write_text("from tests.probe_envs import Counter\nclass World(Counter): ...\n")
+    (in_tmp_path / "world.py").write_text(
+        "from tests.probe_envs import Counter\nclass World(Counter): ...\none = World()\n"
+    )
     assert "return: 2.0" in canter("train", "ppo", "world.py:World", "--steps", "16", "--out", "run", *TINY)
     assert "--env" in canter("eval", "run", status=2)
+    assert "return: 2.0" in canter("train", "ppo", "world.py:one", "--steps", "16", "--set", "n_steps=8")
     assert "return: 2.0" in canter("resume", "run", "--steps", "16", "--env", "world.py:World")
     assert "Did you mean 'World'" in canter("eval", "run", "--env", "world.py:Wrold", status=2)
     (in_tmp_path / "broken.py").write_text("import no_such_package\n")

@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv
 
 from canter import EnvError, Trainer
 from tests.probe_envs import Counter, FailsInAWorker
-from tests.support import TINY_PPO, weights
+from tests.support import TINY_PPO, run_python, weights
 
 
 def env_processes():
@@ -41,6 +41,17 @@ def test_a_worker_is_a_fresh_process_without_jax():
         trainer.train(400)
         returns = {(total > 0) for total, _ in trainer._run.episodes.recent}
     assert returns == {True, False}
+
+
+def test_an_id_registered_by_a_script_with_no_main_guard_reaches_workers():
+    run_python(f"""
+import gymnasium
+from canter import Trainer
+from tests.probe_envs import Counter
+class Mine(Counter): ...
+gymnasium.register("Mine-v0", "__main__:Mine", disable_env_checker=True)
+assert Trainer("ppo", "Mine-v0", {TINY_PPO!r}, env_workers=1).train(16)["mean_reward"] == 2
+""")
 
 
 def test_an_env_that_raises_here_is_named():

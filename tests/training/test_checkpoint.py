@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from canter import Callback, CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, Trainer
-from canter.training import driver
+from canter.training import driver, run
 from canter.training.checkpoint import FORMAT_VERSION, read_checkpoint, write_checkpoint
 from tests.probe_envs import Counter
 from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, weights
@@ -157,13 +157,19 @@ def test_what_was_the_users_own_must_be_passed_again(tmp_path):
 
 @pytest.mark.parametrize("loop", ["compiled", "host"])
 @pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
-def test_a_signal_saves_even_with_no_run_folder(number, raised, loop, in_tmp_path, capsys, request):
+def test_a_signal_saves_even_with_no_run_folder(number, raised, loop, in_tmp_path, capsys, request, monkeypatch):
     class Signal(Callback):
         every = 32
 
         def on_step(self, trainer, metrics):
             signal.raise_signal(number)
 
+    def write_despite_a_second_signal(*arguments):
+        monkeypatch.setattr(run, "write_checkpoint", write_checkpoint)
+        signal.raise_signal(number)
+        write_checkpoint(*arguments)
+
+    monkeypatch.setattr(run, "write_checkpoint", write_despite_a_second_signal)
     handler = signal.default_int_handler
     request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, handler)))
     trainer = Trainer("ppo", "CartPole-v1", TINY_PPO, callbacks=[Signal()], loop=loop)

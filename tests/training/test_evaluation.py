@@ -63,6 +63,24 @@ def test_an_env_that_cannot_be_copied_is_borrowed_and_its_episode_restarted():
     assert trainer.state.batch.obs.ravel().tolist() == [0, 1, 2, 3] and trainer.state.batch.first[0]
 
 
+def test_a_function_that_returns_the_training_env_does_not_get_it_closed():
+    env = Counter(20)
+    env.close = lambda: pytest.fail("closed")
+    trainer = Trainer(Recorder(n_steps=4), lambda: env)
+    trainer.train(4)
+    trainer.evaluate(1)
+    trainer.train(4)
+    assert trainer.state.batch.obs.ravel().tolist() == [0, 1, 2, 3]
+
+
+def test_an_eval_callback_starts_afresh_for_another_call_or_trainer():
+    callback = EvalCallback(8, n_episodes=1, env=scripted(9, 1, 1, 2, 1), patience=1)
+    trainer = Trainer(Recorder(), Counter(), callbacks=[callback])
+    assert [trainer.train(800)["step"] for _ in range(2)] == [16, 24]
+    Trainer(Recorder(), Counter(), callbacks=[callback]).train(800)
+    assert (callback.best_reward, len(callback.history)) == (2, 2)
+
+
 def test_an_endless_episode_is_cut_off_with_a_warning():
     with pytest.warns(UserWarning, match="max_steps=50"):
         assert Trainer(Recorder(), Counter(-1)).evaluate(1, max_steps=50).mean_length == 50
@@ -86,11 +104,12 @@ def test_callbacks_run_on_their_own_steps():
 
         def on_end(self, trainer, metrics):
             calls.append("end")
+            trainer.log(calls=len(calls))
 
     calls = []
     trainer = Trainer(Recorder(n_steps=8), Counter(), callbacks=[Note()])
     trainer.train(50)
-    trainer.train(24)
+    assert trainer.train(24)["calls"] == 8
     assert calls == ["start", 24, 40, "end", "start", 64, 80, "end"]
 
 

@@ -57,11 +57,16 @@ def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs:
             f"n_envs is {configured.n_envs}, but the env object holds {fixed_n_envs}. To have more made, pass an id or "
             "a function that makes one env."
         )
-    # Keep the env steps between updates as they were tuned.
+    # Keep the updates for each env step as they were tuned.
     changes: dict[str, Any] = {"n_envs": fixed_n_envs}
     length = "n_steps" if isinstance(configured.data(), Rollouts) else "train_freq"
     if length not in chosen and hasattr(configured, length):
-        changes[length] = max(1, getattr(configured, length) * configured.n_envs // fixed_n_envs)
+        steps = getattr(configured, length) * configured.n_envs
+        changes[length] = max(1, steps // fixed_n_envs)
+        if hasattr(configured, "gradient_steps") and "gradient_steps" not in chosen:
+            changes["gradient_steps"] = max(
+                1, round(configured.gradient_steps * changes[length] * fixed_n_envs / steps)
+            )
     return dataclasses.replace(configured, **changes)
 
 

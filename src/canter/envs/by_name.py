@@ -1,16 +1,18 @@
 """From an env's name, a Gymnasium id or `file.py:Name`, to a function that makes it."""
 
+import dataclasses
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
 from canter.envs.classic_control import TWINS
 from canter.envs.jax_env import JaxEnv
+from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, unknown_name
 
 # The packages that register these namespaces. The list is fixed, so a stored id cannot choose what is imported.
@@ -22,7 +24,17 @@ def names_code(name: str) -> bool:
     return ":" in name
 
 
-def maker_named(name: str) -> Callable[[], Any]:
+def is_maker(env: Any) -> bool:
+    return isinstance(env, type) or (callable(env) and not hasattr(env, "step"))
+
+
+def is_packaged(env_id: str) -> bool:
+    """Whether the id is Gymnasium's, ALE's or Shimmy's. Another may rely on what a script set up in this process."""
+    return str(gymnasium.spec(env_id).entry_point).partition(".")[0] in ("gymnasium", *_REGISTERED_BY.values())
+
+
+def env_named(name: str) -> Any:
+    """A function that makes the env; or the env itself, if that is what a file holds under the name."""
     file, _, attribute = name.rpartition(":")
     if file.endswith(".py"):
         return _from_file(Path(file).expanduser(), attribute)
@@ -39,6 +51,9 @@ def maker_named(name: str) -> Callable[[], Any]:
         versions = [known for known in gymnasium.registry if known.lower().startswith(attribute.lower())]
         hint = f" Did you mean {versions[-1]!r}?" if versions else ""
         raise EnvError(f"Unknown env {name!r}.{hint or f' {error}'}") from error
+    if str(spec.entry_point).startswith("__main__:"):  # A worker has another __main__, so it must be sent the class.
+        creator: Any = load_env_creator(str(spec.entry_point))
+        spec = dataclasses.replace(spec, entry_point=creator)
     return functools.partial(gymnasium.make, spec)
 
 
@@ -51,19 +66,27 @@ def twin_named(name: str) -> JaxEnv | None:
     return twin if is_original and spec.max_episode_steps == twin.max_episode_steps else None
 
 
-def _from_file(path: Path, attribute: str) -> Callable[[], Any]:
+def _from_file(path: Path, attribute: str) -> Any:
     if not path.is_file():
         raise EnvError(f"The env file {path} does not exist.")
-    return functools.partial(_make_from_file, path.resolve(), attribute)
+    found = _look_up(path.resolve(), attribute)
+    return functools.partial(_make_from_file, path.resolve(), attribute) if is_maker(found) else found
 
 
 def _make_from_file(path: Path, attribute: str) -> Any:
-    names = _run_file(path, path.stat().st_mtime_ns)
+    """By path and name, which a worker can follow."""
+    return _look_up(path, attribute)()
+
+
+def _look_up(path: Path, attribute: str) -> Any:
+    try:
+        names = _run_file(path, path.stat().st_mtime_ns)
+    except Exception as error:
+        raise EnvError(f"The env file {path.name} failed to run: {describe_error(error)}") from error
     if attribute not in names:
         defined = [name for name, value in names.items() if callable(value) and not name.startswith("_")]
         raise EnvError(str(unknown_name(f"name in {path.name}:", attribute, defined)))
-    found = names[attribute]
-    return found() if callable(found) else found
+    return names[attribute]
 
 
 @functools.cache

@@ -23,7 +23,11 @@ def _wrap(angle: jax.Array) -> jax.Array:
     return (angle + math.pi) % (2 * math.pi) - math.pi
 
 
-class CartPole(JaxEnv):
+class _Twin(JaxEnv):
+    key_impl = "philox4x32"
+
+
+class CartPole(_Twin):
     """State: position, speed, pole angle, pole spin."""
 
     MAX_POSITION, MAX_ANGLE = 2.4, math.radians(12)
@@ -47,7 +51,7 @@ class CartPole(JaxEnv):
         return state, state, 1.0, fallen, False
 
 
-class Acrobot(JaxEnv):
+class Acrobot(_Twin):
     """State: the two joint angles, then their speeds. Both links have unit mass, length and inertia."""
 
     MAX_SPEEDS = (4 * math.pi, 9 * math.pi)
@@ -90,7 +94,7 @@ class Acrobot(JaxEnv):
         return jnp.stack([cos[0], sin[0], cos[1], sin[1], state[2], state[3]])
 
 
-class _Valley(JaxEnv):
+class _Valley(_Twin):
     """State: position, speed."""
 
     LEFT, RIGHT, MAX_SPEED = -1.2, 0.6, 0.07
@@ -125,7 +129,7 @@ class MountainCarContinuous(_Valley):
         return state, state, jnp.where(arrived, 100.0, 0.0) - 0.1 * action[0] ** 2, arrived, False
 
 
-class Pendulum(JaxEnv):
+class Pendulum(_Twin):
     """State: angle from upright, speed."""
 
     MAX_SPEED, MAX_TORQUE = 8.0, 2.0

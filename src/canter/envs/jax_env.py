@@ -34,6 +34,8 @@ class JaxEnv(ABC):
     observation_space: Space
     action_space: Space
     max_episode_steps: int | None = None
+    key_impl: str = "threefry2x32"
+    """The generator behind the keys. "philox4x32" is faster on a CPU, but `jax.random.poisson` does not take it."""
 
     @abstractmethod
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
@@ -84,7 +86,8 @@ class JaxEnvBatch:
     def _step_one(
         self, step_key: jax.Array, reset_key: jax.Array, state: Tree, elapsed: jax.Array, action: Tree
     ) -> tuple[Tree, jax.Array, Outcome]:
-        state, final_obs, *scalars = self._call("step", 5, step_key, state, action)
+        stepped, final_obs, *scalars = self._call("step", 5, step_key, state, action)
+        _check_alike(state, stepped)
         if any(jnp.size(x) != 1 for x in scalars):
             shapes = [jnp.shape(x) for x in scalars]
             raise EnvError(f"A JAX env's reward, terminated and truncated must be single values, got shapes {shapes}.")
@@ -97,13 +100,14 @@ class JaxEnvBatch:
         state, obs = jax.tree.map(
             lambda new, old: jnp.where(ended, new, jnp.asarray(old, new.dtype)),
             self._reset_one(reset_key),
-            (state, final_obs),
+            (stepped, final_obs),
         )
         return state, jnp.where(ended, 0, elapsed + 1), Outcome(obs, reward, terminated, truncated, final_obs)
 
-    def _call(self, method: str, n_results: int, *arguments: Any) -> tuple[Any, ...]:
+    def _call(self, method: str, n_results: int, key: jax.Array, *arguments: Any) -> tuple[Any, ...]:
+        key = jax.random.wrap_key_data(jax.random.key_data(key), impl=self.env.key_impl)
         try:
-            results = tuple(getattr(self.env, method)(*arguments))
+            results = tuple(getattr(self.env, method)(key, *arguments))
             if len(results) != n_results:
                 raise TypeError(f"it must return {n_results} values, got {len(results)}")
         except RlError:
@@ -119,6 +123,23 @@ class JaxEnvBatch:
             return jnp.asarray(value, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
         return map_space(check, self.env.observation_space, obs)
+
+
+def _check_alike(before: Tree, after: Tree) -> None:
+    """The loop keeps the state in the form that `reset` gave it, which must not cut a float down to an integer."""
+
+    def form(state: Tree) -> Tree:
+        return jax.tree.map(lambda x: f"{jnp.asarray(x).dtype}{list(jnp.shape(x))}", state)
+
+    def fits(old: Any, new: Any) -> bool:
+        old, new = jnp.asarray(old), jnp.asarray(new)
+        return old.shape == new.shape and (
+            jnp.issubdtype(old.dtype, jnp.inexact) or not jnp.issubdtype(new.dtype, jnp.inexact)
+        )
+
+    structures = {jax.tree.structure(before), jax.tree.structure(after)}
+    if len(structures) > 1 or not jax.tree.all(jax.tree.map(fits, before, after)):
+        raise EnvError(f"A JAX env's state must keep its form, but reset gave {form(before)} and step {form(after)}.")
 
 
 def strongly_typed(x: Any) -> jax.Array:

@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gymnasium.spaces import Space
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from canter.envs.by_name import maker_named, names_code, twin_named
+from canter.envs.by_name import env_named, is_maker, is_packaged, names_code, twin_named
 from canter.envs.gymnasium_vector import adapt_vector_env
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv
 from canter.envs.vec_env import Env, HostEnvs, VecEnv, describe_error
@@ -32,11 +33,8 @@ class EnvSource:
 
     def __init__(self, env: Any) -> None:
         self.id = env if isinstance(env, str) and not names_code(env) else None
-        self._make: Callable[[], Any] | None = None
-        if isinstance(env, str):
-            self._make = maker_named(env)
-        elif isinstance(env, type) or (callable(env) and not hasattr(env, "step")):
-            self._make = env
+        env = env_named(env) if isinstance(env, str) else env
+        self._make: Callable[[], Any] | None = env if is_maker(env) else None
         first = self._new() if self._make else env
         self.name = self.id or _name_of(first)
         self.jax_env: JaxEnv | None = first if isinstance(first, JaxEnv) else twin_named(self.id or "")
@@ -45,6 +43,8 @@ class EnvSource:
         self._spare: Env | None = None
         if self._is_native_jax:
             spaces = first
+            if not all(isinstance(getattr(first, name, None), Space) for name in ("observation_space", "action_space")):
+                raise EnvError(f"{self.name} needs Gymnasium spaces as its observation_space and action_space.")
         elif self._make and not _is_batch(first):
             spaces, self._spare = _batch_of(first), first
         else:
@@ -79,7 +79,7 @@ class EnvSource:
         self._spare = None
 
     @contextlib.contextmanager
-    def for_evaluation(self, n_envs: int) -> Iterator[HostEnvs]:
+    def for_evaluation(self, n_envs: int, training: HostEnvs | None) -> Iterator[HostEnvs]:
         """Up to `n_envs` real envs, apart from the training ones wherever others can be had."""
         if not self._given:
             envs = self.open(n_envs)
@@ -89,7 +89,7 @@ class EnvSource:
             # A copy may share handles with the original, so it is dropped and not closed.
             yield _faithful_copy(self._given) or self._given
             return
-        with contextlib.closing(envs):
+        with contextlib.nullcontext() if share_an_env(envs, training) else contextlib.closing(envs):
             yield envs
 
     def _new(self) -> Any:
@@ -102,14 +102,18 @@ class EnvSource:
             raise EnvError(f"The env could not be made: {describe_error(error)}") from error
 
     def _useful_workers(self, n_envs: int) -> int:
-        """Only an id is shared out unasked: a user's function may rely on running in this process."""
+        """Only a package's id is shared out unasked: a user's own env may rely on running in this process."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        if not self.id or min(cores, n_envs) < 2:
+        if not self.id or not is_packaged(self.id) or min(cores, n_envs) < 2:
             return 0
         spare, self._spare = self._spare, None
         with contextlib.closing(VecEnv([self._new() if spare is None else spare])) as probe:
             seconds = _seconds_per_step(probe)
         return max(0, min(cores, n_envs, int(seconds * n_envs / _SECONDS_WORTH_A_WORKER)) - 1)
+
+
+def share_an_env(first: HostEnvs, second: HostEnvs | None) -> bool:
+    return second is not None and not set(map(id, first.envs)).isdisjoint(map(id, second.envs))
 
 
 def _seconds_per_step(probe: VecEnv) -> float:

@@ -62,8 +62,9 @@ class RunFolder:
         with self._locked():
             found = [file for pattern in _OWN_FILES for file in self.path.glob(pattern)]
             if found and not overwrite:
+                choice = "Resume that run, choose" if found[0].name == CHECKPOINT else "Choose"
                 raise CheckpointError(
-                    f"{self.path} already holds {found[0].name}. Resume that run, choose another folder, or ask to "
+                    f"{self.path} already holds {found[0].name}. {choice} another folder, or ask to "
                     "overwrite it (--overwrite, or overwrite=True)."
                 )
             for file in found:

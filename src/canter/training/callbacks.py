@@ -1,7 +1,8 @@
 """Code that runs at fixed steps of training."""
 
 import math
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,11 +63,15 @@ class EvalCallback(Callback):
         self._best_path = None if best_path is None else Path(best_path)
         self._stop_at = parse("stop_at", stop_at, float | None)
         self._patience = parse("patience", patience, Count | None)
+        self._trainer: Callable[[], Trainer | None] = lambda: None
         self._since_best = 0
         self.best_reward = -math.inf
         self.history: list[tuple[int, Evaluation]] = []
 
     def on_start(self, trainer: "Trainer") -> None:
+        if self._trainer() is not trainer:
+            self._trainer, self.best_reward, self.history = weakref.ref(trainer), -math.inf, []
+        self._since_best = 0
         # A resumed run must not replace its best policy with a worse one.
         path = self._path(trainer)
         if path and path.exists() and not self.history:

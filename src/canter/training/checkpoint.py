@@ -34,6 +34,7 @@ class Header(msgspec.Struct, kw_only=True):
     seed: int
     iterations: int
     target_timesteps: int
+    budget: int | None
     seconds: float
     episodes: int
     recent_episodes: list[tuple[float, int]]
@@ -77,6 +78,15 @@ def read_checkpoint(path: Path) -> tuple[Header, Tensors]:
         return msgspec.json.decode(metadata["header"], type=Header), tensors
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise CheckpointError(f"{path} is damaged, cut short, or not a Canter checkpoint: {error}") from error
+
+
+def saved_iterations(path: Path) -> int:
+    """How far a checkpoint got, from its header alone; 0 if there is none that can be read."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return int(json.loads(file.metadata()["header"])["iterations"])
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError):
+        return 0
 
 
 def to_tensors(tree: Tree, prefix: str) -> Tensors:

@@ -16,6 +16,7 @@ from canter.runs.curve import draw_curve, load_plotting_in_background
 from canter.runs.folder import CHECKPOINT, CURVE, RunFolder, unused_folder
 from canter.runs.progress import Report, show_progress
 from canter.training.callbacks import Callback
+from canter.training.checkpoint import saved_iterations
 from canter.training.interrupts import Interrupts
 from canter.training.run import Run
 
@@ -37,8 +38,9 @@ class Options:
 
 def describe_run(run: Run, folder: RunFolder) -> None:
     algorithm = run.learner.algorithm
+    config = {"total_timesteps": run.target_timesteps or run.default_timesteps, **as_plain(algorithm)}
     facts = {"algorithm": algorithm.name, "env": run.env_name, "seed": run.seed, "loop": run.loop_name}
-    folder.describe({**facts, "canter_version": canter.__version__}, as_plain(algorithm))
+    folder.describe({**facts, "canter_version": canter.__version__}, config)
 
 
 class Driver:
@@ -60,6 +62,11 @@ class Driver:
 
     def drive(self) -> dict[str, float]:
         run, folder = self._run, self._options.folder
+        if folder and saved_iterations(folder.path / CHECKPOINT) > self._first:
+            raise CheckpointError(
+                f"The checkpoint in {folder.path} is further on than this Trainer, and would be overwritten. "
+                "Load it with Trainer.from_checkpoint."
+            )
         run.target_timesteps = self._last * self._learner.steps_per_iteration
         total = run.target_timesteps - self._learner.num_timesteps
         with self._interrupts, folder.recording(self._learner.num_timesteps) if folder else contextlib.nullcontext():
@@ -72,6 +79,9 @@ class Driver:
                 self._interrupts.raise_if_received()
                 for callback in self._options.callbacks:
                     callback.on_end(self._trainer, metrics)
+                if folder and self._logged:
+                    folder.log({"step": metrics["step"], **self._logged})
+                metrics |= self._logged
         self._interrupts.raise_if_received()
         return metrics
 
@@ -134,10 +144,12 @@ class Driver:
         try:
             yield
         except BaseException as error:
+            self._interrupts.patient = True  # An impatient second Ctrl-C must not cost the save.
             if isinstance(error, EnvError | KeyboardInterrupt | SystemExit) and self._run.loop_name == "host":
                 self._run.close_loop()
             self._save_after(error)
             raise
+        self._interrupts.patient = True
         if self._options.folder:
             self._save(self._options.folder)
 

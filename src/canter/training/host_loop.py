@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from canter.envs.source import EnvSource
-from canter.envs.vec_env import HostEnvs
 from canter.steps import Seen, Steps, Tree
 from canter.training.checkpoint import Tensors
 from canter.training.compiling import jit_for
@@ -47,11 +46,6 @@ class HostLoop:
             return _to_numpy(action), _to_numpy(extras)
 
         return self.collector.collect(act, learner.data.n_steps, learner.num_timesteps, stop_requested)
-
-    def steps_in(self, envs: HostEnvs) -> bool:
-        """Whether `envs` share an env object with training."""
-        mine, theirs = ({id(env) for env in batch.envs} for batch in (self.collector.envs, envs))
-        return not mine.isdisjoint(theirs)
 
     def restart_episodes(self) -> None:
         self.collector.restart_episodes()

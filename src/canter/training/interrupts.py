@@ -7,10 +7,11 @@ from typing import Any, Self
 
 
 class Interrupts:
-    """Within the block the first signal only sets `received`, and a second takes effect at once."""
+    """In the block the first signal only sets `received`, and a second takes effect at once unless `patient`."""
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self.patient = False
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -31,5 +32,6 @@ class Interrupts:
             raise SystemExit(128 + self.received)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.raise_if_received()
+        if not self.patient:
+            self.raise_if_received()
         self.received = number

@@ -8,7 +8,7 @@ from typing import Any
 
 import canter
 from canter.algorithms import Algorithm
-from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, check_fit
+from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, check_fit, preset_timesteps
 from canter.envs.by_name import names_code
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, RlError
@@ -33,6 +33,7 @@ class Run:
         self.episodes, self.seconds, self.target_timesteps = EpisodeLog(), 0.0, 0
         self.env_name, self.loop_name = "", "host"
         self.env_id: str | None = None
+        self.budget: int | None = None
         self.open_loop: CompiledLoop | HostLoop | None = None
         self._source: EnvSource | None = None
         self._saved_envs: Tensors = {}
@@ -57,7 +58,7 @@ class Run:
         run._lacks_replay = restore_learner(run.learner, tensors)
         run.learner.iterations, run.episodes = header.iterations, EpisodeLog(header.episodes, header.recent_episodes)
         run.seconds, run.target_timesteps = header.seconds, header.target_timesteps
-        run.env_name, run.loop_name = header.env_name, header.loop
+        run.env_name, run.loop_name, run.budget = header.env_name, header.loop, header.budget
         run.env_id = None if names_code(header.env_id or "") else header.env_id
         if env is not None:
             source = run.source_for(env)
@@ -65,6 +66,10 @@ class Run:
         if run.env_name == header.env_name:
             run._saved_envs = {name: tensor for name, tensor in tensors.items() if name.startswith("envs.")}
         return run
+
+    @property
+    def default_timesteps(self) -> int:
+        return self.budget or preset_timesteps(self.learner.algorithm.name, self.env_name)
 
     @property
     def has_builtin_algorithm(self) -> bool:
@@ -138,6 +143,7 @@ class Run:
             seed=self.seed,
             iterations=learner.iterations,
             target_timesteps=self.target_timesteps,
+            budget=self.budget,
             seconds=self.seconds,
             episodes=self.episodes.count,
             recent_episodes=list(self.episodes.recent),

@@ -1,5 +1,6 @@
 """Training each task's seeds with the shipped preset, and writing the record."""
 
+import functools
 import hashlib
 import json
 import subprocess
@@ -57,14 +58,17 @@ def preset_config(name: str, task: Task) -> dict[str, Any]:
 
 
 def _fingerprint(name: str, task: Task) -> str:
-    """A kept seed counts only for the same config, library versions and learning code."""
+    """A kept seed counts only for the same config, library versions and code."""
     digest = hashlib.sha256(
         repr((task, preset_config(name, task), preset_timesteps(name, task.env), _versions())).encode()
     )
-    for folder in ("algorithms", "networks"):
-        for file in sorted((_PACKAGE / folder).rglob("*.py")):
-            digest.update(file.read_bytes())
+    digest.update(_source_digest())
     return digest.hexdigest()[:12]
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py")))).digest()
 
 
 def _run_seed(name: str, task: Task, seed: int, env_workers: int | None) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class DQN(OffPolicy):
 
     def update(self, state: DqnState, batch: Batch, key: jax.Array) -> tuple[DqnState, Feedback, Metrics]:
         syncs, steps_since_sync = jnp.divmod(state.steps_since_sync + batch.new_steps, self.target_update_interval)
-        target = polyak(state.target, state.q.model, jnp.where(syncs > 0, self.tau, 0.0))
+        target = polyak(state.target, state.q.model, 1 - (1 - self.tau) ** syncs.astype(jnp.float32))
 
         data = n_step_transitions(batch.steps, self.gamma)
         next_q = (state.q.model(data.next_obs), target(data.next_obs)) if self.double else (target(data.next_obs),)
