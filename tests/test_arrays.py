@@ -120,3 +120,11 @@ rollout.finalize()
 print([name for name in ("jax", "jaxlib", "canter.kernels.cuda.launching") if name in sys.modules])
 """
     assert subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE).stdout.strip() == b"[]"
+
+
+def test_a_record_crosses_jit_before_any_call_has_seen_a_jax_array():
+    code = (
+        "import canter, jax; b = canter.UniformReplayBuffer(2, 1, ()); b.push([0], 0, 3.0, [1], False);"
+        "assert jax.jit(lambda batch: batch.reward.sum())(b.sample(1)) == 3"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

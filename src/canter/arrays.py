@@ -27,8 +27,17 @@ _records_unknown_to_jax: list[type] = []
 @dataclass_transform(frozen_default=True)
 def record(cls: type[_T]) -> type[_T]:
     """A frozen dataclass that can cross `jax.jit`. It does not unpack, so it can gain fields."""
+    cls.__post_init__ = _register_records  # type: ignore[attr-defined]
     _records_unknown_to_jax.append(dataclasses.dataclass(frozen=True, eq=False)(cls))
     return cls
+
+
+def _register_records(_: object = None) -> None:
+    # torch.compile cannot trace into JAX.
+    while (
+        _records_unknown_to_jax and (jax := sys.modules.get("jax")) and not (sys.modules.get("torch") and is_traced())
+    ):
+        jax.tree_util.register_dataclass(_records_unknown_to_jax.pop())
 
 
 def framework_of(*arrays: Any) -> Framework:
@@ -57,8 +66,7 @@ def _namespace(framework: Framework) -> Any:
         return array_api_compat.torch
     import jax
 
-    while _records_unknown_to_jax:
-        jax.tree_util.register_dataclass(_records_unknown_to_jax.pop())
+    _register_records()
     return jax.numpy
 
 
@@ -80,6 +88,8 @@ class Operands:
         self.working_dtype = xp.float64 if self.dtype == xp.float64 else xp.float32
 
     def array(self, x: Any, dtype: Any = None) -> Array:
+        if isinstance(x, (list, tuple)) and framework_of(*x[:1], *x[-1:]) == "torch":
+            raise InvalidHyperparameter("Got a list of tensors where one array is needed; join them with torch.stack.")
         if self.framework != "torch":
             return self.xp.asarray(x, dtype=dtype)
         if isinstance(x, np.ndarray):

@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -89,3 +90,55 @@ def test_an_observation_of_the_wrong_shape_is_not_broadcast():
     envs.envs[0].observe = lambda: 0.0
     with pytest.raises(EnvError, match=r"observation has shape \(\)"):
         envs.reset_all()
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("bad", [0.5, np.nan, np.inf])
+def test_fractions_are_refused_for_an_integer_box(is_nested, bad):
+    env, box = InPlace(), spaces.Box(0, 99, (1,), np.uint8)
+    env.observation_space = spaces.Tuple([box]) if is_nested else box
+    env.observe = lambda: (env.x,) if is_nested else env.x
+    envs = VecEnv([env])
+    assert np.ravel(envs.step([2]).obs).tolist() == [2]
+    env.x[:] = bad
+    with pytest.raises(EnvError, match="whole numbers"):
+        envs.step([0])
+
+
+def test_infos_are_copied_and_those_of_resets_are_kept():
+    class OneInfo(InPlace):
+        def __init__(self):
+            super().__init__()
+            self.info = {}
+
+        def reset(self, *, seed=None):
+            self.info.update(x=0, resets=len(self.seeds) + 1)
+            return super().reset(seed=seed)[0], self.info
+
+        def step(self, action):
+            self.info["x"] += action
+            return *super().step(action)[:4], self.info
+
+    envs = VecEnv([OneInfo(), OneInfo()])
+    envs.reset_all()
+    step = envs.step([1, 7])
+    envs.step([1, 1])
+    assert step.infos == [{"x": 1, "resets": 1}, {"x": 7, "resets": 1}]
+    assert envs.reset_infos == [{"x": 0, "resets": 1}, {"x": 0, "resets": 2}]
+
+
+@pytest.mark.parametrize("xp", [torch, jnp])
+def test_bfloat16_actions_are_taken_and_checked(xp):
+    envs = VecEnv([InPlace()])
+    assert envs.step(xp.asarray([2], dtype=xp.bfloat16)).rewards == [2]
+    with pytest.raises(InvalidHyperparameter, match="whole numbers"):
+        envs.step(xp.asarray([0.5], dtype=xp.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("actions", "error"),
+    [([[0, 0], [0]], DimensionMismatch), ([[0, None], [0, 0]], InvalidHyperparameter), (None, InvalidHyperparameter)],
+)
+def test_ragged_or_missing_actions_are_refused(actions, error):
+    with pytest.raises(error, match="actions must"):
+        VecEnv([LinearQuadraticEnv(2, 5), LinearQuadraticEnv(2, 5)]).step(actions)

@@ -211,3 +211,10 @@ def test_what_is_no_distribution_is_refused(place):
 def test_a_host_generator_is_refused_under_jit():
     with pytest.raises(InvalidHyperparameter, match="JAX key"):
         jax.jit(lambda x: GaussianPolicy(x, x).sample(RlHandle()))(jnp.zeros(2))
+
+
+@pytest.mark.parametrize("actions", [[3, -1, 2], [0.5, math.nan, 2.0]])
+def test_a_traced_action_out_of_range_is_impossible(actions):
+    with jax.numpy_rank_promotion("raise"):
+        found = jax.jit(lambda a: CategoricalPolicy(jnp.zeros((3, 3))).log_prob(a))(jnp.array(actions))
+    assert_close(found, [-math.inf, -math.inf, -math.log(3)])

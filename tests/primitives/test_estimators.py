@@ -240,3 +240,14 @@ def test_normalizing_survives_a_large_offset_and_masked_nans(path):
 def test_n_step_return_stops_at_the_first_end(path):
     rewards, ended = [[1.0, 1], [2, 2], [4, NAN]], [[False, False], [False, True], [False, False]]
     assert_close(path(n_step_return, rewards, ended, gamma=0.5), ([3, 2], [0.125, 0.25], [2, 1]))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_list_of_tensors_is_told_to_stack(requires_grad):
+    with pytest.raises(InvalidHyperparameter, match=r"torch\.stack"):
+        compute_gae([1.0, 1.0], [torch.ones((), requires_grad=requires_grad)] * 2, [1.0, 1.0], [0, 0])
+
+
+def test_an_array_of_discounts_is_checked():
+    with pytest.raises(InvalidHyperparameter, match="gamma"):
+        td_error([1.0], [0.0], [1.0], [0], gamma=[5.0])

@@ -107,7 +107,7 @@ def test_every_path_agrees_with_a_plain_loop(path, loss, dtype):
     reals, flags = loss.inputs(37, dtype)
     with jax.enable_x64(dtype == np.float64):
         found = path(loss, *reals, **flags)
-    assert found.dtype == dtype
+    assert found.dtype == np.promote_types(dtype, np.float32)
     assert_close(found, loss.entries(reals, flags).mean(), dtype)
 
 
@@ -250,3 +250,37 @@ def test_bad_hyperparameters_are_refused_by_name(index, name, bad):
 def test_a_value_clip_needs_old_values():
     with pytest.raises(InvalidHyperparameter, match="old_values"):
         canter.ppo_loss(*np.zeros((6, 2)), value_clip=0.2)
+
+
+def test_half_precision_losses_do_not_overflow(path):
+    zeros, rewards = np.zeros(2, np.float16), np.float16([200, 200])
+    loss, errors = path(canter.td3_critic_loss, zeros, zeros, rewards, zeros, [False, False])
+    assert loss == 80_000 and errors.dtype == np.float16
+    assert path(canter.ppo_loss, zeros, zeros, zeros, zeros, rewards * 2, zeros).value_loss == 160_000
+    assert path(canter.sac_temperature_loss, rewards[0, None], rewards * 2, target_entropy=0.0) == -80_000
+    assert path(canter.dpo_loss, -rewards, rewards, zeros, zeros, beta=200.0).total == 80_000
+    assert path(canter.grpo_loss, zeros[None] + 12, zeros[None], zeros[:1] - 1, [[True, True]]).total < 2e5
+
+
+def test_a_column_of_rewards_is_compared_with_the_estimates():
+    q, rewards, next_q = np.zeros(4), np.zeros((4, 1)), np.zeros((4, 2))
+    with pytest.raises(DimensionMismatch, match=r"^rewards .* q_taken"):
+        canter.dqn_loss(q, rewards, next_q, q)
+    with pytest.raises(DimensionMismatch, match=r"^rewards .* q_taken"):
+        canter.double_dqn_loss(q, rewards, next_q, next_q, q)
+    with pytest.raises(DimensionMismatch, match=r"^q1 .* rewards"):
+        canter.td3_critic_loss(q, q, rewards, q, q)
+
+
+@pytest.mark.parametrize("gamma", [[0.5, 5], np.array([0.5, -1]), [0.5, NAN]])
+def test_each_unmasked_gamma_is_checked(gamma):
+    x = torch.zeros(2)
+    with pytest.raises(InvalidHyperparameter, match="gamma"):
+        canter.td3_critic_loss(x, x, x, x, x, gamma=gamma)
+    assert canter.td3_critic_loss(x, x, x, x, x, gamma=gamma, mask=[True, False]).loss == 0
+
+
+def test_alpha_may_have_an_axis_of_one(path):
+    x = [1.0, 1.0]
+    assert path(canter.sac_actor_loss, x, x, alpha=[0.5]).tolist() == -0.5
+    assert path(canter.sac_critic_loss, x, x, x, x, [False, False], gamma=1.0, alpha=[0.5])[0].tolist() == 0.25

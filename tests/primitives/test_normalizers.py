@@ -14,7 +14,7 @@ from canter import (
     RunningStats,
 )
 from canter.primitives.moments import COUNT_BASE, no_moments, update_moments
-from tests.primitives.frameworks import assert_close, differentiable, everywhere, gradients, host, put
+from tests.primitives.frameworks import CUDA, assert_close, everywhere, gradients, host, put
 
 
 @everywhere
@@ -96,8 +96,8 @@ def test_results_keep_the_dtype(obs, dtype):
     assert not getattr(normalizer.stats.mean, "requires_grad", False)
 
 
-@differentiable
-def test_frozen_statistics_pass_gradients_and_jit(place):
+@pytest.mark.parametrize("place", ["cpu", CUDA])
+def test_frozen_statistics_pass_gradients(place):
     normalizer = ObservationNormalizer(1)
     normalizer([[0], [4]])
     assert_close(gradients(place, lambda x: normalizer(x, update=False), [1])[0], [0.5])
@@ -160,3 +160,23 @@ def test_a_refused_call_changes_nothing():
         with pytest.raises(error):
             call()
         assert str((obs.state_dict(), rewards.state_dict())) == before
+
+
+@pytest.mark.parametrize("update", [False, True])
+def test_traced_input_is_refused_since_jit_would_freeze_the_statistics(update):
+    for call in (lambda x: ObservationNormalizer(1)(x, update), lambda x: RewardNormalizer(1)(x, [False], update)):
+        with pytest.raises(InvalidHyperparameter, match="later updates"):
+            jax.jit(call)(jnp.ones(1))
+
+
+@pytest.mark.parametrize("shape", [np.prod((3,)), (np.int32(3),), spaces.Box(0, 1, (3,))])
+def test_a_numpy_integer_is_a_size(shape):
+    assert RunningStats(shape).mean.shape == (3,)
+
+
+@pytest.mark.parametrize("place", ["numpy", "cpu"])
+def test_mean_and_var_are_copies(place):
+    stats = RunningStats(1)
+    stats.update(put(place, [[0], [2]]))
+    stats.mean[0] = stats.var[0] = 9
+    assert stats.mean[0] == stats.var[0] == 1

@@ -1,6 +1,7 @@
 """Several envs stepped as one."""
 
 import math
+import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class VecStep:
     """One step of every env, `[n_envs, ...]`, in arrays that no later step changes.
 
     `obs` is what to act on next. `final_obs` is what the step led to, so the two differ only for an env that has ended
-    and been reset. `infos` holds each env's info from this step.
+    and been reset. `infos` holds a shallow copy of each env's info from this step.
     """
 
     obs: Tree
@@ -83,6 +84,7 @@ class VecEnv:
     """Steps `envs` one after another, and resets an env in the same step that ends its episode.
 
     `observation_space` and `action_space` are those of one env. Errors count the envs from `first_index`.
+    `reset_infos` holds a shallow copy of the info from each env's latest reset.
     """
 
     def __init__(self, envs: Sequence[Env], *, first_index: int = 0) -> None:
@@ -101,6 +103,8 @@ class VecEnv:
         self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
         leaves(spaces.Tuple([self.observation_space, self.action_space]))
         self._box_shape = self.observation_space.shape if isinstance(self.observation_space, spaces.Box) else None
+        self._is_real_box = self._box_shape is not None and np.dtype(self.observation_space.dtype).kind == "f"
+        self.reset_infos: list[dict[str, Any]] = [{} for _ in self.envs]
         self._has_nested_actions = isinstance(self.action_space, spaces.Dict | spaces.Tuple)
 
     def reset_all(self, seed: int | None = None) -> Tree:
@@ -121,7 +125,7 @@ class VecEnv:
                 self._write(final_obs, index, obs)
             except Exception as error:
                 raise env_failure(self._first_index + index, "step", error) from error
-            infos.append(info)
+            infos.append(info.copy() if isinstance(info, dict) else info)
         obs = map_space(lambda _, x: x.copy(), self.observation_space, final_obs)
         for index in (terminated | truncated).nonzero()[0].tolist():
             self._reset(obs, index, None)
@@ -141,12 +145,13 @@ class VecEnv:
             if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
                 raise TypeError(f"reset must return (observation, info), got {result!r}")
             self._write(into, index, result[0])
+            self.reset_infos[index] = result[1].copy()
         except Exception as error:
             raise env_failure(self._first_index + index, "reset", error) from error
 
     def _write(self, into: Tree, index: int, obs: Tree) -> None:
         space = self.observation_space
-        if type(obs) is np.ndarray and obs.shape == self._box_shape:
+        if type(obs) is np.ndarray and obs.shape == self._box_shape and (self._is_real_box or obs.dtype.kind != "f"):
             into[index] = obs
             return
         for leaf, rows, value in leaves(space, into, obs):
@@ -154,6 +159,8 @@ class VecEnv:
                 raise DimensionMismatch(f"its observation has shape {np.shape(value)}, but its space is {leaf}.")
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and not leaf.contains(np.asarray(value)[()]):
                 raise ValueError(f"its observation {value} is outside its space, {leaf}.")
+            if leaf.dtype.kind != "f" and _has_fractions(np.asarray(value)):
+                raise ValueError(f"its observation must hold whole numbers for {leaf}; scaled values need a float Box.")
             rows[index] = value
 
     def _each(self, actions: Tree) -> Any:
@@ -165,13 +172,25 @@ class VecEnv:
         return batch
 
     def _as_batch(self, leaf: Any, actions: Any) -> np.ndarray:
-        # A copy, since an env may edit its action in place.
-        actions = np.array(actions.detach().cpu().numpy() if framework_of(actions) == "torch" else actions)
+        if framework_of(actions) == "torch":
+            actions = (actions.float() if actions.dtype == sys.modules["torch"].bfloat16 else actions).numpy(force=True)
+        try:
+            actions = np.array(actions)  # A copy, since an env may edit its action in place.
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise DimensionMismatch(f"actions must be one array, or a list of rows of one length: {error}") from None
+        if actions.dtype.kind not in "biuf":
+            if actions.dtype.name != "bfloat16":
+                raise InvalidHyperparameter(f"actions must hold real numbers, got {actions.tolist()!r}.")
+            actions = actions.astype(np.float32)
         shape = (self.n_envs, *leaf.shape)
         if actions.shape != shape:
             if actions.shape not in ((math.prod(shape),), (self.n_envs, math.prod(leaf.shape))):
                 raise DimensionMismatch(f"actions has shape {actions.shape}, but needs {shape} or that flat.")
             actions = actions.reshape(shape)
-        if actions.dtype.kind == "f" and leaf.dtype.kind != "f" and (actions % 1 != 0).any():
+        if leaf.dtype.kind != "f" and _has_fractions(actions):
             raise InvalidHyperparameter(f"actions must be whole numbers for {leaf}, got {actions.tolist()}.")
         return actions.astype(leaf.dtype, copy=False)
+
+
+def _has_fractions(x: np.ndarray) -> bool:
+    return x.dtype.kind == "f" and not (np.isfinite(x) & (np.trunc(x) == x)).all()

@@ -1,4 +1,4 @@
-"""Argument checks. Shapes and plain numbers are always checked; arrays are never read back for one."""
+"""Argument checks. Shapes and plain numbers are always checked; nothing is read back from a device for one."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from canter.arrays import PLAIN_NUMBER, Array, Scalar
+from canter.arrays import PLAIN_NUMBER, Array, Scalar, framework_of, is_readable
 from canter.errors import DimensionMismatch, InvalidHyperparameter
 
 
@@ -37,12 +37,16 @@ def in_range(name: str, value: Scalar, low: float, high: float = math.inf, *, ab
         in_range(name, value.item(), low, high, above=above)
 
 
-def discount(gamma: Scalar, shape: tuple[int, ...]) -> None:
+def discount(gamma: Scalar, shape: tuple[int, ...], mask: Array | None = None) -> None:
     """`gamma` is one number in [0, 1], or one for each entry, as n-step batches have."""
     if isinstance(gamma, PLAIN_NUMBER) or np.ndim(gamma) == 0:
         in_range("gamma", gamma, 0, 1)
     elif tuple(np.shape(gamma)) != tuple(shape):
         raise DimensionMismatch(f"gamma has shape {tuple(np.shape(gamma))}, but needs () or {tuple(shape)}.")
+    elif framework_of(gamma) == "numpy" and is_readable(mask):
+        used = np.asarray(gamma) if mask is None else np.asarray(gamma)[np.asarray(mask)]
+        for extreme in (used.min(initial=0), used.max(initial=0)):
+            in_range("gamma", float(extreme), 0, 1)
 
 
 def count(name: str, value: Any, least: int = 1) -> int:

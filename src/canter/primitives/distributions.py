@@ -60,13 +60,14 @@ class CategoricalPolicy:
         return action, self._operands.result(pick(self._log_probs, action))
 
     def log_prob(self, action: Array) -> Array:
-        """Minus infinity for an action that is not allowed."""
+        """Minus infinity for an action that is not allowed, or that is out of range and cannot be read to refuse it."""
         operands = self._operands
         xp, action, n = operands.xp, operands.array(action), self._logits.shape[-1]
         checks.same_shape(**{"the batch of logits": self._logits[..., 0]}, action=action)
         if is_readable(action):
             _refuse_if((action < 0) | (action >= n) | (action % 1 != 0), f"action must be a whole number below {n}.")
-        return operands.result(pick(xp.where(self._allowed, self._log_probs, -xp.inf), action))
+        # An action out of range picks nothing, and so is not allowed either.
+        return operands.result(xp.where(pick(self._allowed, action) > 0, pick(self._log_probs, action), -xp.inf))
 
     def entropy(self) -> Array:
         return self._expectation(-self._log_probs)

@@ -76,7 +76,7 @@ def grpo_loss(
         gap = references[0] - log_probs
         kl = masked_mean(xp.expm1(gap) - gap, mask)
         total = policy_loss + operands.coefficient(beta) * kl
-    return GrpoLoss(*map(operands.result, (total, policy_loss, kl, masked_mean(operands.real(clipped), mask))))
+    return GrpoLoss(total, policy_loss, kl, masked_mean(operands.real(clipped), mask))
 
 
 def dpo_loss(
@@ -110,4 +110,4 @@ def dpo_loss(
     smoothing = operands.coefficient(label_smoothing)
     losses = (1 - smoothing) * softplus(-margins) + smoothing * softplus(margins)
     means = (masked_mean(x, mask) for x in (losses, operands.real(margins > 0), stop_gradient(margins)))
-    return DpoLoss(*map(operands.result, means))
+    return DpoLoss(*means)

@@ -2,6 +2,7 @@
 
 A loss is a mean over the unmasked entries. A squared error has no factor of a half; the Huber loss has its usual one.
 A TD error is target minus estimate and carries no gradient. `gamma` may be an array, for n-step batches.
+Scalars from half-precision inputs are float32, since a squared error soon overflows float16.
 """
 
 from collections.abc import Callable
@@ -105,7 +106,7 @@ def ppo_loss(
     total = policy_loss + operands.coefficient(vf_coef) * value_loss - operands.coefficient(ent_coef) * entropy
     clip_fraction = masked_mean(operands.real(clipped), mask)
     approx_kl = masked_mean(stop_gradient(xp.expm1(log_ratios) - log_ratios), mask)
-    return PpoLoss(*map(operands.result, (total, policy_loss, value_loss, entropy, clip_fraction, approx_kl)))
+    return PpoLoss(total, policy_loss, value_loss, entropy, clip_fraction, approx_kl)
 
 
 def _td_loss(
@@ -125,12 +126,12 @@ def _td_loss(
     The target is `target_of(rewards, *next_values, terminated, gamma)`.
     """
     weighting = {} if weights is None else {"weights": operands.constant(weights)}
-    mask, arrays = checked_entries(operands, mask, rewards=rewards, **next_values, **estimates, **weighting)
-    rewards, bootstrap, guesses = arrays[0], arrays[1 : 1 + len(next_values)], list(arrays[1 + len(next_values) :])
-    weights = guesses.pop() if weighting else None
+    mask, arrays = checked_entries(operands, mask, rewards=rewards, **estimates, **next_values, **weighting)
+    rewards, guesses, bootstrap = arrays[0], arrays[1 : 1 + len(estimates)], list(arrays[1 + len(estimates) :])
+    weights = bootstrap.pop() if weighting else None
     terminated = operands.flag(terminated)
     checks.same_shape(rewards=rewards, terminated=terminated)
-    checks.discount(gamma, rewards.shape)
+    checks.discount(gamma, rewards.shape, mask)
     if huber_delta is not None:
         checks.in_range("huber_delta", huber_delta, 0, above=True)
         huber_delta = operands.coefficient(huber_delta)
@@ -146,7 +147,7 @@ def _td_loss(
 
     errors = [target - guess for guess in guesses]
     total = sum(map(loss, errors[1:]), loss(errors[0]))
-    return operands.result(total), [operands.result(stop_gradient(error)) for error in errors]
+    return total, [operands.result(stop_gradient(error)) for error in errors]
 
 
 def _allowed_q(operands: Operands, name: str, next_q: Array, q_taken: Array, next_mask: Array | None) -> Array:
@@ -187,6 +188,7 @@ def dqn_loss(
     `next_q` and `next_mask` are `[..., n_actions]`, and the rest `[...]`. `huber_delta=None` gives the squared error.
     """
     operands = Operands(q_taken, rewards, next_q)
+    checks.same_shape(q_taken=operands.array(q_taken), rewards=operands.array(rewards))
     best = operands.xp.max(_allowed_q(operands, "next_q", next_q, q_taken, next_mask), axis=-1)
     best = _if_any_action(operands, best, next_mask)
     loss, (errors,) = _td_loss(
@@ -210,6 +212,7 @@ def double_dqn_loss(
 ) -> TdLoss:
     """`dqn_loss` with the next action chosen by `next_q_online` and valued by `next_q_target` (arXiv:1509.06461)."""
     operands = Operands(q_taken, rewards, next_q_online, next_q_target)
+    checks.same_shape(q_taken=operands.array(q_taken), rewards=operands.array(rewards))
     online = _allowed_q(operands, "next_q_online", next_q_online, q_taken, next_mask)
     target = operands.constant(next_q_target)
     checks.same_shape(next_q_online=online, next_q_target=target)
@@ -218,6 +221,13 @@ def double_dqn_loss(
         operands, {"q_taken": q_taken}, rewards, {"next_q": chosen}, terminated, gamma, huber_delta, weights, mask
     )
     return TdLoss(loss, errors)
+
+
+def _temperature(alpha: Scalar) -> Scalar:
+    """`alpha`, checked. A learned one often has the shape (1,)."""
+    alpha = alpha[0] if getattr(alpha, "shape", None) == (1,) else alpha
+    checks.in_range("alpha", alpha, 0)
+    return alpha
 
 
 def sac_critic_loss(
@@ -236,7 +246,7 @@ def sac_critic_loss(
 
     `q` is `[...]` like the rest, or `[critics, ...]`, and then the critics' losses are summed. `td_errors` is like `q`.
     """
-    checks.in_range("alpha", alpha, 0)
+    alpha = _temperature(alpha)
     operands = Operands(q, rewards, next_q_min, next_log_probs)
     q, rewards, alpha = operands.real(q), operands.real(rewards), operands.coefficient(alpha)
 
@@ -255,10 +265,10 @@ def sac_critic_loss(
 
 def sac_actor_loss(log_probs: Array, q_min: Array, *, alpha: Scalar = 0.2, mask: Array | None = None) -> Array:
     """The mean of `alpha * log_probs - q_min`, for reparameterised actions. Both arrays have one shape."""
-    checks.in_range("alpha", alpha, 0)
+    alpha = _temperature(alpha)
     operands = Operands(log_probs, q_min)
     mask, (log_probs, q_min) = checked_entries(operands, mask, log_probs=log_probs, q_min=q_min)
-    return operands.result(masked_mean(operands.coefficient(alpha) * log_probs - q_min, mask))
+    return masked_mean(operands.coefficient(alpha) * log_probs - q_min, mask)
 
 
 def sac_temperature_loss(
@@ -272,7 +282,7 @@ def sac_temperature_loss(
         raise DimensionMismatch(f"log_alpha must be one number, got shape {tuple(log_alpha.shape)}.")
     mask, (log_probs,) = checked_entries(operands, mask, log_probs=operands.constant(log_probs))
     shortfall = masked_mean(log_probs + operands.coefficient(target_entropy), mask)
-    return operands.result(-operands.xp.reshape(log_alpha, ()) * shortfall)
+    return -operands.xp.reshape(log_alpha, ()) * shortfall
 
 
 def td3_critic_loss(
@@ -298,4 +308,4 @@ def td3_actor_loss(q1: Array, *, mask: Array | None = None) -> Array:
     """Minus the mean of the first critic's value of the actor's own actions, of any shape."""
     operands = Operands(q1)
     mask, (q1,) = checked_entries(operands, mask, q1=q1)
-    return operands.result(-masked_mean(q1, mask))
+    return -masked_mean(q1, mask)

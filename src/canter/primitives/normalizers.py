@@ -30,18 +30,18 @@ class RunningStats:
     """The mean and population variance of items of `shape`: an int, a tuple or a Box. With no data, 0 and 1."""
 
     def __init__(self, shape: Any = ()) -> None:
-        self._shape = as_shape("shape", shape if getattr(shape, "shape", None) is None else shape.shape)
+        self._shape = as_shape("shape", shape)
         self._moments = no_moments(np, self._shape, np.float64)
 
     @property
     def mean(self) -> Array:
-        """Of `shape`."""
-        return self._moments.mean
+        """A copy, of `shape`."""
+        return self._moments.mean * 1
 
     @property
     def var(self) -> Array:
-        """The population variance, of `shape`."""
-        return self._moments.var
+        """A copy of the population variance, of `shape`."""
+        return self._moments.var * 1
 
     @property
     def std(self) -> Array:
@@ -75,6 +75,7 @@ class RunningStats:
 
     def _checked(self, name: str, x: Array) -> Array:
         x = _wide(x)
+        _check_untraced(name, x)
         if tuple(x.shape[max(0, x.ndim - len(self._shape)) :]) != self._shape:
             raise DimensionMismatch(f"{name} has shape {tuple(x.shape)}, but needs to end in {self._shape}.")
         return x
@@ -132,6 +133,7 @@ class RewardNormalizer:
         checks.same_shape(rewards=wide, dones=dones)
         if self._mode == "clip":
             return _narrow(operands.xp.clip(wide, -self._clip, self._clip), rewards)
+        _check_untraced("rewards", wide)
         if update:
             carried, returns = advance_returns(_moved(self._returns, wide), stop_gradient(wide), dones, self._gamma)
             self.stats._add("rewards", returns)
@@ -179,11 +181,15 @@ def _saved(state: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> np.nd
     return value
 
 
-def _check_learnable(name: str, x: Array) -> None:
+def _check_untraced(name: str, x: Array) -> None:
     if framework_of(x) == "jax" and isinstance(x, sys.modules["jax"].core.Tracer):
         raise InvalidHyperparameter(
-            f"{name} is traced, and a normalizer cannot keep state under a JAX transformation. "
-            "Pass update=False, or carry the pure functions of canter.primitives.moments."
+            f"{name} is traced, but a JAX transformation can neither update a normalizer nor see its later updates. "
+            "Normalize outside it, or use the pure functions of canter.primitives.moments."
         )
+
+
+def _check_learnable(name: str, x: Array) -> None:
+    _check_untraced(name, x)
     if is_readable(x) and not namespace(x).isfinite(x).all():
         raise NonFiniteError(f"{name} holds NaN or infinity, which would spoil the statistics for good.")

@@ -147,3 +147,27 @@ def test_misuse_is_refused():
         JaxReplay(1e12).init(np.zeros(4, np.float32))
     with pytest.raises(InvalidHyperparameter, match="capacity"):
         JaxReplay(3, n_envs=2, window=2)
+
+
+@pytest.mark.parametrize("index", [-1, -100, 100, 200, 2**31 - 1])
+def test_an_index_out_of_range_stays_out_of_the_tree(index):
+    replay = JaxReplay(100, prioritized=True, alpha=1, eps=0)
+    state, indices = holding(replay, np.zeros((100, 1)), 100), jnp.array([0, 99, index])
+    with jax.numpy_rank_promotion("raise"):
+        updated = jax.jit(replay.update_priorities)(state, indices, jnp.array([2.0, 2, 9]))
+    assert [level.sum() for level in updated.tree] == [102, 102] and updated.max_priority == 2
+    if jax.default_backend() == "cpu":
+        with pytest.raises(InvalidHyperparameter, match=r"\[0, 100\)"):
+            replay.update_priorities(state, indices, jnp.ones(3))
+
+
+def test_floats_are_not_truncated():
+    replay = JaxReplay(4, prioritized=True)
+    state = replay.init({"r": 0})
+    for add in (replay.add, jax.jit(replay.add)):
+        with pytest.raises(InvalidHyperparameter, match=r"steps\['r'\] is stored as int32"):
+            add(state, {"r": jnp.full((1, 1), 0.7)})
+    state = replay.add(state, {"r": np.full((1, 1), 2.0)})
+    assert replay.sample(state, KEY, 1).steps["r"] == 2
+    with pytest.raises(InvalidHyperparameter, match="indices"):
+        replay.update_priorities(state, jnp.array([0.7]), jnp.ones(1))

@@ -90,3 +90,21 @@ def test_state_holds_the_pending_steps():
 def test_bad_options_are_refused(options):
     with pytest.raises(InvalidHyperparameter, match=next(iter(options))):
         NStepBuffer(**{"n": 3} | options)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"reward": "x"}, {"reward": None}, {"reward": jnp.ones(())}, {"terminated": None}, {"truncated": {}}]
+)
+def test_a_refused_push_changes_nothing(bad):
+    buffer = NStepBuffer(2, gamma=0.5)
+    step = {"obs": [0], "action": 0, "reward": torch.ones(()), "next_obs": [1], "terminated": False}
+    buffer.push(**step)
+    with pytest.raises(InvalidHyperparameter):
+        buffer.push(**step | bad)
+    assert len(buffer) == 1 and [t.reward for t in buffer.push(**step)] == [1.5]
+
+
+def test_rewards_and_flags_may_be_tuples():
+    obs = np.zeros((2, 3))
+    (done,) = NStepBuffer(2, n_envs=2).push(obs, [0, 1], (1.0, 2.0), obs, (False, True), (False, False))
+    assert done.reward == 2 and done.terminated

@@ -208,3 +208,10 @@ def test_on_a_gpu_append_is_one_launch_and_finalize_writes_in_place(kind):
     assert device.launches == ["rollout_append"] * N_STEPS + ["gae", "normalize_advantages"]
     assert device.calls[N_STEPS - 1].arguments[0][0] is step["obs"]  # float64, and yet not converted beforehand.
     assert device.calls[N_STEPS].arguments[5][0] is rollout.batch.advantages
+
+
+def test_fractions_are_not_truncated(handle):
+    rollout = filled(handle, 0)
+    with pytest.raises(InvalidHyperparameter, match="action is stored as int64"):
+        rollout.append(**row(steps() | {"action": np.full((N_STEPS, N_ENVS), 0.7)}, 0, handle))
+    assert rollout.size == 0

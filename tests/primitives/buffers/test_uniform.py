@@ -331,3 +331,14 @@ def test_a_repeated_batch_is_still_read_in_its_own_layout_and_checked():
     for batch in (buffer.sample(2) for _ in range(10)):
         np.testing.assert_array_equal(batch.next_obs, obs[batch.reward.astype(int)])
         assert batch.discount.tolist() == [0.5, 0.5]
+
+
+def test_floats_that_cannot_be_read_are_refused_for_integer_storage():
+    buffer = UniformReplayBuffer(4, 1, spaces.Discrete(2), handle=RlHandle(backend="torch"))
+    with pytest.raises(InvalidHyperparameter, match="action is stored as int64"):
+        buffer.push([0], torch.zeros((), device="meta"), 0.0, [0], False)
+
+
+def test_push_with_several_envs_says_what_n_step_transitions_need(make):
+    with pytest.raises(DimensionMismatch, match=r"NStepBuffer .* n_envs=1"):
+        make(4, 1, (), n_envs=2).push([0], 0, 0.0, [0], False)

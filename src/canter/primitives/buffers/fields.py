@@ -60,6 +60,8 @@ class Field:
 
 
 def as_shape(name: str, shape: Any) -> tuple[int, ...]:
+    if isinstance(shape, spaces.Space) and shape.shape is not None:
+        shape = shape.shape
     return tuple(checks.count(name, size) for size in (shape if isinstance(shape, tuple | list) else (shape,)))
 
 
@@ -115,10 +117,12 @@ class Backend:
         if is_ready and not self.is_torch:
             return value
         is_tensor = type(value) is not np.ndarray and framework_of(value) == "torch"
-        value = value.detach() if is_tensor else _as_numbers(leaf.name, value)
+        value = value.detach() if is_tensor else as_numbers(leaf.name, value)
         if value.shape != leading + leaf.shape:
             raise DimensionMismatch(f"{leaf.name} has shape {tuple(value.shape)}, but needs {leading + leaf.shape}.")
         if is_tensor and (self.is_torch and not (leaf.dtype.kind in "iu" and is_readable(value))):
+            if leaf.dtype.kind in "iu" and value.is_floating_point():
+                check_whole(leaf, value)
             return value.to(self.handle.device, self.dtype(leaf.dtype))
         if is_tensor:
             value = (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).cpu().numpy()
@@ -134,7 +138,7 @@ class Backend:
         return self.accept(leaf, state[leaf.name], leading)
 
 
-def _as_numbers(name: str, value: Any) -> np.ndarray:
+def as_numbers(name: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:
@@ -142,6 +146,16 @@ def _as_numbers(name: str, value: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise InvalidHyperparameter(f"{name} must hold real numbers, got {type(value).__name__} of {array.dtype}.")
     return array
+
+
+def check_whole(leaf: Leaf, floats: Array) -> None:
+    """Refuse `floats` that an integer leaf would truncate, and all that cannot be read to tell."""
+    if not is_readable(floats):
+        raise InvalidHyperparameter(
+            f"{leaf.name} is stored as {leaf.dtype}, but got {floats.dtype}, whose values cannot be checked "
+            "when traced or on a GPU. Cast it to integers, or store it as floats."
+        )
+    _cast(leaf, np.asarray(floats))
 
 
 def _cast(leaf: Leaf, value: np.ndarray) -> np.ndarray:

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from canter.arrays import Scalar, is_readable
 from canter.errors import DimensionMismatch, InsufficientTransitions, InvalidHyperparameter, NonFiniteError
 from canter.primitives import checks
 from canter.primitives.buffers import jax_sum_tree as sum_tree
+from canter.primitives.buffers.fields import check_whole, scalar_leaf
 from canter.primitives.buffers.jax_rows import RowLayout
 from canter.primitives.buffers.weights import importance_weights
 
@@ -147,14 +149,20 @@ class JaxReplay:
     def update_priorities(self, state: ReplayState, indices: jax.Array, td_errors: jax.Array) -> ReplayState:
         """Set the priorities of sampled `indices`; both arrays are `[batch]`.
 
-        An error that is not finite is refused: it raises if it can be read, and under `jit` keeps the old priority.
+        An index that is not held, or an error that is not finite, raises if it can be read, and is skipped otherwise.
         """
         if state.tree is None or state.max_priority is None:
             raise InvalidHyperparameter("update_priorities needs a JaxReplay with prioritized=True.")
+        if jnp.issubdtype((indices := jnp.asarray(indices)).dtype, jnp.floating):
+            check_whole(scalar_leaf("indices", np.int32), indices)
         indices, td_errors = jnp.asarray(indices, jnp.int32), jnp.asarray(td_errors, jnp.float32)
         checks.same_shape(indices=indices, td_errors=td_errors)
         if indices.ndim != 1:
             raise DimensionMismatch(f"indices has shape {indices.shape}, but needs one axis.")
+        if is_readable(indices) and is_readable(state.length):
+            given, size = np.asarray(indices), int(state.length) * self.n_envs
+            if (outside := (given < 0) | (given >= size)).any():
+                raise InvalidHyperparameter(f"indices must be in [0, {size}), got {given[outside][0]}.")
         finite = jnp.isfinite(td_errors)
         if is_readable(finite) and not finite.all():
             raise NonFiniteError("td_errors holds NaN or infinity, which cannot be a priority.")
@@ -163,8 +171,7 @@ class JaxReplay:
         in_ring = (indices >= 0) & (indices < self.steps_per_env * self.n_envs)
         accepted = finite & in_ring & (ages >= self._span - 1) & (ages < state.length)
         priorities = jnp.where(accepted, jnp.abs(td_errors) + self.eps, 0)
-        masses = jnp.where(accepted, priorities**self.alpha, sum_tree.leaf_masses(state.tree, indices))
-        tree = sum_tree.set_masses(state.tree, indices, masses)
+        tree = sum_tree.set_masses(state.tree, jnp.where(accepted, indices, -1), priorities**self.alpha)
         return state._replace(tree=tree, max_priority=jnp.maximum(state.max_priority, priorities.max()))
 
     def _rows(self, times: jax.Array) -> jax.Array:

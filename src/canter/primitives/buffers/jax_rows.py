@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.errors import DimensionMismatch
+from canter.primitives.buffers.fields import Leaf, check_whole
 
 
 @jax.tree_util.register_static
@@ -43,9 +44,11 @@ class RowLayout:
             raise DimensionMismatch(f"steps has the structure {structure}, but the example had {self.structure}.")
         columns: dict[str, list[jax.Array]] = {block: [] for block in self.widths}
         for (path, leaf), (shape, dtype) in zip(named, self.fields, strict=True):
+            name = f"steps{jax.tree_util.keystr(path)}"
             if jnp.shape(leaf) != leading + shape:
-                name = jax.tree_util.keystr(path)
-                raise DimensionMismatch(f"steps{name} has shape {jnp.shape(leaf)}, but needs {leading + shape}.")
+                raise DimensionMismatch(f"{name} has shape {jnp.shape(leaf)}, but needs {leading + shape}.")
+            if dtype.kind in "iu" and jnp.issubdtype(leaf.dtype, jnp.floating):
+                check_whole(Leaf(name, shape, dtype), leaf)
             flat = jnp.asarray(leaf, dtype).reshape(math.prod(leading), math.prod(shape))
             columns[_block(dtype)].append(flat.view(_block(dtype)))
         return {block: jnp.concatenate(parts, axis=1) for block, parts in columns.items()}

@@ -29,11 +29,11 @@ def leaf_masses(tree: SumTree, leaves: jax.Array) -> jax.Array:
 
 
 def set_masses(tree: SumTree, leaves: jax.Array, masses: jax.Array) -> SumTree:
-    """Of several masses given for one leaf, one is kept."""
+    """Of several masses given for one leaf, one is kept. A leaf of -1 is skipped, as its parents are -1 too."""
     levels = []
     for level in tree:
         rows = leaves // FANOUT
-        level = level.at[rows, leaves % FANOUT].set(masses)
+        level = level.at[rows, leaves % FANOUT].set(masses, mode="drop", wrap_negative_indices=False)
         levels.append(level)
         leaves, masses = rows, level[rows].sum(axis=-1)
     return tuple(levels)

@@ -8,6 +8,7 @@ import numpy as np
 from canter.arrays import Array, Operands, framework_of, stop_gradient
 from canter.errors import DimensionMismatch
 from canter.primitives import checks
+from canter.primitives.buffers.fields import as_numbers
 from canter.primitives.buffers.transitions import Transition
 from canter.primitives.estimators import n_step_return
 
@@ -66,7 +67,13 @@ class NStepBuffer:
 
     def _split(self, *fields: Any) -> list[dict[str, Any]]:
         """Each env's own step, checked, and copied since an env may edit its arrays in place."""
-        step = {name: _map(_snapshot, value) for name, value in zip(_FIELDS, fields, strict=True)}
+        step = dict(zip(_FIELDS, fields, strict=True))
+        for name in ("reward", "terminated", "truncated"):
+            if framework_of(step[name]) == "numpy":
+                step[name] = as_numbers(name, step[name])
+        # Rewards of two frameworks are refused now, since summing them would fail after the step is stored.
+        framework_of(step["reward"], *(held["reward"] for pending in self._pending for held in pending))
+        step = _map(_snapshot, step)
         n_envs = len(self._pending)
         leading = () if n_envs == 1 and np.ndim(step["reward"]) == 0 else (n_envs,)
         for name, value in step.items():

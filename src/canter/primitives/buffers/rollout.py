@@ -191,7 +191,9 @@ class RolloutBuffer:
         valid, leading = self._batch.valid, (self.config.n_envs,)
         on_device = launches and type(part) is type(valid) and part.device == valid.device
         if on_device and part.shape == leading + leaf.shape and not part.is_complex():
-            return part  # The kernel converts the dtype, which here would take a launch of its own.
+            may_truncate = leaf.dtype.kind in "iu" and part.is_floating_point()
+            if not may_truncate:
+                return part  # The kernel converts the dtype, which here would take a launch of its own.
         return self._backend.accept(leaf, part, leading)
 
     def _as_batch(self, arrays: list[Array]) -> RolloutBatch:

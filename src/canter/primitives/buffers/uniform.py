@@ -103,7 +103,10 @@ class UniformReplayBuffer:
         staged = self._staging
         if staged is None or not (type(reward) in _PLAIN and type(terminated) in _PLAIN and type(truncated) in _PLAIN):
             if self._n_envs > 1:
-                raise DimensionMismatch(f"push adds one transition; with n_envs={self._n_envs}, use push_batch.")
+                raise DimensionMismatch(
+                    f"push adds one transition; with n_envs={self._n_envs}, use push_batch. "
+                    "The transitions of an NStepBuffer need a replay buffer with n_envs=1."
+                )
             values = self._accept((), obs, action, reward, next_obs, terminated, truncated, discount)
             self._write([value[None] for value in values])
             return
