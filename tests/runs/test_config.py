@@ -90,6 +90,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(kind, tmp_path):
     ("name", "content", "message"),
     [
         ("c.ini", b"", "must end in one of"),
+        ("c.toml", b"", "holds nothing"),
         ("c.yaml", b"- 1", "must map keys to values"),
         ("c.yaml", b"a: [1", "line 1"),
         ("c.yaml", b"a: 1\na: 2", "duplicate key"),

@@ -28,8 +28,9 @@ def test_tensorboard_reads_the_rows_without_those_that_a_resume_dropped(tmp_path
     ]
 
 
-def test_a_damaged_row_in_the_middle_is_named_and_kept(tmp_path):
-    text = '{"step": 1}\noops\n{"step": 3}\n'
+@pytest.mark.parametrize("rest", ['oops\n{"step": 3}\n', '{"step": 2, "loss": "n/a"}\n'])
+def test_a_damaged_row_is_named_and_kept(rest, tmp_path):
+    text = '{"step": 1}\n' + rest
     (tmp_path / "metrics.jsonl").write_text(text)
     with pytest.raises(CheckpointError, match="Line 2"), RunFolder(tmp_path).recording(3):
         pass

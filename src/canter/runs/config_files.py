@@ -29,11 +29,10 @@ def read_config(path: Path) -> dict[str, Any]:
         raise InvalidHyperparameter(f"Cannot read the config file {path}: it is nested too deeply.") from None
     except (OSError, ValueError, YAMLError) as error:
         raise InvalidHyperparameter(f"Cannot read the config file {path}: {error}") from error
-    if not isinstance(config, dict | None):
-        raise InvalidHyperparameter(
-            f"The config file {path} must map keys to values, not hold a {type(config).__name__}."
-        )
-    return config or {}
+    if not isinstance(config, dict) or not config:
+        found = f"a {type(config).__name__}" if config else "nothing"
+        raise InvalidHyperparameter(f"The config file {path} must map keys to values, but holds {found}.")
+    return config
 
 
 def parse_assignments(assignments: list[str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from filelock import FileLock, Timeout
 
 from canter.errors import CheckpointError
@@ -100,14 +101,14 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, float]]:
         """Every whole row. A crash may have cut the last one short."""
         path, rows = self.path / METRICS, []
-        lines = path.read_bytes().strip().splitlines() if path.exists() else []
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         for number, line in enumerate(lines, start=1):
             try:
                 if line.strip():
-                    row = json.loads(line)
+                    row = msgspec.convert(json.loads(line), dict[str, int | float], strict=False)
                     rows.append({**row, "step": int(row["step"])})
-            except (ValueError, KeyError, TypeError) as error:
-                if number < len(lines):
+            except (ValueError, KeyError, msgspec.ValidationError) as error:
+                if line.endswith(b"\n"):
                     raise CheckpointError(f"Line {number} of {path} is not a row of metrics: {error!r}") from error
         return rows
 
