@@ -150,3 +150,12 @@ def test_compiled_episode_log_keeps_the_last_hundred_in_order(shape, rate):
     log = EpisodeLog()
     finished.move_to(log)
     assert (list(log.recent), log.count) == (expected[-100:], len(expected))
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize("train_freq", [1, 4])
+def test_the_compiled_loop_never_copies_its_replay(prioritized, train_freq):
+    config = {"buffer_size": 1_000_000, "prioritized": prioritized, "train_freq": train_freq, "hidden_sizes": [8]}
+    memory = Trainer("dqn", "CartPole-v1", config)._run.loop(None).program.lower().compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1e6 and memory.output_size_in_bytes - memory.alias_size_in_bytes < 1e4
+    assert 43e6 < memory.argument_size_in_bytes < 1.2 * 43e6
