@@ -113,7 +113,7 @@ def test_the_tree_does_not_drift_in_float32():
     assert float(sum_tree.total_mass(tree)) == pytest.approx(np.asarray(tree[0], np.float64).sum(), rel=1e-6)
     tree = jax.jit(sum_tree.set_masses)(tree, jnp.arange(50) * 99, jnp.ones(50))
     assert sum_tree.total_mass(tree) == 50
-    assert jax.jit(sum_tree.find_leaves)(tree, jnp.array([0, 25.5, 50])).tolist() == [0, 25 * 99, 49 * 99]
+    assert jax.jit(sum_tree.find_leaves)(tree, jnp.array([0, 25.5, 50]))[0].tolist() == [0, 25 * 99, 49 * 99]
 
 
 @either_kind

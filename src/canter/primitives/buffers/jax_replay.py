@@ -137,8 +137,7 @@ class JaxReplay:
             weights = jnp.ones(batch_size, jnp.float32)
         else:
             strata = jnp.arange(batch_size, dtype=jnp.float32) + jax.random.uniform(key, (batch_size,), jnp.float32)
-            indices = sum_tree.find_leaves(state.tree, strata / batch_size * sum_tree.total_mass(state.tree))
-            masses = sum_tree.leaf_masses(state.tree, indices)
+            indices, masses = sum_tree.find_leaves(state.tree, strata / batch_size * sum_tree.total_mass(state.tree))
             weights = importance_weights(masses, beta)
         rows = indices
         if self.window is not None:

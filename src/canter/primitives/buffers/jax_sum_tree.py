@@ -24,10 +24,6 @@ def total_mass(tree: SumTree) -> jax.Array:
     return tree[-1].sum()
 
 
-def leaf_masses(tree: SumTree, leaves: jax.Array) -> jax.Array:
-    return tree[0][leaves // FANOUT, leaves % FANOUT]
-
-
 def set_masses(tree: SumTree, leaves: jax.Array, masses: jax.Array) -> SumTree:
     """Of several masses given for one leaf, one is kept. A leaf of -1 is skipped, as its parents are -1 too."""
     levels = []
@@ -39,8 +35,8 @@ def set_masses(tree: SumTree, leaves: jax.Array, masses: jax.Array) -> SumTree:
     return tuple(levels)
 
 
-def find_leaves(tree: SumTree, targets: jax.Array) -> jax.Array:
-    """The leaf in which each cumulative mass of `targets` falls. Rounding never selects a leaf without mass."""
+def find_leaves(tree: SumTree, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The leaf in which each cumulative mass of `targets` falls, and its own mass, which is never 0."""
     nodes = jnp.zeros(targets.shape, jnp.int32)
     children = jnp.arange(FANOUT, dtype=jnp.int32)[None]
     for level in reversed(tree):
@@ -49,4 +45,5 @@ def find_leaves(tree: SumTree, targets: jax.Array) -> jax.Array:
         child = jnp.where((starts <= targets[:, None]) & (masses > 0), children, 0).max(axis=-1)
         targets = targets - jnp.where(children == child[:, None], starts, 0).sum(axis=-1)
         nodes = nodes * FANOUT + child
-    return nodes
+    # Reading the tree a second time would not be ordered before the next write to it, and XLA would copy it whole.
+    return nodes, jnp.where(children == child[:, None], masses, 0).sum(axis=-1)
