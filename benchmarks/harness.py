@@ -25,10 +25,6 @@ class Contender:
     is_peer: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
 
-    def measure(self) -> dict[str, float]:
-        with self.running() as (first, _):
-            return first
-
     @contextlib.contextmanager
     def running(self) -> Iterator[tuple[dict[str, float], Callable[[], dict[str, float]]]]:
         """Its first answer, and a function that sends it a line and waits for the next. Between those it is idle."""

@@ -6,9 +6,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import PEERS_PYTHON, Figure, print_table, verdict
+from benchmarks.training import matmul_flops
+from benchmarks.workloads import WORKLOADS
 
 SB3_WITH_ZOO_SETTINGS = """
 import torch
@@ -58,11 +61,19 @@ def main(rounds: int = 3) -> None:
         with tempfile.TemporaryDirectory() as folder:
             times.setdefault("SB3", []).append(seconds([str(PEERS_PYTHON), "-c", SB3_WITH_ZOO_SETTINGS], folder))
     sb3 = Figure(times.pop("SB3"))
-    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        importing = min(seconds([sys.executable, "-c", "import jax"], folder) for _ in range(rounds))
+    work, flops, rows = WORKLOADS["ppo"], matmul_flops(), []
     for (name, cache), values in times.items():
+        epochs = 10 if name == "its preset" else 20
+        floor = importing + 100_000 * replace(work, config={"n_epochs": epochs}).flops_per_step() / flops
         ratio = verdict(sb3.median / Figure(values).median, 2 if cache == "cold" else 4)
-        rows.append([f"{name}, {cache} cache", Figure(values), sb3, ratio])
-    print_table("A solved CartPole, in seconds for the whole process", ["Canter with", "Canter", "SB3", "Ratio"], rows)
+        rows.append([f"{name}, {cache} cache", Figure(values), sb3, ratio, f"{floor / Figure(values).median:.0%}"])
+    print_table(
+        "A solved CartPole, in seconds for the whole process",
+        ["Canter with", "Canter", "SB3", "Ratio", "Share of floor"],
+        rows,
+    )
 
     commands = {
         "import numpy": [sys.executable, "-c", "import numpy"],

@@ -3,50 +3,47 @@
 import json
 import sys
 import time
-from dataclasses import replace
 
 import psutil
 
-from benchmarks.harness import Contender, print_table, take_turns
+from benchmarks.harness import Contender, print_table
+from benchmarks.timing import time_in_turns
 
-_DQN = {"train_freq": 4, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 256}
-_PPO = {"n_steps": 128, "n_epochs": 4, "batch_size": 256}
-# The algorithm, its config and steps, what is made ten times as large, and the further bytes of data that this holds.
+_DQN = {"buffer_size": 100_000, "learning_starts": 256, "age": 1_000, "turn": 10_000}
+_PPO = {"n_envs": 8, "n_steps": 128, "n_epochs": 4, "batch_size": 256, "age": 1, "turn": 51_200}
+# The algorithm; its config, with the steps before timing and in each turn; what grows; and the further bytes it holds.
 CASES = {
-    "DQN, replay capacity": ("dqn", _DQN, 100_000, {"buffer_size": 1_000_000}, 43 * 900_000),
-    "Prioritized DQN, replay capacity": (
-        "dqn",
-        _DQN | {"prioritized": True},
-        50_000,
-        {"buffer_size": 1_000_000},
-        47 * 900_000,
-    ),
-    "DQN, run length (replay full)": ("dqn", _DQN | {"buffer_size": 10_000}, 50_000, {"steps": 500_000}, 0),
-    "PPO, number of envs": ("ppo", _PPO | {"n_envs": 8}, 409_600, {"n_envs": 80}, 47 * 128 * 72),
+    "replay capacity, DQN": ("dqn", _DQN, "buffer_size", 43 * 900_000),
+    "replay capacity, prioritized DQN": ("dqn", _DQN | {"prioritized": True}, "buffer_size", 47 * 900_000),
+    "run length, DQN with replay full": ("dqn", _DQN | {"buffer_size": 10_000, "age": 50_000}, "age", 0),
+    "number of envs, PPO": ("ppo", _PPO, "n_envs", 47 * 128 * 72),
 }
 
 
-def measure(case: str, grown: bool) -> dict[str, float]:
+def serve(case: str, factor: int) -> None:
     from canter import Trainer
     from canter.algorithms.registry import ALGORITHMS
 
-    name, config, steps, growth, _ = CASES[case]
-    config = config | {"steps": steps} | (growth if grown else {})
-    steps = config.pop("steps")
+    name, config, grows, _ = CASES[case]
+    config = config | {grows: config[grows] * factor}
+    age, turn = config.pop("age"), config.pop("turn")
     trainer = Trainer(ALGORITHMS[name](**config), "CartPole-v1", progress=False)
-    trainer.train(20_480)
-    start = time.perf_counter()
-    trainer.train(steps)
-    return {"us": (time.perf_counter() - start) / steps * 1e6, "mb": psutil.Process().memory_info().rss / 1e6}
+    trainer.train(age)
+    print("{}", flush=True)
+    for _ in sys.stdin:
+        start = time.perf_counter()
+        trainer.train(turn)
+        seconds, memory = time.perf_counter() - start, psutil.Process().memory_info().rss
+        print(json.dumps({"us": seconds / turn * 1e6, "mb": memory / 1e6}), flush=True)
 
 
 def main(rounds: int = 3) -> None:
     rows = []
     for case, (*_, data_bytes) in CASES.items():
-        base = Contender("benchmarks.scaling", [case, "base"])
-        contenders = {"base": base.measure, "grown": replace(base, arguments=[case, "grown"]).measure}
-        take_turns(contenders, 1)  # Compiling leaves memory behind, so all that count start from the cache.
-        small, large = take_turns(contenders, rounds).values()
+        sizes = {
+            n: Contender("benchmarks.scaling", [case, n], environment={"CANTER_CACHE_DIR": ""}) for n in ("1", "10")
+        }
+        small, large = time_in_turns(sizes, max(1, rounds // 2)).values()
         ratio, growth = large["us"].median / small["us"].median, large["mb"].median - small["mb"].median
         rows.append([case, small["us"], large["us"], f"{ratio:.2f}x", f"{growth:+.0f}", f"{data_bytes / 1e6:+.0f}"])
     header = ["Ten times the", "µs a step before", "after", "Ratio", "Memory, MB", "of which data"]
@@ -54,4 +51,4 @@ def main(rounds: int = 3) -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2] == "grown")))
+    serve(sys.argv[1], int(sys.argv[2]))

@@ -9,7 +9,6 @@ from collections.abc import Callable
 
 from benchmarks.workloads import WORKLOADS, Workload
 
-SECONDS = 3.0
 Train = Callable[[int], object]
 """Trains for that many more env steps, a multiple of the workload's unit."""
 
@@ -108,18 +107,20 @@ def serve(library: str, work: Workload) -> None:
     """Answers each line of input with one timed call. Start-up is importing, compiling and a first short call."""
     replies, start = os.fdopen(os.dup(1), "w"), time.perf_counter()
     os.dup2(2, 1)  # Some libraries print.
+    # Only Canter's call has a fixed cost, a checkpoint and a curve at its end, which a short call would magnify.
+    length = 4.0 if library == "Canter" else 1.5
     with tempfile.TemporaryDirectory() as folder:
         train = LIBRARIES[library](work, folder)
         train(work.unit * (3 if work.algorithm == "sac" else 1))
         startup = time.perf_counter() - start
         steps = work.unit
-        while (seconds := steps / steps_per_second(train, steps)) < SECONDS / 5:
+        while (seconds := steps / steps_per_second(train, steps)) < 0.4:
             steps *= 4
-        steps = work.unit * max(1, round(steps * SECONDS / seconds / work.unit))
+        steps = work.unit * max(1, round(steps * length / seconds / work.unit))
         print(json.dumps({"startup_seconds": startup}), file=replies, flush=True)
         for _ in sys.stdin:
             speed = steps_per_second(train, steps)
-            steps = work.unit * max(1, round(speed * SECONDS / work.unit))
+            steps = work.unit * max(1, round(speed * length / work.unit))
             print(json.dumps({"steps_per_second": speed}), file=replies, flush=True)
 
 

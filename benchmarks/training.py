@@ -53,19 +53,18 @@ def floor(work: Workload, flops: float) -> float:
 
 
 def measure_row(row: str, turns: int) -> dict[str, dict[str, Figure | str]]:
-    """All contenders stay alive and take short turns. Each peer runs on one core and on all, and its better counts."""
+    """Contenders stay alive and take short turns. Each peer is tried on one core and on all, and keeps the better."""
     contenders = {("Canter", CORES): Contender("benchmarks.trainers", ["Canter", row])}
     for peer, cores in itertools.product(PEERS, {1, CORES}):
         if (peer, row) != ("rejax", "cheetah"):
             contenders[peer, cores] = Contender("benchmarks.trainers", [peer, row, str(cores)], is_peer=True)
     with contextlib.ExitStack() as stack:
         started = {key: stack.enter_context(contender.running()) for key, contender in contenders.items()}
-        found = take_turns({key: answer for key, (_, answer) in started.items()}, turns)
-    figures = {key: figure["steps_per_second"] for key, figure in found.items()}
-    return {
-        key[0]: {"steps_per_second": figures[key], "startup_seconds": number(started[key][0]["startup_seconds"])}
-        for key in sorted(figures, key=lambda key: figures[key].median)
-    }
+        trial = take_turns({key: answer for key, (_, answer) in started.items() if key[0] != "Canter"}, 2)
+        ranked = sorted(trial, key=lambda key: trial[key]["steps_per_second"].median)
+        chosen = {key[0]: started[key] for key in [("Canter", CORES), *ranked]}
+        found = take_turns({name: answer for name, (_, answer) in chosen.items()}, turns)
+    return {name: found[name] | {"startup_seconds": number(chosen[name][0]["startup_seconds"])} for name in chosen}
 
 
 def main(rounds: int = 3, rows: tuple[str, ...] = tuple(WORKLOADS)) -> dict[str, dict[str, float]]:

@@ -10,8 +10,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
-import jax
-
 from canter.algorithms import Algorithm
 from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, configure
 from canter.envs.source import EnvSource, share_an_env
@@ -159,7 +157,7 @@ class Trainer:
     @property
     def state(self) -> Any:
         """A copy of the algorithm's state: its networks and optimizers."""
-        return jax.tree.map(lambda x: jax.numpy.array(jax.device_get(x)), self._run.learner.state.learning.agent)
+        return self._run.learner.copy_of_agent()
 
     @property
     def status(self) -> Status:

@@ -122,10 +122,13 @@ def test_learns_on_a_gpu(name, loop, tmp_path):
 
 
 @each_algorithm
-def test_compiled_loop_lowers_for_cuda_with_no_host_callback(name):
-    program = tiny(name)._run.loop(None).program
-    assert "callback" not in str(program.jaxpr)
-    text = program.lower(lowering_platforms=("cuda",)).as_text()
+def test_compiled_loop_exports_for_cuda_with_no_host_callback(name, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # Takes the branches meant for an accelerator.
+    trainer = tiny(name)
+    assert np.isfinite(trainer.train(480)["mean_reward"])
+    loop = trainer._run.loop(None)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), loop.program.args_info[0])
+    text = jax.export.export(jax.jit(loop._iterate), platforms=["cuda"])(*shapes).mlir_module()
     assert "stablehlo.while" in text
     assert not any(word in text for word in ("callback", "lapack", "stablehlo.send", "outfeed"))
 

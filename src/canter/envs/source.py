@@ -40,6 +40,7 @@ class EnvSource:
         self.jax_env: JaxEnv | None = first if isinstance(first, JaxEnv) else twin_named(self.id or "")
         self._is_native_jax = isinstance(first, JaxEnv)
         self._given: HostEnvs | None = None
+        self._compiled_for_evaluation: dict[int, HostEnvs] = {}
         self._spare: Env | None = None
         if self._is_native_jax:
             spaces = first
@@ -81,7 +82,11 @@ class EnvSource:
     @contextlib.contextmanager
     def for_evaluation(self, n_envs: int, training: HostEnvs | None) -> Iterator[HostEnvs]:
         """Up to `n_envs` real envs, apart from the training ones wherever others can be had."""
-        if not self._given:
+        if self._is_native_jax:
+            if n_envs not in self._compiled_for_evaluation:
+                self._compiled_for_evaluation[n_envs] = self.open(n_envs)
+            envs = self._compiled_for_evaluation[n_envs]
+        elif not self._given:
             envs = self.open(n_envs)
         elif self._make:
             envs = _batch_of(self._new())

@@ -53,6 +53,7 @@ class Learner:
     """
 
     def __init__(self, algorithm: Algorithm, spec: Spec, device: Any) -> None:
+        self._home = device
         self.spec, self.device, self.data = spec, device, algorithm.data()
         self.steps_per_iteration = self.data.n_steps * algorithm.n_envs
         self.iterations = 0
@@ -100,6 +101,10 @@ class Learner:
     @property
     def num_timesteps(self) -> int:
         return self.iterations * self.steps_per_iteration
+
+    def copy_of_agent(self) -> Any:
+        """On the device that was asked for, which the user's own arrays can be used with."""
+        return jax.device_put(self.state.learning.agent, self._home, may_alias=False)
 
     def unflatten(self, leaves: list[Any]) -> LearnerState:
         return jax.tree.unflatten(self._structure, leaves)
