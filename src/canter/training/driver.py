@@ -43,6 +43,24 @@ def describe_run(run: Run, folder: RunFolder) -> None:
     folder.describe({**facts, "canter_version": canter.__version__}, config)
 
 
+class _Pace:
+    """How many iterations the next slice should hold, and how many there have been in a second."""
+
+    def __init__(self) -> None:
+        self.iterations, self.per_second = 1, math.nan
+        self._totals: tuple[int, float] | None = None
+
+    def note(self, done: int, seconds: float) -> None:
+        seconds = max(seconds, 1e-6)
+        # It grows by at most four times a slice, since the iterations of a warm-up are far quicker than the rest.
+        self.iterations = max(1, min(4 * self.iterations, int(done * SLICE_SECONDS / seconds)))
+        if self._totals is None:  # The first slice may include compiling, so it stands only until there is another.
+            self._totals, self.per_second = (0, 0.0), done / seconds
+        else:
+            self._totals = self._totals[0] + done, self._totals[1] + seconds
+            self.per_second = self._totals[0] / self._totals[1]
+
+
 class Driver:
     """Rows and callbacks fall on fixed steps. Only the slices between them, which change nothing, go by the clock."""
 
@@ -53,7 +71,7 @@ class Driver:
         self._periods = [parse("A callback's every", c.every, LargeCount | None) for c in options.callbacks]
         self._title = f"{run.learner.algorithm.name} on {run.env_name}"
         self._interrupts = Interrupts()
-        self._timed_steps, self._timed_seconds = 0, 0.0
+        self._pace = _Pace()
         self._logged: dict[str, float] = {}
         self.stopped = False
 
@@ -88,24 +106,16 @@ class Driver:
     def _run_slices(self, report: Report) -> dict[str, float]:
         learner, folder = self._learner, self._options.folder
         saved_at = ticked_at = time.monotonic()
-        loop, pace, metrics = self._run.loop(self._options.env_workers), 1, self._metrics()
+        loop, metrics = self._run.loop(self._options.env_workers), self._metrics()
         if folder and self._run.loop_name == "compiled":
             load_plotting_in_background()
         while learner.iterations < self._last and not self.stopped and not self._interrupted():
-            before = learner.iterations
-            next_row = min(
-                before + self._iterations_per_row - (before - self._first) % self._iterations_per_row, self._last
-            )
+            before, next_row = learner.iterations, self._next_row()
             due = [next_row if period is None else self._next_multiple(period) for period in self._periods]
             started = time.monotonic()
-            loop.run(min(before + pace, next_row, *due) - before, self._interrupted)
+            loop.run(min(before + self._pace.iterations, next_row, *due) - before, self._interrupted)
             now = time.monotonic()
-            done, seconds = learner.iterations - before, max(now - started, 1e-6)
-            # It grows by at most four times a slice, since the iterations of a warm-up are far quicker than the rest.
-            pace = max(1, min(4 * pace, int(done * SLICE_SECONDS / seconds)))
-            if before > self._first or self._last == self._first + 1:  # The first slice may include compiling.
-                self._timed_steps += done * learner.steps_per_iteration
-                self._timed_seconds += seconds
+            self._pace.note(learner.iterations - before, now - started)
             self._run.seconds, ticked_at = self._run.seconds + now - ticked_at, now
 
             metrics = self._metrics()
@@ -125,6 +135,10 @@ class Driver:
     def _interrupted(self) -> bool:
         return self._interrupts.received is not None
 
+    def _next_row(self) -> int:
+        rows = (self._learner.iterations - self._first) // self._iterations_per_row + 1
+        return min(self._first + rows * self._iterations_per_row, self._last)
+
     def _next_multiple(self, period: int) -> int:
         """The iteration that reaches the next multiple of `period` env steps."""
         step = (self._learner.num_timesteps // period + 1) * period
@@ -135,7 +149,7 @@ class Driver:
             "step": self._learner.num_timesteps,
             **self._run.episodes.summary(),
             **self._learner.metrics,
-            "steps_per_second": self._timed_steps / self._timed_seconds if self._timed_seconds else math.nan,
+            "steps_per_second": self._pace.per_second * self._learner.steps_per_iteration,
             "seconds": self._run.seconds,
         }
 
