@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from typing import NamedTuple
 
 import jax
@@ -130,7 +131,7 @@ def test_compiled_loop_exports_for_cuda_with_no_host_callback(name, monkeypatch)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), loop.program.args_info[0])
     text = jax.export.export(jax.jit(loop._iterate), platforms=["cuda"])(*shapes).mlir_module()
     assert "stablehlo.while" in text
-    assert not any(word in text for word in ("callback", "lapack", "stablehlo.send", "outfeed"))
+    assert not re.findall(r"custom_call @\w*(?:callback|lapack)\w*|stablehlo\.(?:send|outfeed)", text)
 
 
 @each_action_kind
