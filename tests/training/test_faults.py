@@ -21,7 +21,7 @@ def test_nan_from_the_env_is_named_and_nothing_is_lost(name, what, loop, tmp_pat
 
     healthy = Trainer(name, Spoiling(what, at=27), config, loop=loop)
     healthy.train(48)
-    resumed = Trainer.from_checkpoint(tmp_path, Spoiling(what, at=27))
+    resumed = Trainer.from_checkpoint(tmp_path / "checkpoint.safetensors", Spoiling(what, at=27))
     assert trainer.num_timesteps == resumed.num_timesteps == 48
     np.testing.assert_array_equal(weights(resumed), weights(healthy))
     assert resumed.train(32)["step"] == trainer.train(32)["step"] == 80
