@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from canter.envs.atari import make_atari
 from canter.envs.classic_control import TWINS
 from canter.envs.jax_env import JaxEnv
 from canter.envs.vec_env import describe_error
@@ -51,6 +52,8 @@ def env_named(name: str) -> Any:
         versions = [known for known in gymnasium.registry if known.lower().startswith(attribute.lower())]
         hint = f" Did you mean {versions[-1]!r}?" if versions else ""
         raise EnvError(f"Unknown env {name!r}.{hint or f' {error}'}") from error
+    if spec.namespace == "ALE":
+        return functools.partial(make_atari, spec)
     if str(spec.entry_point).startswith("__main__:"):  # A worker has another __main__, so it must be sent the class.
         creator: Any = load_env_creator(str(spec.entry_point))
         spec = dataclasses.replace(spec, entry_point=creator)

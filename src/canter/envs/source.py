@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from canter.envs.by_name import env_named, is_maker, is_packaged, names_code, twin_named
+from canter.envs.frame_stacks import frame_stack_of
 from canter.envs.gymnasium_vector import adapt_vector_env
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv
 from canter.envs.vec_env import Env, HostEnvs, VecEnv, describe_error
@@ -28,7 +29,8 @@ class EnvSource:
     """An id, `file.py:Name`, an env, a vector env, a JAX env, or a function that makes one of those.
 
     `name` is for display and presets. `id` is set only if the env can be made again from it alone, safely.
-    `fixed_n_envs` is set if the user's object decides the number of envs.
+    `fixed_n_envs` is set if the user's object decides the number of envs. `frame_stack` is the number of frames in
+    each observation, `[frame_stack, ...]`, where an episode's first stack repeats its first frame; otherwise 1.
     """
 
     def __init__(self, env: Any) -> None:
@@ -51,6 +53,7 @@ class EnvSource:
         else:
             spaces = self._given = _batch_of(first)
         self.spec = Spec(spaces.observation_space, spaces.action_space)
+        self.frame_stack = frame_stack_of(first)
         self.fixed_n_envs = self._given.n_envs if self._given else None
 
     def open(self, n_envs: int, workers: int | None = 0) -> HostEnvs:
