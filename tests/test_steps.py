@@ -7,7 +7,8 @@ import pytest
 from gymnasium import spaces
 
 from canter.networks import Actor, Architecture
-from canter.networks.encoders import feature_size, features
+from canter.networks import Architecture
+from canter.networks.encoders import make_encoder
 from canter.spaces import space_from_json, space_to_json
 from canter.steps import Spec
 from tests.probe_envs import NUMBER
@@ -47,10 +48,12 @@ def test_features_are_one_hot_choices_scaled_bytes_and_plain_numbers():
             ("a", spaces.Box(0, 9, (), int)),
         ]
     )
-    obs = Spec(space, spaces.Discrete(2)).encode_observation({"c": 6, "b": [51], "a": 7})
+    spec = Spec(space, spaces.Discrete(2))
+    obs = spec.encode_observation({"c": 6, "b": [51], "a": 7})
+    encoder = make_encoder(jax.random.key(0), spec, Architecture((), "relu"))
     assert obs["b"].dtype == np.uint8
-    assert features(space, obs).tolist() == pytest.approx([7, 0.2, 0, 1, 0])
-    assert feature_size(space) == 5
+    assert encoder(obs).tolist() == pytest.approx([7, 0.2, 0, 1, 0])
+    assert encoder.size == 5
 
 
 @pytest.mark.parametrize(

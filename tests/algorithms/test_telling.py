@@ -40,7 +40,7 @@ def test_ppo_stops_an_update_at_its_kl_limit():
             "ppo", "CartPole-v1", TINY_PPO | {"n_epochs": 20, "learning_rate": 0.05, "target_kl": target_kl}
         )
         trainer.train(16)
-        return int(trainer.state.networks.optimizer.count)
+        return int(trainer.state.networks.optimizer[0].count)
 
     assert steps_taken(1e-6) == 1
     assert steps_taken(1e6) == 40
@@ -145,7 +145,7 @@ def test_nothing_is_learned_before_learning_starts():
     assert "critic_loss" not in trainer.train(49)
     np.testing.assert_array_equal(weights(trainer), before)
     trainer.train(11)
-    assert trainer.state.actor.optimizer.count == 11
+    assert trainer.state.actor.optimizer[0].count == 11
 
 
 class Parabola(OneState):

@@ -8,6 +8,7 @@ from canter.algorithms import registry
 from canter.algorithms.registry import ALGORITHMS, preset_timesteps
 from canter.cli import main
 from canter.runs import status
+from canter.runs.config import as_plain
 from canter.runs.status import interquartile_mean, read_record, status_of
 from canter.trainer import ALGORITHM_STATUS, algorithm_status
 from canter.validation import runner
@@ -25,7 +26,7 @@ def test_shipped_records_are_of_todays_tasks_and_presets(name):
     record = read_record(name)
     assert [Task(task.env, task.score_to_reach, task.episodes) for task in record] == list(TASKS[name])
     for recorded, task in zip(record, TASKS[name], strict=True):
-        assert recorded.config == runner.preset_config(name, task)
+        assert as_plain(ALGORITHMS[name](**recorded.config)) == runner.preset_config(name, task)
         assert recorded.steps == pytest.approx(preset_timesteps(name, task.env), rel=0.03)
         assert len(recorded.scores) == runner.N_SEEDS
     assert algorithm_status(name.upper()) == ALGORITHM_STATUS[name] == status_of(record)

@@ -1,8 +1,10 @@
 """Gradient steps and target networks."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,15 +14,37 @@ from canter.arrays import Scalar
 Model = TypeVar("Model")
 
 
-class Trained(NamedTuple, Generic[Model]):
+@dataclass(frozen=True)
+class Optimizer:
+    """`choice` is a name, a function from a learning rate to an Optax optimizer, or one that has its own rate.
+
+    `eps` and `momentum`, which is Adam's first decay, apply to the named ones alone.
+    """
+
+    choice: Any = "adam"
+    eps: float = 1e-8
+    momentum: float = 0.9
+
+    def at(self, learning_rate: Scalar) -> Any:
+        match self.choice:
+            case "adam":
+                return optax.adam(learning_rate, b1=self.momentum, eps=self.eps)
+            case "rmsprop":
+                return optax.rmsprop(learning_rate, decay=0.99, eps=self.eps, eps_in_sqrt=False)
+            case "sgd":
+                return optax.sgd(learning_rate)
+        return self.choice(learning_rate) if callable(self.choice) else self.choice
+
+    def start(self, model: Model) -> "Trained[Model]":
+        return Trained(model, self.at(0.0).init(model), self)
+
+
+class Trained(eqx.Module, Generic[Model]):
     """A model and its optimizer's state."""
 
     model: Model
     optimizer: Any
-
-
-def with_adam(model: Model) -> Trained[Model]:
-    return Trained(model, optax.scale_by_adam().init(model))
+    rule: Optimizer = eqx.field(static=True)
 
 
 def descend(
@@ -28,16 +52,14 @@ def descend(
     loss: Callable[[Model], tuple[jax.Array, Any]],
     learning_rate: Scalar,
     max_grad_norm: Scalar | None = None,
-    eps: float = 1e-8,
 ) -> tuple[Trained[Model], jax.Array, Any]:
-    """One Adam step on `loss(model) -> (value, aux)`. Returns the result, the unclipped gradient's norm, and aux."""
+    """One step on `loss(model) -> (value, aux)`. Returns the result, the unclipped gradient's norm, and aux."""
     gradients, aux = jax.grad(loss, has_aux=True)(trained.model)
     norm = optax.tree.norm(gradients)
     if max_grad_norm is not None:
         gradients = optax.tree.scale(jnp.minimum(1, max_grad_norm / (norm + 1e-6)), gradients)
-    direction, optimizer = optax.scale_by_adam(eps=eps).update(gradients, trained.optimizer)
-    model = jax.tree.map(lambda weight, step: weight - learning_rate * step, trained.model, direction)
-    return Trained(model, optimizer), norm, aux
+    changes, optimizer = trained.rule.at(learning_rate).update(gradients, trained.optimizer, trained.model)
+    return Trained(optax.apply_updates(trained.model, changes), optimizer, trained.rule), norm, aux
 
 
 def polyak(target: Model, online: Model, tau: Scalar) -> Model:

@@ -1,30 +1,114 @@
 """From an observation of any space to one vector of features."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from gymnasium import spaces
 from gymnasium.spaces import Space
 
+from canter.errors import InvalidHyperparameter
+from canter.networks.images import ImageEncoder, image_axes
+from canter.networks.layers import MLP, Architecture
 from canter.spaces import leaves
-from canter.steps import Tree, choice_sizes
+from canter.steps import Spec, Tree, choice_sizes
 
 
-def feature_size(space: Space) -> int:
-    return sum(sum(choice_sizes(leaf)) if _is_one_hot(leaf) else math.prod(leaf.shape) for (leaf,) in leaves(space))
+class SpaceEncoder(eqx.Module):
+    """Choices become one-hot, bytes are scaled to [0, 1], and images go through convolutions."""
+
+    images: tuple[ImageEncoder | None, ...]
+    spec: Spec = eqx.field(static=True)
+    size: int = eqx.field(static=True)
+
+    def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture) -> None:
+        images: list[ImageEncoder | None] = []
+        self.spec, self.size = spec, 0
+        for index, (leaf,) in enumerate(leaves(spec.observation_space)):
+            axes = image_axes(leaf) if architecture.encoder == "auto" else None
+            image = ImageEncoder(jax.random.fold_in(key, index), leaf.shape, axes, architecture) if axes else None
+            images.append(image)
+            self.size += (
+                image.size if image else sum(choice_sizes(leaf)) if _is_one_hot(leaf) else math.prod(leaf.shape)
+            )
+        self.images = tuple(images)
+
+    def __call__(self, obs: Tree) -> jax.Array:
+        parts = []
+        for (leaf, value), image in zip(leaves(self.spec.observation_space, obs), self.images, strict=True):
+            part = _flat_features(leaf, value)
+            parts.append(image(part.reshape(-1, *leaf.shape)).reshape(*part.shape[:-1], -1) if image else part)
+        return jnp.concatenate(parts, axis=-1)
 
 
-def features(space: Space, obs: Tree) -> jax.Array:
-    """`[..., feature_size(space)]`: choices one-hot, bytes scaled to [0, 1], and real numbers as they are."""
-    return jnp.concatenate([_leaf_features(leaf, value) for leaf, value in leaves(space, obs)], axis=-1)
+class OwnEncoder(eqx.Module):
+    """The user's module, which takes one observation, as Equinox's layers do."""
+
+    weights: Any
+    rest: Any = eqx.field(static=True)
+    spec: Spec = eqx.field(static=True)
+    size: int = eqx.field(static=True)
+
+    def __init__(self, key: jax.Array, spec: Spec, make: Callable[[jax.Array, Space], Any]) -> None:
+        # The user's initialisers may be among those that take only JAX's default generator.
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
+        module = make(key, spec.observation_space)
+        self.weights, self.rest = eqx.partition(module, eqx.is_inexact_array)
+        if not isinstance(module, eqx.Module) or any(isinstance(x, jax.Array) for x in jax.tree.leaves(self.rest)):
+            raise InvalidHyperparameter(
+                f"encoder must give an Equinox module whose JAX arrays are all real-valued weights, got {module!r}."
+            )
+        output = jax.eval_shape(module, spec.blank_observation())
+        if getattr(output, "ndim", None) != 1:
+            raise InvalidHyperparameter(f"The encoder must turn one observation into a vector, but gave {output}.")
+        self.spec, self.size = spec, output.shape[0]
+
+    def __call__(self, obs: Tree) -> jax.Array:
+        (leaf, value), *_ = leaves(self.spec.observation_space, obs)
+        leading = value.shape[: value.ndim - len(leaf.shape)]
+        rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), obs)
+        return jax.vmap(eqx.combine(self.weights, self.rest))(rows).astype(jnp.float32).reshape(*leading, self.size)
+
+
+Encoder = SpaceEncoder | OwnEncoder
+"""Observations with any leading axes to `[..., size]`."""
+
+
+def make_encoder(key: jax.Array, spec: Spec, architecture: Architecture) -> Encoder:
+    key = jax.random.fold_in(key, 1)  # So that the layers after it may draw from the same key.
+    if callable(architecture.encoder):
+        return OwnEncoder(key, spec, architecture.encoder)
+    return SpaceEncoder(key, spec, architecture)
+
+
+class Network(eqx.Module):
+    """An observation, and `n_extra` further inputs such as an action, to `[..., n_out]`."""
+
+    encoder: Encoder
+    mlp: MLP
+
+    def __init__(
+        self, key: jax.Array, spec: Spec, n_out: int, architecture: Architecture, *, n_extra: int = 0, gain: float = 1.0
+    ) -> None:
+        self.encoder = make_encoder(key, spec, architecture)
+        self.mlp = MLP(key, self.encoder.size + n_extra, n_out, architecture, gain)
+
+    @property
+    def spec(self) -> Spec:
+        return self.encoder.spec
+
+    def __call__(self, obs: Tree, *extra: jax.Array) -> jax.Array:
+        return self.mlp(jnp.concatenate([self.encoder(obs), *extra], axis=-1))
 
 
 def _is_one_hot(leaf: Space) -> bool:
     return isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
 
 
-def _leaf_features(leaf: Space, value: jax.Array) -> jax.Array:
+def _flat_features(leaf: Space, value: jax.Array) -> jax.Array:
     shape = leaf.shape or ()
     flat = value.reshape((*value.shape[: value.ndim - len(shape)], math.prod(shape)))
     if _is_one_hot(leaf):

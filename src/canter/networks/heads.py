@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 
 from canter.networks.composite import CompositePolicy
-from canter.networks.torso import Architecture, Network
+from canter.networks.encoders import Network
+from canter.networks.layers import Architecture
 from canter.primitives.distributions import CategoricalPolicy, GaussianPolicy
 from canter.steps import Spec, Tree
 

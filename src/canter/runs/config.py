@@ -28,6 +28,27 @@ Positive = Annotated[float, Meta(gt=0, description="a number above 0")]
 Sizes = Annotated[tuple[Count, ...], Meta(max_length=64, description="a list of layer sizes, such as [64, 64]")]
 
 
+@dataclasses.dataclass(frozen=True)
+class Own:
+    """In `Annotated`, lets a key also take the user's code: a function, a class, or an instance of `kind`."""
+
+    description: str
+    kind: Any = ()
+
+    def accepts(self, value: Any) -> bool:
+        return callable(value) or isinstance(value, self.kind)
+
+
+def own_keys(plain: Mapping[str, Any]) -> list[str]:
+    """The keys of a stored config that held the user's code, of which only the name is stored."""
+    return [key for key, value in plain.items() if isinstance(value, Mapping) and value.keys() == {"own"}]
+
+
+def holds_own_code(config: Any, key: str) -> bool:
+    marks = getattr(field_kinds(config.__class__).get(key), "__metadata__", ())
+    return any(isinstance(mark, Own) and mark.accepts(getattr(config, key)) for mark in marks)
+
+
 def parse(name: str, value: Any, kind: Any) -> Any:
     """`value` as the annotation `kind`. A whole number may be written as a float, such as 1e6."""
     if isinstance(value, np.generic | np.ndarray):
@@ -43,6 +64,8 @@ def parse(name: str, value: Any, kind: Any) -> Any:
 
 def describe(kind: Any) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated and isinstance(arguments[1], Own):
+        return f"{describe(arguments[0])}, or {arguments[1].description}"
     if origin is Annotated:
         return getattr(arguments[1], "description", None) or describe(arguments[0])
     if origin is Literal:
@@ -74,16 +97,18 @@ def parse_fields(config: Any) -> None:
         real = next((option for option in _options(kind) if _bare(option) is float), None)
         if real is not None and isinstance(value, Schedule | Mapping):
             value = _parse_schedule(name, value, real)
-        else:
+        elif not holds_own_code(config, name):
             value = parse(name, value, kind)
         object.__setattr__(config, name, value)
 
 
 def as_plain(config: Any) -> dict[str, Any]:
     """A config dataclass as JSON's types."""
-    return msgspec.json.decode(
-        msgspec.json.encode({name: getattr(config, name) for name in field_kinds(config.__class__)})
-    )
+    values = {name: getattr(config, name) for name in field_kinds(config.__class__)}
+    for name, value in values.items():
+        if holds_own_code(config, name):
+            values[name] = {"own": getattr(value, "__name__", type(value).__name__)}
+    return msgspec.json.decode(msgspec.json.encode(values))
 
 
 def _parse_schedule(name: str, value: Schedule | Mapping[str, Any], kind: Any) -> Schedule:

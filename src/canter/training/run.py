@@ -12,7 +12,7 @@ from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_na
 from canter.envs.by_name import names_code
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, RlError
-from canter.runs.config import as_plain, check_keys, field_kinds
+from canter.runs.config import as_plain, check_keys, field_kinds, holds_own_code, own_keys
 from canter.runs.schedule import Schedule
 from canter.spaces import space_from_json, space_to_json
 from canter.steps import Spec
@@ -49,7 +49,7 @@ class Run:
     @classmethod
     def load(cls, path: Path, env: Any, algorithm: Any, config: Mapping[str, Any], device: Any) -> "Run":
         header, tensors = read_checkpoint(path)
-        configured = _retuned(_stored_algorithm(header, algorithm), config)
+        configured = _retuned(_stored_algorithm(header, algorithm, config), config)
         try:
             spec = Spec(space_from_json(header.observation_space), space_from_json(header.action_space))
         except (KeyError, TypeError, ValueError, AssertionError) as error:
@@ -176,7 +176,7 @@ def _retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:
     return retuned
 
 
-def _stored_algorithm(header: Header, given: Any) -> Algorithm:
+def _stored_algorithm(header: Header, given: Any, config: Mapping[str, Any]) -> Algorithm:
     """The stored config, on the built-in class of the stored name or on the user's own."""
     if given is None and header.own_algorithm:
         raise CheckpointError(f"This run used your own algorithm ({header.algorithm}). Pass it again as algorithm=.")
@@ -185,6 +185,15 @@ def _stored_algorithm(header: Header, given: Any) -> Algorithm:
         if cls.name != header.algorithm:
             raise InvalidHyperparameter(f"it was made by {header.algorithm}, not {cls.name}.")
         check_keys(header.config, field_kinds(cls), cls.name)
-        return dataclasses.replace(given, **header.config) if isinstance(given, Algorithm) else cls(**header.config)
+        own = own_keys(header.config)
+        keys = {key: value for key, value in header.config.items() if key not in own}
+        keys |= {key: config[key] for key in own if key in config}
+        rebuilt = dataclasses.replace(given, **keys) if isinstance(given, Algorithm) else cls(**keys)
+        for key in (key for key in own if not holds_own_code(rebuilt, key)):
+            raise InvalidHyperparameter(
+                f"its {key} was your own ({header.config[key]['own']}), which a checkpoint does not hold. "
+                f"Pass it again: config={{{key!r}: ...}}."
+            )
+        return rebuilt
     except RlError as error:
         raise CheckpointError(f"The checkpoint's algorithm cannot be rebuilt: {error}") from error

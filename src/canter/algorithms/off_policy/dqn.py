@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from canter.algorithms.base import Batch, Feedback, Metrics
 from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
-from canter.algorithms.optimize import Trained, descend, polyak, with_adam
+from canter.algorithms.optimize import Trained, descend, polyak
 from canter.arrays import pick
 from canter.networks import QNetwork
 from canter.primitives.distributions import CategoricalPolicy
@@ -69,7 +69,7 @@ class DQN(OffPolicy):
 
     def init(self, key: jax.Array, spec: Spec) -> DqnState:
         q = QNetwork(key, spec, self.architecture, dueling=self.dueling)
-        return DqnState(with_adam(q), q, jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32))
+        return DqnState(self.trained(q), q, jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32))
 
     def act(
         self, policy: EpsilonGreedy, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool

@@ -14,7 +14,7 @@ from canter.algorithms.off_policy.shared import (
     n_step_transitions,
     tune_temperature,
 )
-from canter.algorithms.optimize import Trained, descend, polyak, with_adam
+from canter.algorithms.optimize import Trained, descend, polyak
 from canter.networks import SquashedActor
 from canter.primitives.losses import sac_actor_loss, sac_critic_loss
 from canter.runs.config import NonNegative, PositiveFraction
@@ -43,7 +43,6 @@ class SAC(OffPolicy):
     action_kinds = ("continuous",)
     needs_bounded_actions = True
 
-    learning_rate: NonNegative = 3e-4
     tau: PositiveFraction = 0.005
     ent_coef: NonNegative | Literal["auto"] = "auto"
     target_entropy: float | Literal["auto"] = "auto"
@@ -52,7 +51,7 @@ class SAC(OffPolicy):
         actor_key, critic_key = jax.random.split(key)
         actor = SquashedActor(actor_key, spec, self.architecture)
         critic = TwinCritic.create(critic_key, spec, self.architecture)
-        return SacState(with_adam(actor), with_adam(critic), critic, initial_temperature())
+        return SacState(self.trained(actor), self.trained(critic), critic, initial_temperature())
 
     def act(
         self, policy: SquashedActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Algorithm, Replay
-from canter.algorithms.optimize import Trained, descend, with_adam
+from canter.algorithms.base import Replay
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.optimize import Optimizer, Trained, descend
 from canter.arrays import Scalar
 from canter.networks import Architecture, Critic
-from canter.networks.torso import Activation
 from canter.primitives.estimators import n_step_return
 from canter.primitives.losses import sac_temperature_loss
 from canter.runs.config import Count, CountOrZero, Fraction, LargeCount, NonNegative, Sizes
@@ -21,7 +21,7 @@ _ANNEALED_BETA = Schedule(0.4, 1.0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicy(Algorithm):
+class OffPolicy(NeuralAlgorithm):
     """The config keys of replay. It holds no learning logic.
 
     Each env plays `train_freq` steps between rounds of `gradient_steps` updates. `n_steps` is the length of the return
@@ -38,11 +38,6 @@ class OffPolicy(Algorithm):
     priority_alpha: NonNegative = 0.6
     priority_beta: Fraction = _ANNEALED_BETA  # type: ignore[assignment]
     hidden_sizes: Sizes = (256, 256)
-    activation: Activation = "relu"
-
-    @property
-    def architecture(self) -> Architecture:
-        return Architecture(self.hidden_sizes, self.activation)
 
     def data(self) -> Replay:
         return Replay(
@@ -96,7 +91,7 @@ class TwinCritic(NamedTuple):
 
 def initial_temperature() -> Trained[jax.Array]:
     """The logarithm of an entropy coefficient that starts at 1."""
-    return with_adam(jnp.zeros((), jnp.float32))
+    return Optimizer().start(jnp.zeros((), jnp.float32))
 
 
 def tune_temperature(

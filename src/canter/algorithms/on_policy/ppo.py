@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Algorithm, Batch, Feedback, Metrics, Rollouts
+from canter.algorithms.base import Batch, Feedback, Metrics, Rollouts
 from canter.algorithms.minibatches import minibatch_epochs
+from canter.algorithms.neural import NeuralAlgorithm
 from canter.algorithms.on_policy.shared import (
     ActorCritic,
     ActorCriticState,
@@ -14,12 +15,12 @@ from canter.algorithms.on_policy.shared import (
     act_on_policy,
     estimate_advantages,
 )
-from canter.algorithms.optimize import Trained, descend, with_adam
-from canter.networks import Actor, Architecture, Critic
-from canter.networks.torso import Activation
+from canter.algorithms.optimize import Trained, descend
+from canter.networks import Actor, Critic
+from canter.networks.layers import Activation
 from canter.primitives.estimators import normalize_advantages
 from canter.primitives.losses import PpoLoss, ppo_loss
-from canter.runs.config import Count, Fraction, NonNegative, Positive, Sizes
+from canter.runs.config import Count, Fraction, NonNegative, Positive
 from canter.steps import Seen, Spec, Tree
 
 # The networks, and whether the KL limit has stopped this update.
@@ -27,13 +28,12 @@ _Carry = tuple[Trained[ActorCritic], jax.Array]
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(Algorithm):
+class PPO(NeuralAlgorithm):
     """On-policy, with a clipped probability ratio and several shuffled epochs over each rollout.
 
     With `target_kl`, an update stops at the first minibatch whose KL estimate exceeds 1.5 times it.
     """
 
-    learning_rate: NonNegative = 3e-4
     n_envs: Count = 8
     n_steps: Count = 256
     batch_size: Count = 64
@@ -46,7 +46,6 @@ class PPO(Algorithm):
     vf_coef: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
     target_kl: Positive | None = None
-    hidden_sizes: Sizes = (64, 64)
     activation: Activation = "tanh"
     log_std_init: float = 0.0
 
@@ -55,9 +54,9 @@ class PPO(Algorithm):
 
     def init(self, key: jax.Array, spec: Spec) -> ActorCriticState:
         actor_key, critic_key = jax.random.split(key)
-        architecture = Architecture(self.hidden_sizes, self.activation, orthogonal=True)
+        architecture = self.architecture._replace(orthogonal=True)
         actor = Actor(actor_key, spec, architecture, self.log_std_init)
-        return ActorCriticState(with_adam(ActorCritic(actor, Critic(critic_key, spec, architecture))))
+        return ActorCriticState(self.trained(ActorCritic(actor, Critic(critic_key, spec, architecture)), eps=1e-5))
 
     def act(
         self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
@@ -98,7 +97,7 @@ class PPO(Algorithm):
             )
             return parts.total, parts
 
-        stepped, grad_norm, parts = descend(networks, loss, self.learning_rate, self.max_grad_norm, eps=1e-5)
+        stepped, grad_norm, parts = descend(networks, loss, self.learning_rate, self.max_grad_norm)
         if self.target_kl is not None:
             stopped |= parts.approx_kl > 1.5 * self.target_kl
             stepped = jax.tree.map(lambda old, new: jnp.where(stopped, old, new), networks, stepped)

@@ -1,4 +1,4 @@
-"""Layers, and the network from an observation to a vector that every head is built on."""
+"""Dense layers, and the multilayer perceptron made of them."""
 
 import itertools
 import math
@@ -8,18 +8,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.networks.encoders import feature_size, features
-from canter.steps import Spec, Tree
-
 Activation: TypeAlias = Literal["tanh", "relu", "elu", "silu"]
 
 
 class Architecture(NamedTuple):
-    """With `orthogonal`, weights start orthogonal and biases at 0; otherwise both start as PyTorch's do."""
+    """With `orthogonal`, weights start orthogonal and biases at 0; otherwise both start as PyTorch's do.
+
+    `layer_norm` normalizes each hidden layer before its activation. `encoder` is the config key of that name.
+    """
 
     hidden_sizes: tuple[int, ...]
     activation: Activation
     orthogonal: bool = False
+    layer_norm: bool = False
+    encoder: Any = "auto"
 
 
 @jax.custom_vjp
@@ -46,7 +48,7 @@ def _relu(x: jax.Array) -> jax.Array:
 
 # Reading the slope off the output lets the input be freed, which keeps wide layers in the cache.
 _relu.defjvps(lambda tangent, output, x: jnp.where(output > 0, tangent, 0))
-_ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": _relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
+ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": _relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
 
 
 class Dense(eqx.Module):
@@ -57,6 +59,21 @@ class Dense(eqx.Module):
 
     def __call__(self, columns: jax.Array) -> jax.Array:
         return _product(self.weight, columns) + self.bias[:, None]
+
+
+class LayerNorm(eqx.Module):
+    """Standardises each column of `[n, batch]`, and then scales and shifts each row (arXiv:1607.06450)."""
+
+    scale: jax.Array
+    shift: jax.Array
+
+    def __init__(self, n: int) -> None:
+        self.scale, self.shift = jnp.ones(n, jnp.float32), jnp.zeros(n, jnp.float32)
+
+    def __call__(self, columns: jax.Array) -> jax.Array:
+        centred = columns - columns.mean(axis=0, keepdims=True)
+        standard = centred * jax.lax.rsqrt((centred * centred).mean(axis=0, keepdims=True) + 1e-6)
+        return standard * self.scale[:, None] + self.shift[:, None]
 
 
 def _orthogonal(normal: jax.Array) -> jax.Array:
@@ -71,6 +88,7 @@ class MLP(eqx.Module):
     """`[..., n_in]` to `[..., n_out]`. `gain` scales an orthogonal last layer."""
 
     layers: tuple[Dense, ...]
+    norms: tuple[LayerNorm, ...]
     activation: Activation = eqx.field(static=True)
 
     def __init__(self, key: jax.Array, n_in: int, n_out: int, architecture: Architecture, gain: float = 1.0) -> None:
@@ -89,25 +107,11 @@ class MLP(eqx.Module):
             else:
                 layers.append(Dense(*((2 * x - 1) / math.sqrt(fan_in) for x in (weight, bias))))
         self.layers, self.activation = tuple(layers), architecture.activation
+        self.norms = tuple(map(LayerNorm, architecture.hidden_sizes)) if architecture.layer_norm else ()
 
     def __call__(self, x: jax.Array) -> jax.Array:
         columns = x.reshape(-1, x.shape[-1]).T
-        for layer in self.layers[:-1]:
-            columns = _ACTIVATIONS[self.activation](layer(columns))
+        for index, layer in enumerate(self.layers[:-1]):
+            columns = self.norms[index](layer(columns)) if self.norms else layer(columns)
+            columns = ACTIVATIONS[self.activation](columns)
         return self.layers[-1](columns).T.reshape(*x.shape[:-1], -1)
-
-
-class Network(eqx.Module):
-    """An observation, and `n_extra` further inputs such as an action, to `[..., n_out]`."""
-
-    mlp: MLP
-    spec: Spec = eqx.field(static=True)
-
-    def __init__(
-        self, key: jax.Array, spec: Spec, n_out: int, architecture: Architecture, *, n_extra: int = 0, gain: float = 1.0
-    ) -> None:
-        self.mlp = MLP(key, feature_size(spec.observation_space) + n_extra, n_out, architecture, gain)
-        self.spec = spec
-
-    def __call__(self, obs: Tree, *extra: jax.Array) -> jax.Array:
-        return self.mlp(jnp.concatenate([features(self.spec.observation_space, obs), *extra], axis=-1))

@@ -1,0 +1,34 @@
+"""The config keys of every algorithm that trains networks."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import optax
+
+from canter.algorithms.base import Algorithm
+from canter.algorithms.optimize import Model, Optimizer, Trained
+from canter.networks import Architecture
+from canter.networks.layers import Activation
+from canter.runs.config import NonNegative, Own, Sizes
+
+_OWN_ENCODER = Own("a function from (key, observation_space) to an Equinox module")
+_OWN_OPTIMIZER = Own("an Optax optimizer or a function from a learning rate to one", optax.GradientTransformation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuralAlgorithm(Algorithm):
+    """Each network is an `encoder` of the observation, then `hidden_sizes`. It holds no learning logic."""
+
+    learning_rate: NonNegative = 3e-4
+    optimizer: Annotated[Literal["adam", "rmsprop", "sgd"], _OWN_OPTIMIZER] = "adam"
+    encoder: Annotated[Literal["auto", "flat"], _OWN_ENCODER] = "auto"
+    hidden_sizes: Sizes = (64, 64)
+    activation: Activation = "relu"
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(self.hidden_sizes, self.activation, encoder=self.encoder)
+
+    def trained(self, model: Model, **settings: float) -> Trained[Model]:
+        """`model` with a fresh state of the configured optimizer. `settings` are those of `Optimizer`."""
+        return Optimizer(self.optimizer, **settings).start(model)
