@@ -101,7 +101,13 @@ class Network(eqx.Module):
         return self.encoder.spec
 
     def __call__(self, obs: Tree, *extra: jax.Array) -> jax.Array:
-        return self.mlp(jnp.concatenate([self.encoder(obs), *extra], axis=-1))
+        return self.mlp(joined(self.encoder(obs), *extra))
+
+
+def joined(features: jax.Array, *extra: jax.Array) -> jax.Array:
+    """`extra` may have further leading axes, as several actions for each observation do, which is encoded only once."""
+    leading = (extra[0] if extra else features).shape[:-1]
+    return jnp.concatenate([jnp.broadcast_to(features, (*leading, features.shape[-1])), *extra], axis=-1)
 
 
 def _is_one_hot(leaf: Space) -> bool:

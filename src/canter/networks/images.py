@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gymnasium import spaces
 from gymnasium.spaces import Space
 
-from canter.networks.layers import ACTIVATIONS, Activation, Architecture
+from canter.networks.layers import ACTIVATIONS, Activation, Architecture, LayerNorm
 
 # Each layer's channels, kernel size and stride, by the shortest side that it needs. The first is from the Nature DQN
 # paper, and the last from MinAtar's.
@@ -46,6 +46,7 @@ class ImageEncoder(eqx.Module):
     """A batch of images, `[batch, *space.shape]` as real numbers, to `[batch, size]`."""
 
     layers: tuple[Convolution, ...]
+    norms: tuple[LayerNorm, ...]
     axes: tuple[int, int] = eqx.field(static=True)
     activation: Activation = eqx.field(static=True)
     size: int = eqx.field(static=True)
@@ -61,11 +62,15 @@ class ImageEncoder(eqx.Module):
             layers.append(Convolution(weight, jnp.zeros(n_out, jnp.float32), stride))
             sides, channels = [(side - kernel) // stride + 1 for side in sides], n_out
         self.layers, self.axes, self.activation = tuple(layers), axes, architecture.activation
+        self.norms = tuple(LayerNorm(n_out) for n_out, _, _ in plan) if architecture.layer_norm else ()
         self.size = math.prod(sides) * channels
 
     def __call__(self, images: jax.Array) -> jax.Array:
         x = jnp.moveaxis(images, [axis + 1 for axis in self.axes], (1, 2))
         x = x.reshape(*x.shape[:3], -1)
-        for layer in self.layers:
-            x = ACTIVATIONS[self.activation](layer(x))
+        for index, layer in enumerate(self.layers):
+            x = layer(x)
+            if self.norms:
+                x = self.norms[index](x.reshape(-1, x.shape[-1]).T).T.reshape(x.shape)
+            x = ACTIVATIONS[self.activation](x)
         return x.reshape(len(x), self.size)

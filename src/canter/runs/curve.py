@@ -39,6 +39,7 @@ def draw_curve(rows: Sequence[Mapping[str, float]], title: str, path: Path) -> N
     axes.set(xlabel="env steps", ylabel="mean return")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
+    axes.locator_params(nbins=5)  # Ticks are most of the time that drawing takes.
     axes.grid(alpha=0.25)
     with replacing(path) as scratch:
-        figure.savefig(scratch, format="png")
+        figure.savefig(scratch, format="png", pil_kwargs={"compress_level": 1})

@@ -12,6 +12,8 @@ from jaxlib.xla_client import make_cpu_client
 from canter.errors import InvalidHyperparameter
 
 _WORTH_THREADS = 4_000_000
+RUNS_ONCE = {"xla_backend_optimization_level": 0}
+"""Compiler options for a program that would take longer to optimize than to run."""
 
 
 def cache_folder() -> Path | None:

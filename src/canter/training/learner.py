@@ -15,7 +15,7 @@ from canter.errors import NonFiniteError
 from canter.primitives import checks
 from canter.steps import Seen, Spec, Steps
 from canter.training.acting import Behaviour, Memory
-from canter.training.compiling import fastest_for, jit_for
+from canter.training.compiling import RUNS_ONCE, fastest_for, jit_for
 from canter.training.feeds import (
     MAX_METRICS,
     Learning,
@@ -62,7 +62,8 @@ class Learner:
         self._leaves: list[jax.Array] | Future[list[jax.Array]] = []
         # No traced code reads schedule_steps, which as a constant would tie the compiled program to one run length.
         self._algorithm_structure = jax.tree.structure(dataclasses.replace(algorithm, schedule_steps=None))
-        self.shapes: LearnerState = jax.eval_shape(self._initial_state, _hyper(algorithm), seed_words(0))
+        self._initial = jax.jit(self._initial_state)  # So that one trace serves for its shapes and for compiling.
+        self.shapes: LearnerState = jax.eval_shape(self._initial, _hyper(algorithm), seed_words(0))
         batch_size = getattr(algorithm, "batch_size", self.steps_per_iteration)
         widest = max((x.size for x in jax.tree.leaves(self.shapes.learning.agent) if x.ndim > 1), default=0)
         self.device = fastest_for(device, widest * batch_size)
@@ -79,7 +80,7 @@ class Learner:
     def initialize(self, seed: int) -> None:
         """Compiles on another thread, so that the loop can be traced and compiled meanwhile."""
         hyper, words = self.hyper, seed_words(seed, 1)
-        lowered = jit_for(self.device, self._initial_state).lower(hyper, words)
+        lowered = jit_for(self.device, self._initial, compiler_options=RUNS_ONCE).lower(hyper, words)
         pool = ThreadPoolExecutor(1)
         self._leaves = pool.submit(lambda: jax.tree.leaves(lowered.compile()(hyper, words)))
         pool.shutdown(wait=False)

@@ -65,12 +65,16 @@ def _recur(decays: Array, increments: Array, xs: Array, size: Any, width: Any) -
     """Fills `xs[:size]`, given the row after them."""
     one, left, x = np.uint64(1), size, xs[size]
     if width == 1:
-        # Each step would wait for the one before, so two are folded into one, and no cut is looked for.
-        while left > 1:
-            left -= one + one
-            near, far, far_increment = decays[left], decays[left + one], increments[left + one]
-            xs[left + one] = far_increment + far * x
-            xs[left] = x = (increments[left] + near * far_increment) + (near * far) * x
+        # Each step would wait for the one before, so four are folded into one, and no cut is looked for.
+        while left > 3:
+            decay, increment = decays[left - one], increments[left - one]
+            xs[left - one] = increment + decay * x
+            for back in (np.uint64(2), np.uint64(3), np.uint64(4)):
+                near = decays[left - back]
+                decay, increment = near * decay, increments[left - back] + near * increment
+                xs[left - back] = increment + decay * x
+            left -= np.uint64(4)
+            x = increment + decay * x
         if not np.isfinite(x):  # It may have crossed a cut.
             left = size
     while left > 0:
@@ -207,6 +211,13 @@ _KERNELS = {
 }
 
 
+@functools.cache
+def _entry(name: str, dtype: np.dtype, n_arrays: int, n_coefficients: int) -> Any:
+    """A kernel's compiled form. Called directly, it spares Numba finding the type of each argument anew."""
+    reals, flags = numba.types.UniTuple(numba.from_dtype(dtype)[::1], n_arrays), numba.boolean[::1]
+    return _KERNELS[name][0].compile((reals, flags, flags, numba.intp, *[numba.float64] * n_coefficients))
+
+
 def estimate(
     name: str,
     reals: tuple[np.ndarray, ...],
@@ -220,16 +231,17 @@ def estimate(
     All arrays have one non-empty shape `[time, ...]`. `reals` share float32 or float64 with `out`, which is contiguous.
     Flags are bool.
     """
-    sweep, n_results, takes_ratios = _KERNELS[name]
-    shape = terminated.shape
+    _, n_results, takes_ratios = _KERNELS[name]
+    shape, dtype = terminated.shape, reals[0].dtype
     if out is None:
         # One block: two large ones, freed together, go back to the system and are paged in again on every call.
-        block = np.empty((n_results,) + shape, reals[0].dtype)  # noqa: RUF005 (quicker than unpacking)
+        block = np.empty((n_results,) + shape, dtype)  # noqa: RUF005 (quicker than unpacking)
         out = (block[0], block[1]) if n_results == 2 else (block[0],)
     if takes_ratios:
         with np.errstate(over="ignore"):
             reals = (*reals[:3], np.exp(reals[3]))  # NumPy's exp is vectorised, and Numba's is not.
     flat = terminated.ravel()
-    arrays = tuple([x.ravel() for x in reals + out])
+    arrays = tuple(map(np.ndarray.ravel, reals + out))
+    sweep = _entry(name, dtype, len(arrays), len(coefficients))
     sweep(arrays, flat, flat if truncated is None else truncated.ravel(), len(flat) // shape[0], *coefficients)
     return out
