@@ -36,6 +36,8 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
+	@# gymnax works on a newer Gymnasium than it allows, and needs none of the many packages behind Flax's checkpoints.
+	$(INSTALL) --no-deps flax gymnax
 	@touch $@ .venv/.core
 
 .venv-peers/.peers: benchmarks/peers.txt

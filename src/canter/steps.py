@@ -21,6 +21,7 @@ from canter.spaces import leaves, map_space
 Tree: TypeAlias = Any
 """Arrays, nested in dicts, tuples or other pytrees."""
 ActionKind: TypeAlias = Literal["discrete", "continuous", "composite"]
+MASK, UNMASKED = "action_mask", "observation"
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 
 
@@ -59,10 +60,14 @@ class Spec:
 
     An action is an int32 if the kind is "discrete", and a float32 vector of `action_size` if "continuous". If
     "composite", it is a pair: an int32 vector with an entry for each of `action_choices`, and such a float32 vector.
+
+    If `mask_in_info`, the env gives an action mask in its info, and `observation_space` is a Dict of that mask and the
+    env's own observation, as `with_mask` joins them.
     """
 
     observation_space: Space
     action_space: Space
+    mask_in_info: bool = False
 
     def __post_init__(self) -> None:
         leaves(self.observation_space)
@@ -93,10 +98,10 @@ class Spec:
 
     def action_mask(self, obs: Tree) -> Array | None:
         """Which options are legal, `[..., sum(action_choices)]`, if the observation has an "action_mask" entry."""
-        if not isinstance(obs, dict) or "action_mask" not in obs or not self.action_choices:
+        if not isinstance(obs, dict) or MASK not in obs or not self.action_choices:
             return None
-        mask, needed = obs["action_mask"], (sum(self.action_choices),)
-        declared = self.observation_space["action_mask"].shape  # type: ignore[index]
+        mask, needed = obs[MASK], (sum(self.action_choices),)
+        declared = self.observation_space[MASK].shape  # type: ignore[index]
         if declared != needed:
             raise DimensionMismatch(f"The observation's action_mask has shape {declared}, but needs {needed}.")
         return mask != 0
@@ -127,6 +132,11 @@ class Spec:
         return [
             _Rescale(leaf) if isinstance(leaf, spaces.Box) else _Offset(leaf) for (leaf,) in leaves(self.action_space)
         ]
+
+
+def with_mask(obs: Tree, mask: Any) -> dict[str, Any]:
+    """An env's observation and the mask from its info, as one observation."""
+    return {MASK: mask, UNMASKED: obs}
 
 
 def choice_sizes(leaf: Space) -> list[int]:

@@ -207,9 +207,12 @@ class Trainer:
         if self._driver:
             self._driver.log({name: float(value) for name, value in metrics.items()})
 
-    def predict(self, obs: Tree, deterministic: bool = True) -> Tree:
-        """The action for one observation, or the actions for a batch `[n, ...]`, as NumPy in the env's own units."""
-        return Policy(self._inference, deterministic, self._policy_seed(), copy=False).act(obs)
+    def predict(self, obs: Tree, deterministic: bool = True, *, action_mask: Any = None) -> Tree:
+        """The action for one observation, or the actions for a batch `[n, ...]`, as NumPy in the env's own units.
+
+        If the env gives a mask in its info, pass that as `action_mask`.
+        """
+        return Policy(self._inference, deterministic, self._policy_seed(), copy=False).act(obs, action_mask=action_mask)
 
     def policy(self, deterministic: bool = True) -> Policy:
         """A copy of the current policy, with `reset()` and `act(obs, reward=0.0)`. It keeps memory between calls."""

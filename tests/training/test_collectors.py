@@ -126,9 +126,10 @@ def test_windows_never_mix_envs():
 def test_a_resume_flags_the_reset_and_a_second_train_call_makes_none(tmp_path):
     env = Counter(1000)
     trainer = Trainer(Recorder(n_steps=4, window=2), env)
+    assert env.resets == 1  # To look for an action mask.
     trainer.train(4)
     trainer.train(4)
-    assert env.resets == 1 and not last_batch(trainer).ended.any()
+    assert env.resets == 2 and not last_batch(trainer).ended.any()
     trainer.save(tmp_path / "run.safetensors")
 
     resumed = Trainer.from_checkpoint(tmp_path / "run.safetensors", Counter(1000), Recorder)

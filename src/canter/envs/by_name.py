@@ -1,4 +1,4 @@
-"""From an env's name, a Gymnasium id or `file.py:Name`, to a function that makes it."""
+"""From an env's name, a Gymnasium id, `gymnax/Name` or `file.py:Name`, to a function that makes it."""
 
 import dataclasses
 import functools
@@ -16,8 +16,13 @@ from canter.envs.jax_env import JaxEnv
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, unknown_name
 
-# The packages that register these namespaces. The list is fixed, so a stored id cannot choose what is imported.
-_REGISTERED_BY = {"ALE": "ale_py", "dm_control": "shimmy"}
+# The modules that these namespaces need, and what installs them. The list is fixed, so a stored id cannot choose what
+# is imported.
+_NAMESPACES = {
+    "ALE": (["ale_py", "cv2"], ".[atari]"),
+    "dm_control": (["shimmy", "dm_control"], "shimmy[dm-control]"),
+    "gymnax": (["gymnax"], ".[gymnax]"),
+}
 
 
 def names_code(name: str) -> bool:
@@ -31,7 +36,7 @@ def is_maker(env: Any) -> bool:
 
 def is_packaged(env_id: str) -> bool:
     """Whether the id is Gymnasium's, ALE's or Shimmy's. Another may rely on what a script set up in this process."""
-    return str(gymnasium.spec(env_id).entry_point).partition(".")[0] in ("gymnasium", *_REGISTERED_BY.values())
+    return str(gymnasium.spec(env_id).entry_point).partition(".")[0] in ("gymnasium", "ale_py", "shimmy")
 
 
 def env_named(name: str) -> Any:
@@ -41,13 +46,16 @@ def env_named(name: str) -> Any:
         return _from_file(Path(file).expanduser(), attribute)
     if name.endswith(".py"):
         raise EnvError(f"Say what to take from the file, as in {name}:MyEnv.")
-    package = file or _REGISTERED_BY.get(name.partition("/")[0])
+    namespace, _, rest = attribute.partition("/")
+    _import_namespace(namespace, name)
+    if namespace == "gymnax" and not file:
+        return _gymnax_named(rest)
     try:
-        if package:
-            importlib.import_module(package)
+        if file:
+            importlib.import_module(file)
         spec = gymnasium.spec(attribute)
     except ImportError as error:
-        raise EnvError(f"The env {name!r} needs the package {package}: {error}") from error
+        raise EnvError(f"The env {name!r} needs the package {file}: {error}") from error
     except gymnasium.error.Error as error:
         versions = [known for known in gymnasium.registry if known.lower().startswith(attribute.lower())]
         hint = f" Did you mean {versions[-1]!r}?" if versions else ""
@@ -67,6 +75,24 @@ def twin_named(name: str) -> JaxEnv | None:
     spec, twin = gymnasium.spec(name), TWINS[name]()
     is_original = str(spec.entry_point).startswith("gymnasium.envs.classic_control.") and not spec.kwargs
     return twin if is_original and spec.max_episode_steps == twin.max_episode_steps else None
+
+
+def _import_namespace(namespace: str, name: str) -> None:
+    modules, requirement = _NAMESPACES.get(namespace, ([], ""))
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise EnvError(f'The env {name!r} needs {module} ({cause}): pip install "{requirement}"') from error
+
+
+def _gymnax_named(name: str) -> Any:
+    import gymnax
+
+    if name not in gymnax.registered_envs:
+        raise EnvError(str(unknown_name("gymnax env", name, gymnax.registered_envs)))
+    return functools.partial(gymnax.make, name)
 
 
 def _from_file(path: Path, attribute: str) -> Any:

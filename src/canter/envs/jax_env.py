@@ -151,6 +151,8 @@ def strongly_typed(x: Any) -> jax.Array:
 class HostedJaxEnvs:
     """A JAX env stepped from the host, behind the interface of `VecEnv`."""
 
+    resetting, reset_infos = None, ()
+
     def __init__(self, env: JaxEnv, n_envs: int) -> None:
         self.n_envs, self.observation_space, self.action_space = n_envs, env.observation_space, env.action_space
         self.envs: list[Any] = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -13,66 +14,81 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from canter.envs.by_name import env_named, is_maker, is_packaged, names_code, twin_named
+from canter.envs.env_pool import Pool, is_pool
 from canter.envs.frame_stacks import frame_stack_of
-from canter.envs.gymnasium_vector import adapt_vector_env
+from canter.envs.gymnasium_vector import adapt_vector_env, forks_workers
+from canter.envs.gymnax_env import GymnaxEnv, is_gymnax
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv
+from canter.envs.linear_quadratic import LinearQuadraticEnv
+from canter.envs.masks import gives_mask_in_info, guard_masks, spec_of
 from canter.envs.vec_env import Env, HostEnvs, VecEnv, describe_error
 from canter.envs.workers import WorkerEnvs
 from canter.errors import EnvError, RlError
-from canter.steps import Spec
 
 # A worker pays for its messages once its share of a step takes about this long.
 _SECONDS_WORTH_A_WORKER = 200e-6
 
 
 class EnvSource:
-    """An id, `file.py:Name`, an env, a vector env, a JAX env, or a function that makes one of those.
+    """An id, `file.py:Name`, an env, a vector env, an EnvPool, a JAX env, or a function that makes one of those.
 
     `name` is for display and presets. `id` is set only if the env can be made again from it alone, safely.
     `fixed_n_envs` is set if the user's object decides the number of envs. `frame_stack` is the number of frames in
     each observation, `[frame_stack, ...]`, where an episode's first stack repeats its first frame; otherwise 1.
+
+    Unless `mask_in_info` says whether its info holds an action mask, an env with choices to make is reset to find out.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, mask_in_info: bool | None = None) -> None:
         self.id = env if isinstance(env, str) and not names_code(env) else None
         env = env_named(env) if isinstance(env, str) else env
+        if type(env) is LinearQuadraticEnv:  # Its twin can be had in any number, and so must it.
+            env = functools.partial(copy.deepcopy, env)
         self._make: Callable[[], Any] | None = env if is_maker(env) else None
-        first = self._new() if self._make else env
+        first: Any = self._new() if self._make else env
+        first = GymnaxEnv(first) if is_gymnax(first) else first
         self.name = self.id or _name_of(first)
-        self.jax_env: JaxEnv | None = first if isinstance(first, JaxEnv) else twin_named(self.id or "")
+        self.jax_env: JaxEnv | None = _as_jax_env(first) or twin_named(self.id or "")
         self._is_native_jax = isinstance(first, JaxEnv)
+        self._can_make_more = self._make is not None and not forks_workers(first)  # JAX would not survive a fork.
         self._given: HostEnvs | None = None
         self._compiled_for_evaluation: dict[int, HostEnvs] = {}
         self._spare: Env | None = None
         if self._is_native_jax:
-            spaces = first
+            envs: Any = first
             if not all(isinstance(getattr(first, name, None), Space) for name in ("observation_space", "action_space")):
                 raise EnvError(f"{self.name} needs Gymnasium spaces as its observation_space and action_space.")
         elif self._make and not _is_batch(first):
-            spaces, self._spare = _batch_of(first), first
+            envs, self._spare = _batch_of(first), first
         else:
-            spaces = self._given = _batch_of(first)
-        self.spec = Spec(spaces.observation_space, spaces.action_space)
-        self.frame_stack = frame_stack_of(first)
+            envs = self._given = _batch_of(first)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            if self.jax_env or mask_in_info is None:
+                mask_in_info = not self.jax_env and gives_mask_in_info(envs)
+            self.spec = spec_of(envs, mask_in_info)
+            self.frame_stack = 1 if self.spec.mask_in_info else frame_stack_of(first)
+            on_error.pop_all()
         self.fixed_n_envs = self._given.n_envs if self._given else None
 
     def open(self, n_envs: int, workers: int | None = 0) -> HostEnvs:
         """Envs to train in, to be handed to `release`. `workers=None` starts as many processes as will pay."""
         if self._given:
-            return self._given
+            return self._guarded(self._given)
         if self._is_native_jax:
             assert self.jax_env
-            return HostedJaxEnvs(self.jax_env, n_envs)
+            return self._guarded(HostedJaxEnvs(self.jax_env, n_envs))
         assert self._make
         workers = self._useful_workers(n_envs) if workers is None else workers
         if workers and n_envs > 1:
-            return WorkerEnvs(self._make, n_envs, workers)
+            return WorkerEnvs(self._make, n_envs, workers, self.spec.mask_in_info)
         spare, self._spare = self._spare, None
-        return VecEnv([spare if index == 0 and spare is not None else self._new() for index in range(n_envs)])
+        envs = [spare if index == 0 and spare is not None else self._new() for index in range(n_envs)]
+        return self._guarded(VecEnv(envs))
 
     def release(self, envs: HostEnvs) -> None:
         """Close `envs`, unless they are the user's."""
-        if envs is not self._given:
+        if not self._given:
             envs.close()
 
     def close(self) -> None:
@@ -91,14 +107,17 @@ class EnvSource:
             envs = self._compiled_for_evaluation[n_envs]
         elif not self._given:
             envs = self.open(n_envs)
-        elif self._make:
-            envs = _batch_of(self._new())
+        elif self._can_make_more:
+            envs = self._guarded(_batch_of(self._new()))
         else:
             # A copy may share handles with the original, so it is dropped and not closed.
-            yield _faithful_copy(self._given) or self._given
+            yield self._guarded(_faithful_copy(self._given) or self._given)
             return
         with contextlib.nullcontext() if share_an_env(envs, training) else contextlib.closing(envs):
             yield envs
+
+    def _guarded(self, envs: HostEnvs) -> HostEnvs:
+        return guard_masks(envs, self.spec.mask_in_info)
 
     def _new(self) -> Any:
         assert self._make
@@ -134,24 +153,34 @@ def _seconds_per_step(probe: VecEnv) -> float:
     return min(times)
 
 
+def _as_jax_env(env: Any) -> JaxEnv | None:
+    if type(env) is LinearQuadraticEnv:  # A subclass may move otherwise than the twin does.
+        return env.jax_twin()
+    return env if isinstance(env, JaxEnv) else None
+
+
 def _is_batch(env: Any) -> bool:
-    return isinstance(env, VectorEnv | VecEnv)
+    return isinstance(env, VectorEnv | VecEnv) or is_pool(env)
 
 
 def _batch_of(env: Any) -> HostEnvs:
+    if is_pool(env):
+        return Pool(env)
     if isinstance(env, VectorEnv):
         return adapt_vector_env(env)
     if isinstance(env, VecEnv):
         return env
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise EnvError(
-            "env must be a Gymnasium id, env or vector env, a JaxEnv, or a function that makes one; "
-            f"got {type(env).__name__}."
+            "env must be a Gymnasium id, env or vector env, an EnvPool, a JaxEnv, a gymnax env, or a function that "
+            f"makes one; got {type(env).__name__}."
         )
     return VecEnv([env])
 
 
 def _name_of(env: Any) -> str:
+    if isinstance(env, GymnaxEnv):
+        return env.name
     env = env.envs[0] if isinstance(env, VecEnv) else env
     return getattr(getattr(env, "spec", None), "id", None) or type(getattr(env, "unwrapped", env)).__name__
 

@@ -1,5 +1,6 @@
 """Several envs stepped as one."""
 
+import copy
 import math
 import sys
 import traceback
@@ -15,7 +16,7 @@ from gymnasium.spaces import Space
 from canter.arrays import framework_of
 from canter.errors import DimensionMismatch, EnvError, InvalidHyperparameter
 from canter.spaces import leaves, map_space
-from canter.steps import Tree
+from canter.steps import MASK, Tree
 
 
 @runtime_checkable
@@ -53,13 +54,21 @@ class VecStep:
 class HostEnvs(Protocol):
     """Envs that the host loop can step: a `VecEnv`, or an adapter that acts like one.
 
-    `envs` lists the objects that it steps in this process.
+    `envs` lists the objects that it steps in this process. An adapter's infos may hold no more than action masks, and
+    be an empty sequence if there are none. `resetting` is None if envs are reset in the step that ends an episode;
+    otherwise it marks those that will spend the next step on a reset.
     """
 
     envs: list[Any]
     n_envs: int
     observation_space: Space
     action_space: Space
+
+    @property
+    def resetting(self) -> np.ndarray | None: ...
+
+    @property
+    def reset_infos(self) -> Sequence[dict[str, Any]]: ...
 
     def reset_all(self, seed: int | None = None) -> Tree: ...
 
@@ -86,6 +95,8 @@ class VecEnv:
     `observation_space` and `action_space` are those of one env. Errors count the envs from `first_index`.
     `reset_infos` holds a shallow copy of the info from each env's latest reset.
     """
+
+    resetting = None
 
     def __init__(self, envs: Sequence[Env], *, first_index: int = 0) -> None:
         self.envs, self._first_index = list(envs), first_index
@@ -128,6 +139,8 @@ class VecEnv:
             infos.append(info.copy() if isinstance(info, dict) else info)
         obs = map_space(lambda _, x: x.copy(), self.observation_space, final_obs)
         for index in (terminated | truncated).nonzero()[0].tolist():
+            if isinstance(infos[index], dict) and MASK in infos[index]:  # The reset may edit it in place.
+                infos[index][MASK] = copy.deepcopy(infos[index][MASK])
             self._reset(obs, index, None)
         return VecStep(obs, rewards, terminated, truncated, final_obs, infos)
 

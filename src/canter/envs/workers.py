@@ -19,7 +19,8 @@ import cloudpickle
 import numpy as np
 from gymnasium.spaces import Space
 
-from canter.envs.vec_env import Env, VecEnv, VecStep, env_failure
+from canter.envs.masks import guard_masks
+from canter.envs.vec_env import Env, HostEnvs, VecEnv, VecStep, env_failure
 from canter.errors import EnvError
 from canter.spaces import leaves, map_space
 from canter.steps import Tree
@@ -63,11 +64,16 @@ def _encode_step(space: Space, step: VecStep) -> tuple[Any, ...]:
     return _to_bytes(space, step.obs), *scalars, _to_bytes(space, step.final_obs)
 
 
+def _share(make: Callable[[], Env], indices: range, mask_in_info: bool) -> HostEnvs:
+    """Infos do not travel, so each process deals with its own envs' masks."""
+    return guard_masks(VecEnv([make() for _ in indices], first_index=indices[0]), mask_in_info, indices[0])
+
+
 def serve() -> None:
     """A worker's life: make the envs, then answer calls to them."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an env prints must stay out of the replies.
-    recipe, indices = pickle.load(requests)
+    recipe, indices, mask_in_info = pickle.load(requests)
     envs = None
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
@@ -75,7 +81,7 @@ def serve() -> None:
             try:
                 if envs is None:
                     make = pickle.loads(recipe)
-                    envs = VecEnv([make() for _ in indices], first_index=indices[0])
+                    envs = _share(make, indices, mask_in_info)
                 if method == "step":
                     reply: Any = _encode_step(
                         envs.observation_space, envs.step(_from_bytes(envs.action_space, argument))
@@ -90,14 +96,14 @@ def serve() -> None:
 
 
 class _Worker:
-    def __init__(self, recipe: bytes, indices: range) -> None:
+    def __init__(self, recipe: bytes, indices: range, mask_in_info: bool) -> None:
         self.indices = indices
         # Its own session keeps the terminal's Ctrl-C from it, so that the parent can finish the step and save.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         self.send(sys.path)
-        self.send((recipe, indices))
+        self.send((recipe, indices, mask_in_info))
 
     def send(self, message: Any) -> None:
         assert self.process.stdin
@@ -131,18 +137,20 @@ class WorkerEnvs:
     After an error in a call the workers may be out of step, and it must be closed.
     """
 
-    def __init__(self, make: Callable[[], Env], n_envs: int, n_workers: int) -> None:
+    resetting, reset_infos = None, ()
+
+    def __init__(self, make: Callable[[], Env], n_envs: int, n_workers: int, mask_in_info: bool = False) -> None:
         self.n_envs = n_envs
         own, *shares = (range(x[0], x[-1] + 1) for x in np.array_split(range(n_envs), min(n_workers + 1, n_envs)))
         try:
             recipe = cloudpickle.dumps(make)
         except Exception as error:
             raise EnvError(f"The env cannot be sent to a worker process ({error}); use env_workers=0.") from error
-        self._workers = [_Worker(recipe, share) for share in shares]
+        self._workers = [_Worker(recipe, share, mask_in_info) for share in shares]
         self._stop_workers = weakref.finalize(self, _stop, self._workers)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self._stop_workers)
-            self._own = VecEnv([make() for _ in own])
+            self._own = _share(make, own, mask_in_info)
             on_error.pop_all()
         self.envs = self._own.envs
         self.observation_space, self.action_space = self._own.observation_space, self._own.action_space

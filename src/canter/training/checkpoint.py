@@ -39,6 +39,7 @@ class Header(msgspec.Struct, kw_only=True):
     episodes: int
     recent_episodes: list[tuple[float, int]]
     score: float | None = None
+    mask_in_info: bool = False
 
 
 def write_checkpoint(path: Path, header: Header, tensors: Tensors) -> None:

@@ -49,8 +49,8 @@ def _play_round(policy: Policy, envs: HostEnvs, n: int, seed: int, max_steps: in
     obs, rewards = envs.reset_all(seed), np.zeros(envs.n_envs)
     returns, lengths, playing = np.zeros(envs.n_envs), np.zeros(envs.n_envs, int), np.arange(envs.n_envs) < n
     while playing.any() and lengths.max() < max_steps:
-        counted = playing & ~getattr(envs, "resetting", np.False_)
-        step = envs.step(policy.act(obs, rewards))
+        counted = playing if envs.resetting is None else playing & ~envs.resetting
+        step = envs.step(policy.act_on_whole(obs, rewards))
         obs, rewards = step.obs, step.rewards
         if not np.isfinite(rewards[counted]).all():
             raise NonFiniteError(
@@ -58,7 +58,7 @@ def _play_round(policy: Policy, envs: HostEnvs, n: int, seed: int, max_steps: in
             )
         returns[counted] += rewards[counted]
         lengths += counted
-        playing &= ~step.dones
+        playing = playing & ~step.dones
     if playing.any():
         warnings.warn(f"Evaluation cut off episodes that had not ended after max_steps={max_steps:,}.", stacklevel=5)
     return returns[:n], lengths[:n]

@@ -38,7 +38,7 @@ class HostCollector:
         while len(played) < missing:
             if played and stop_requested():
                 return None
-            resetting = getattr(self.envs, "resetting", None)
+            resetting = self.envs.resetting
             step, seen = self._step(act, seen, resetting, steps_before + (len(played) + 1) * n_envs)
             played.append(step)
             if resetting is not None:

@@ -1,16 +1,19 @@
 """A trained policy, acting in the env's own units."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from gymnasium import spaces
+from gymnasium.spaces import Space
 
 from canter.envs.jax_env import seed_words
-from canter.errors import DimensionMismatch, NonFiniteError
+from canter.envs.masks import leaves_no_action, stack_masks
+from canter.errors import DimensionMismatch, InvalidDistribution, InvalidHyperparameter, NonFiniteError
 from canter.spaces import leaves
-from canter.steps import Seen, Spec, Tree
+from canter.steps import MASK, UNMASKED, Seen, Spec, Tree, with_mask
 from canter.training.acting import Memory
 from canter.training.compiling import jit_for
 from canter.training.faults import not_finite
@@ -52,8 +55,15 @@ class Policy:
         self._carry: Tree = None
         self._n_envs: int | None = None
 
-    def act(self, obs: Tree, reward: Any = 0.0) -> Tree:
-        """The action for one observation, or actions for a batch, as NumPy. `reward` is that of the step before."""
+    def act(self, obs: Tree, reward: Any = 0.0, *, action_mask: Any = None) -> Tree:
+        """The action for one observation, or actions for a batch, as NumPy. `reward` is that of the step before.
+
+        If the env gives a mask in its info, pass that as `action_mask`.
+        """
+        return self.act_on_whole(_with_info_mask(self._spec, obs, action_mask), reward)
+
+    def act_on_whole(self, obs: Tree, reward: Any) -> Tree:
+        """As `act`, for an observation that already holds any mask."""
         obs, batch = _as_batch(self._spec, obs)
         n_envs = 1 if batch is None else batch
         if np.shape(reward) not in ((), (n_envs,)):
@@ -75,10 +85,35 @@ class Policy:
         return jax.tree.map(lambda x: x[0], action) if batch is None else action
 
 
+def _with_info_mask(spec: Spec, obs: Tree, mask: Any) -> Tree:
+    if not spec.mask_in_info:
+        if mask is not None:
+            raise InvalidHyperparameter("action_mask was given, but this policy's env gave no mask in its info.")
+        return obs
+    if mask is None:
+        raise InvalidHyperparameter(f"This policy was trained with action masks: pass action_mask=info[{MASK!r}].")
+    batch = _batch_size(spec.observation_space[UNMASKED], obs)  # type: ignore[index]
+    if batch is not None and (isinstance(mask, Mapping) or not np.iterable(mask) or len(list(mask)) != batch):
+        raise DimensionMismatch(f"obs is a batch of {batch}, so action_mask needs a row for each; got {mask!r}.")
+    masks = stack_masks(
+        [mask] if batch is None else mask, sum(spec.action_choices), lambda _, x: DimensionMismatch(f"action_mask {x}.")
+    )
+    # A vector env's batch may hold an episode's final observation, whose action is ignored.
+    if batch is None and leaves_no_action(masks, spec.action_choices).any():
+        raise InvalidDistribution("action_mask leaves no legal action.")
+    return with_mask(obs, masks[0] if batch is None else masks)
+
+
 def _as_batch(spec: Spec, obs: Tree) -> tuple[Tree, int | None]:
     """The encoded observation with a batch axis, and the length of the one that it came with, if any."""
+    batch = _batch_size(spec.observation_space, obs)
+    encoded = jax.tree.map(np.asarray, spec.encode_observation(obs))
+    return jax.tree.map(lambda x: x[None], encoded) if batch is None else encoded, batch
+
+
+def _batch_size(space: Space, obs: Tree) -> int | None:
     batches = set()
-    for leaf, value in leaves(spec.observation_space, obs):
+    for leaf, value in leaves(space, obs):
         if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict):
             raise DimensionMismatch("obs is the (observation, info) pair that reset() returns; pass its first part.")
         shape = tuple(np.shape(value))
@@ -91,6 +126,4 @@ def _as_batch(spec: Spec, obs: Tree) -> tuple[Tree, int | None]:
         batches.add(None if shape == leaf.shape else shape[0])
     if len(batches) > 1:
         raise DimensionMismatch(f"The parts of obs need one batch size, got {batches}.")
-    batch = batches.pop()
-    encoded = jax.tree.map(np.asarray, spec.encode_observation(obs))
-    return jax.tree.map(lambda x: x[None], encoded) if batch is None else encoded, batch
+    return batches.pop()

@@ -51,7 +51,8 @@ class Run:
         header, tensors = read_checkpoint(path)
         configured = _retuned(_stored_algorithm(header, algorithm, config), config)
         try:
-            spec = Spec(space_from_json(header.observation_space), space_from_json(header.action_space))
+            spaces = space_from_json(header.observation_space), space_from_json(header.action_space)
+            spec = Spec(*spaces, header.mask_in_info)
         except (KeyError, TypeError, ValueError, AssertionError) as error:
             raise CheckpointError(f"{path} holds a space that cannot be read: {error!r}") from error
         run = cls(configured, spec, header.seed, device)
@@ -89,7 +90,7 @@ class Run:
         return self._source
 
     def source_for(self, env: Any) -> EnvSource:
-        source = EnvSource(env)
+        source = EnvSource(env, self.learner.spec.mask_in_info)
         for name in ("observation_space", "action_space"):
             found, needed = getattr(source.spec, name), getattr(self.learner.spec, name)
             if space_to_json(found) != space_to_json(needed):
@@ -140,6 +141,7 @@ class Run:
             loop=self.loop_name,
             observation_space=space_to_json(learner.spec.observation_space),
             action_space=space_to_json(learner.spec.action_space),
+            mask_in_info=learner.spec.mask_in_info,
             seed=self.seed,
             iterations=learner.iterations,
             target_timesteps=self.target_timesteps,

@@ -1,0 +1,174 @@
+"""Action masks from envs that run in Python: one in `info` moves into the observation, and every one is checked."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from canter.arrays import Array
+from canter.envs.vec_env import HostEnvs, VecStep
+from canter.errors import EnvError
+from canter.steps import MASK, Spec, Tree, with_mask
+
+
+def gives_mask_in_info(envs: HostEnvs) -> bool:
+    """No space declares such a mask, so the envs are reset to find out, unless they could not use one."""
+    if not _could_use_mask_in_info(Spec(envs.observation_space, envs.action_space)):
+        return False
+    envs.reset_all()
+    return any(info.get(MASK) is not None for info in envs.reset_infos)
+
+
+def spec_of(envs: Any, mask_in_info: bool) -> Spec:
+    """What Canter sees of envs with these two spaces."""
+    spec = Spec(envs.observation_space, envs.action_space)
+    if not (mask_in_info and _could_use_mask_in_info(spec)):
+        return spec
+    joined = with_mask(spec.observation_space, spaces.MultiBinary(sum(spec.action_choices)))
+    return Spec(spaces.Dict(joined), spec.action_space, mask_in_info=True)
+
+
+def guard_masks(envs: HostEnvs, mask_in_info: bool, first_index: int = 0) -> HostEnvs:
+    """`envs`, with the observations of `spec_of`. Errors count the envs from `first_index`."""
+    spec = spec_of(envs, mask_in_info)
+    if not spec.action_choices:
+        return envs
+    guard = _InInfo if spec.mask_in_info else _Unmasked if _could_use_mask_in_info(spec) else _InObservation
+    return guard(envs, spec, first_index)
+
+
+def stack_masks(masks: Sequence[Any], size: int, refuse: Callable[[int, str], Exception]) -> np.ndarray:
+    """`[len(masks), size]`. A mask is flat, or has a part for each choice, as Gymnasium's `Space.sample` takes it."""
+    rows = np.empty((len(masks), size))
+    for index, mask in enumerate(masks):
+        flat = _flattened(mask)
+        if flat.dtype.kind not in "biuf":
+            raise refuse(index, f"must hold only 0 and 1, got {mask!r}")
+        if flat.size != size:
+            raise refuse(index, f"has {flat.size} entries, but needs {size}: a 0 or a 1 for each option")
+        rows[index] = flat
+    legal = rows == 1
+    if np.count_nonzero(legal) != np.count_nonzero(rows):
+        index = int((legal != rows).any(axis=1).argmax())
+        raise refuse(index, f"must hold only 0 and 1, got {masks[index]!r}")
+    return legal.view(np.int8)
+
+
+def leaves_no_action(masks: np.ndarray, choices: Sequence[int]) -> Array:
+    """For each row, whether it rules out every option of some choice."""
+    if len(choices) == 1:
+        return ~masks.any(axis=1)
+    return ~np.logical_or.reduceat(masks != 0, np.cumsum([0, *choices[:-1]]), axis=1).all(axis=1)
+
+
+def _flattened(mask: Any) -> np.ndarray:
+    if type(mask) is np.ndarray and mask.dtype != object:
+        return mask.ravel()
+    if isinstance(mask, Mapping):
+        mask = [mask[key] for key in sorted(mask)]
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        # A Box has no options, and Gymnasium's mask for it is None.
+        return np.concatenate([np.empty(0), *(_flattened(part) for part in mask if part is not None)])
+    return np.ravel(mask)
+
+
+def _could_use_mask_in_info(spec: Spec) -> bool:
+    space = spec.observation_space
+    return bool(spec.action_choices) and not (isinstance(space, spaces.Dict) and MASK in space.spaces)
+
+
+class _Guard:
+    def __init__(self, envs: HostEnvs, spec: Spec, first_index: int) -> None:
+        self._inner, self._choices, self._first_index = envs, spec.action_choices, first_index
+        self.envs, self.n_envs = envs.envs, envs.n_envs
+        self.observation_space, self.action_space = spec.observation_space, spec.action_space
+
+    @property
+    def resetting(self) -> np.ndarray | None:
+        return self._inner.resetting
+
+    @property
+    def reset_infos(self) -> Sequence[dict[str, Any]]:
+        return self._inner.reset_infos
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def _refuse(self, index: int, fault: str) -> EnvError:
+        return EnvError(f"The action mask from env {self._first_index + index} {fault}.")
+
+    def _playable(self, obs: Tree) -> Tree:
+        stuck, resetting = leaves_no_action(obs[MASK], self._choices), self._inner.resetting
+        if np.count_nonzero(stuck := stuck if resetting is None else stuck & ~resetting):
+            raise self._refuse(int(stuck.argmax()), "leaves no legal action, but its episode has not ended")
+        return obs
+
+
+class _Unmasked(_Guard):
+    def reset_all(self, seed: int | None = None) -> Tree:
+        obs = self._inner.reset_all(seed)
+        self._check(self._inner.reset_infos)
+        return obs
+
+    def step(self, actions: Tree) -> VecStep:
+        step = self._inner.step(actions)
+        for info in step.infos:
+            if info and MASK in info:
+                self._check(step.infos)
+        return step
+
+    def _check(self, infos: Sequence[dict[str, Any]]) -> None:
+        for index, info in enumerate(infos):
+            if info and info.get(MASK) is not None:
+                raise self._refuse(
+                    index,
+                    f"appeared in info[{MASK!r}], but the policy was made for an env whose first reset gave none. "
+                    "Give one on every reset and step, or never",
+                )
+
+
+class _InObservation(_Guard):
+    def __init__(self, envs: HostEnvs, spec: Spec, first_index: int) -> None:
+        super().__init__(envs, spec, first_index)
+        spec.action_mask(spec.blank_observation())  # It refuses a space that declares the wrong size.
+
+    def reset_all(self, seed: int | None = None) -> Tree:
+        return self._playable(self._inner.reset_all(seed))
+
+    def step(self, actions: Tree) -> VecStep:
+        step = self._inner.step(actions)
+        self._playable(step.obs)
+        return step
+
+
+class _InInfo(_Guard):
+    def reset_all(self, seed: int | None = None) -> Tree:
+        obs = self._inner.reset_all(seed)
+        return self._playable(with_mask(obs, self._masks(self._inner.reset_infos, np.zeros(self.n_envs, bool))))
+
+    def step(self, actions: Tree) -> VecStep:
+        step, resetting = self._inner.step(actions), self._inner.resetting
+        ended = step.dones
+        masks = final_masks = self._masks(step.infos, ended)
+        if resetting is not None:
+            ended = ended & ~resetting
+        if np.count_nonzero(ended):
+            starts = self._inner.reset_infos or [{}] * self.n_envs
+            first_masks = self._masks([start if end else {} for start, end in zip(starts, ended, strict=True)], ~ended)
+            masks = np.where(ended[:, None], first_masks, final_masks)
+        obs, final_obs = self._playable(with_mask(step.obs, masks)), with_mask(step.final_obs, final_masks)
+        return VecStep(obs, step.rewards, step.terminated, step.truncated, final_obs, step.infos)
+
+    def _masks(self, infos: Sequence[dict[str, Any]], optional: np.ndarray) -> np.ndarray:
+        """Where a mask is optional and left out, every action is legal."""
+        masks, size = [info.get(MASK) if info else None for info in infos or [{}] * self.n_envs], sum(self._choices)
+        for index in (index for index, mask in enumerate(masks) if mask is None):
+            if not optional[index]:
+                raise self._refuse(
+                    index,
+                    f"is missing from info[{MASK!r}], but the policy was made for an env that gives one. "
+                    "Only an episode's last step may leave it out",
+                )
+            masks[index] = np.ones(size, bool)
+        return stack_masks(masks, size, self._refuse)

@@ -1,0 +1,49 @@
+"""Envs for the adapters' tests. No JAX here: worker processes import this module."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+def mask_at(count):
+    """The three bits of `count + 1`."""
+    return (np.asarray(count, int)[..., None] + 1) >> np.arange(3) & 1
+
+
+class Masked(gymnasium.Env):
+    """Counts up to `length`, and raises on an illegal action. `infos` replaces the info at some counts."""
+
+    observation_space, action_space = spaces.Discrete(7), spaces.Discrete(3, start=5)
+
+    def __init__(self, length=2, in_place=False, infos=None):
+        self.length, self.in_place, self.infos = length, in_place, infos or {}
+        self.count, self.mask = 0, np.zeros(3, np.int8)
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return 0, self._info()
+
+    def step(self, action):
+        assert self.count in self.infos or mask_at(self.count)[action - 5], "an illegal action"
+        self.count += 1
+        return self.count, 1.0, self.count == self.length, False, self._info()
+
+    def _info(self):
+        self.mask[:] = mask_at(self.count)
+        return self.infos.get(self.count, {"action_mask": self.mask if self.in_place else self.mask.copy()})
+
+
+class Scripted(gymnasium.Env):
+    """Shows `observations` in turn, with the same info each time, and ends on the last."""
+
+    def __init__(self, observation_space, observations, action_space=Masked.action_space, info=None):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observations, self.info = observations, info or {}
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return self.observations[0], self.info
+
+    def step(self, action):
+        self.count += 1
+        return self.observations[self.count], 1.0, self.count + 1 == len(self.observations), False, self.info
