@@ -8,38 +8,50 @@ import jax.numpy as jnp
 from gymnasium import spaces
 from gymnasium.spaces import Space
 
-from canter.networks.layers import ACTIVATIONS, Activation, Architecture, LayerNorm
+from canter.networks.layers import ACTIVATIONS, Activation, Architecture, Dense, LayerNorm
 
 # Each layer's channels, kernel size and stride, by the shortest side that it needs. The first is from the Nature DQN
 # paper, and the last from MinAtar's.
-_CONVOLUTIONS = {36: ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 16: ((16, 4, 2), (32, 3, 2)), 5: ((16, 3, 1),)}
+_CONVOLUTIONS = {36: ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 16: ((16, 4, 2), (32, 4, 2)), 5: ((16, 3, 1),)}
 
 
 def image_axes(leaf: Space) -> tuple[int, int] | None:
-    """Which axes of a Box are height and width; all others are channels. None if it is not an image.
+    """Which axes of a space are height and width; all others are channels. None if it is not an image.
 
-    Two axes are an image only if they hold bytes, since a table of real numbers has the same shape.
+    Two axes are an image only if they hold bytes or bits, since a table of real numbers has the same shape.
     """
     if not isinstance(leaf, spaces.Box | spaces.MultiBinary) or not 2 <= len(shape := leaf.shape) <= 4:
         return None
-    if len(shape) == 2 and (leaf.dtype != "uint8" or min(shape) < 16):
+    if len(shape) == 2 and (leaf.dtype not in ("uint8", "int8", "bool") or min(shape) < 16):
         return None
-    first = max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
+    # A board may have more channels than rows, as [12, 8, 8] has, and is then told by being square.
+    first = max(range(len(shape) - 1), key=lambda axis: (min(shape[axis : axis + 2]), shape[axis] == shape[axis + 1]))
     return (first, first + 1) if min(shape[first : first + 2]) >= min(_CONVOLUTIONS) else None
 
 
 class Convolution(eqx.Module):
-    """`[batch, height, width, channels]` to the same, with no padding."""
+    """`[channels, height, width, batch]` to the same, with no padding.
+
+    `weight` is `[outputs, channels, kernel, kernel]`, and the kernel's size a multiple of `stride`. It is one matrix
+    product over patches, since inside a loop XLA's own convolution takes twenty times as long for a gradient on a CPU.
+    """
 
     weight: jax.Array
     bias: jax.Array
     stride: int = eqx.field(static=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        layout = ("NHWC", "HWIO", "NHWC")
-        strides = (self.stride, self.stride)
-        y = jax.lax.conv_general_dilated(x, self.weight, strides, "VALID", dimension_numbers=layout)
-        return y + self.bias[None, None, None]
+        (channels, height, width, batch), stride = x.shape, self.stride
+        n_out, reach = len(self.weight), self.weight.shape[-1] // stride
+        height, width = height // stride, width // stride
+        # With each tile of stride by stride pixels folded into the channels, a patch is a few slices without a stride.
+        tiles = x[:, : height * stride, : width * stride].reshape(channels, height, stride, width, stride, batch)
+        tiles = tiles.transpose(2, 4, 0, 1, 3, 5).reshape(-1, height, width, batch)
+        weight = self.weight.reshape(n_out, channels, reach, stride, reach, stride).transpose(0, 2, 4, 3, 5, 1)
+        height, width = height - reach + 1, width - reach + 1
+        patches = jnp.concatenate([tiles[:, i : i + height, j : j + width] for i in range(reach) for j in range(reach)])
+        columns = Dense(weight.reshape(n_out, -1), self.bias)(patches.reshape(len(patches), -1))
+        return columns.reshape(n_out, height, width, batch)
 
 
 class ImageEncoder(eqx.Module):
@@ -58,19 +70,19 @@ class ImageEncoder(eqx.Module):
         channels, layers = math.prod(shape) // math.prod(sides), []
         plan = next(plan for least, plan in _CONVOLUTIONS.items() if min(sides) >= least)
         for layer_key, (n_out, kernel, stride) in zip(jax.random.split(key, len(plan)), plan, strict=True):
-            weight = jax.nn.initializers.he_normal()(layer_key, (kernel, kernel, channels, n_out), jnp.float32)
-            layers.append(Convolution(weight, jnp.zeros(n_out, jnp.float32), stride))
+            normal = jax.random.normal(layer_key, (n_out, channels, kernel, kernel), jnp.float32)
+            layers.append(Convolution(normal * math.sqrt(2 / normal[0].size), jnp.zeros(n_out, jnp.float32), stride))
             sides, channels = [(side - kernel) // stride + 1 for side in sides], n_out
         self.layers, self.axes, self.activation = tuple(layers), axes, architecture.activation
         self.norms = tuple(LayerNorm(n_out) for n_out, _, _ in plan) if architecture.layer_norm else ()
         self.size = math.prod(sides) * channels
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        x = jnp.moveaxis(images, [axis + 1 for axis in self.axes], (1, 2))
-        x = x.reshape(*x.shape[:3], -1)
+        x = jnp.moveaxis(images, [*(axis + 1 for axis in self.axes), 0], (-3, -2, -1))
+        x = x.reshape(-1, *x.shape[-3:])
         for index, layer in enumerate(self.layers):
             x = layer(x)
             if self.norms:
-                x = self.norms[index](x.reshape(-1, x.shape[-1]).T).T.reshape(x.shape)
+                x = self.norms[index](x.reshape(len(x), -1)).reshape(x.shape)
             x = ACTIVATIONS[self.activation](x)
-        return x.reshape(len(x), self.size)
+        return x.reshape(self.size, -1).T
