@@ -3,8 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from canter.envs.by_name import twin_named
-from canter.envs.classic_control import TWINS
+from canter.envs.by_name import TWINS, twin_named
 
 
 def pumping(obs, space):

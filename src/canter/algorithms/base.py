@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import jax
 
@@ -13,6 +13,7 @@ from canter.runs.schedule import Schedule
 from canter.steps import ActionKind, Seen, Spec, Steps, Tree
 
 Metrics: TypeAlias = dict[str, jax.Array]
+Storage: TypeAlias = Literal["auto", "device", "host"]
 
 jax.tree_util.register_dataclass(Schedule, data_fields=["start", "end", "fraction"], meta_fields=["shape"])
 
@@ -29,7 +30,7 @@ class Replay:
     """After every `n_steps` of each env come `gradient_steps` updates, each on `[window, batch_size, ...]` from replay.
 
     They begin once `learning_starts` env steps are done. Until then, with `random_warmup`, continuous actions are
-    uniform. `alpha`, `beta` and `eps` are those of `JaxReplay`.
+    uniform. `alpha`, `beta` and `eps` are those of `JaxReplay`. `storage` says in whose memory the steps are kept.
     """
 
     n_steps: int
@@ -43,10 +44,11 @@ class Replay:
     alpha: Scalar = 0.6
     beta: Scalar = 0.4
     eps: Scalar = 1e-6
+    storage: Storage = "auto"
 
 
 class Batch(NamedTuple):
-    """What one update learns from. Observations and rewards are already normalized, if the config asks for that.
+    """What one update learns from. Observations and rewards are already clipped and normalized as configured.
 
     `weights` are prioritized replay's, `[batch_size]`, or None. `new_steps` counts the env steps since the update
     before, and `progress` is the share of `schedule_steps` that is done.
@@ -80,6 +82,7 @@ class Algorithm(ABC):
     n_envs: Count = 1
     normalize_obs: bool = False
     normalize_reward: bool = False
+    clip_reward: bool = False
     schedule_steps: LargeCount | None = None
 
     def __init_subclass__(cls) -> None:

@@ -34,6 +34,10 @@ def permutations(key: jax.Array, count: int, n: int) -> jax.Array:
     return jax.lax.scan(swap_or_not, start, drawn)[0].astype(jnp.int32)
 
 
+def merge_leading_axes(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
+
+
 def minibatch_epochs(
     step: Callable[[State, Any], tuple[State, Metrics]],
     state: State,

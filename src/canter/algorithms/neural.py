@@ -13,6 +13,7 @@ from canter.runs.config import NonNegative, Own, Sizes
 
 _OWN_ENCODER = Own("a function from (key, observation_space) to an Equinox module")
 _OWN_OPTIMIZER = Own("an Optax optimizer or a function from a learning rate to one", optax.GradientTransformation)
+OptimizerChoice = Annotated[Literal["adam", "rmsprop", "sgd"], _OWN_OPTIMIZER]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class NeuralAlgorithm(Algorithm):
     """Each network is an `encoder` of the observation, then `hidden_sizes`. It holds no learning logic."""
 
     learning_rate: NonNegative = 3e-4
-    optimizer: Annotated[Literal["adam", "rmsprop", "sgd"], _OWN_OPTIMIZER] = "adam"
+    optimizer: OptimizerChoice = "adam"
     encoder: Annotated[Literal["auto", "flat"], _OWN_ENCODER] = "auto"
     hidden_sizes: Sizes = (64, 64)
     activation: Activation = "relu"

@@ -1,18 +1,21 @@
 """Algorithms by name, their presets, and the config that results from both and the user's keys."""
 
 import dataclasses
+import fnmatch
 import functools
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
-from canter.algorithms import DQN, PPO, SAC
+from canter.algorithms import A2C, AWR, DDPG, DQN, MPO, PPO, PQN, SAC, TD3, TQC, TRPO, VPG, CrossQ, RecurrentPPO
 from canter.algorithms.base import Algorithm, Rollouts
 from canter.errors import InvalidHyperparameter, unknown_name
 from canter.steps import Spec
 
-ALGORITHMS: dict[str, type[Algorithm]] = {cls.name: cls for cls in (PPO, DQN, SAC)}
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    cls.name: cls for cls in (VPG, A2C, PPO, TRPO, RecurrentPPO, DQN, PQN, DDPG, TD3, SAC, CrossQ, TQC, MPO, AWR)
+}
 DEFAULT_TIMESTEPS = 100_000
 
 
@@ -28,8 +31,14 @@ def presets() -> dict[str, dict[str, dict[str, Any]]]:
     return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text(encoding="utf-8"))
 
 
+def preset_for(algorithm: str, env: str) -> dict[str, Any]:
+    """The env's own, or else the first whose name is a pattern that it matches, such as "ALE/*"."""
+    known = presets().get(algorithm, {})
+    return known.get(env) or next((preset for name, preset in known.items() if fnmatch.fnmatchcase(env, name)), {})
+
+
 def preset_timesteps(algorithm: str, env: str) -> int:
-    return presets().get(algorithm, {}).get(env, {}).get("total_timesteps", DEFAULT_TIMESTEPS)
+    return preset_for(algorithm, env).get("total_timesteps", DEFAULT_TIMESTEPS)
 
 
 def algorithm_class(algorithm: Any) -> type[Algorithm]:
@@ -48,7 +57,7 @@ def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs:
         configured = dataclasses.replace(algorithm, **config)
         chosen = {*config, *(f.name for f in dataclasses.fields(cls) if getattr(algorithm, f.name) != f.default)}
     else:
-        preset = {k: v for k, v in presets().get(cls.name, {}).get(env, {}).items() if k != "total_timesteps"}
+        preset = {k: v for k, v in preset_for(cls.name, env).items() if k != "total_timesteps"}
         configured, chosen = cls(**{**preset, **config}), set(config)
     if fixed_n_envs in (None, configured.n_envs):
         return configured

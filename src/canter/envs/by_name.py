@@ -11,8 +11,9 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from canter.envs.atari import make_atari
-from canter.envs.classic_control import TWINS
+from canter.envs.classic_control import Acrobot, CartPole, MountainCar, MountainCarContinuous, Pendulum
 from canter.envs.jax_env import JaxEnv
+from canter.envs.no_velocity import NO_VELOCITY_ID, CartPoleNoVelocity
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, unknown_name
 
@@ -22,6 +23,14 @@ _NAMESPACES = {
     "ALE": (["ale_py", "cv2"], ".[atari]"),
     "dm_control": (["shimmy", "dm_control"], "shimmy[dm-control]"),
     "gymnax": (["gymnax"], ".[gymnax]"),
+}
+TWINS: dict[str, type[JaxEnv]] = {
+    "CartPole-v1": CartPole,
+    "Acrobot-v1": Acrobot,
+    "MountainCar-v0": MountainCar,
+    "MountainCarContinuous-v0": MountainCarContinuous,
+    "Pendulum-v1": Pendulum,
+    NO_VELOCITY_ID: CartPoleNoVelocity,
 }
 
 
@@ -73,7 +82,7 @@ def twin_named(name: str) -> JaxEnv | None:
     if name not in TWINS:
         return None
     spec, twin = gymnasium.spec(name), TWINS[name]()
-    is_original = str(spec.entry_point).startswith("gymnasium.envs.classic_control.") and not spec.kwargs
+    is_original = str(spec.entry_point).startswith(("gymnasium.envs.classic_control.", "canter.envs.")) and not spec.kwargs
     return twin if is_original and spec.max_episode_steps == twin.max_episode_steps else None
 
 

@@ -152,12 +152,3 @@ class Pendulum(_Twin):
     @staticmethod
     def _observe(state: jax.Array) -> jax.Array:
         return jnp.stack([jnp.cos(state[0]), jnp.sin(state[0]), state[1]])
-
-
-TWINS: dict[str, type[JaxEnv]] = {
-    "CartPole-v1": CartPole,
-    "Acrobot-v1": Acrobot,
-    "MountainCar-v0": MountainCar,
-    "MountainCarContinuous-v0": MountainCarContinuous,
-    "Pendulum-v1": Pendulum,
-}

@@ -1,4 +1,7 @@
-"""Networks that give a distribution over actions, or a value."""
+"""Networks that give an action, a distribution over actions, or a value."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -10,6 +13,33 @@ from canter.networks.layers import Architecture
 from canter.primitives.distributions import CategoricalPolicy, GaussianPolicy
 from canter.steps import Spec, Tree
 
+Distribution: TypeAlias = CategoricalPolicy | GaussianPolicy | CompositePolicy
+
+
+class ActionParameters(NamedTuple):
+    """What decides a distribution over any action space: logits and then means, and a Gaussian's spread."""
+
+    outputs: jax.Array
+    log_std: jax.Array | None
+
+    def distribution(self, spec: Spec, obs: Tree) -> Distribution:
+        if spec.action_kind == "discrete":
+            return CategoricalPolicy(self.outputs, mask=spec.action_mask(obs))
+        if spec.action_kind == "continuous":
+            return GaussianPolicy(self.outputs, self.log_std)
+        logits, mean = jnp.split(self.outputs, [sum(spec.action_choices)], axis=-1)
+        reals = GaussianPolicy(mean, self.log_std) if spec.action_size else None
+        return CompositePolicy(logits, spec.action_choices, spec.action_mask(obs), reals)
+
+
+def choose(distribution: Distribution, key: jax.Array, deterministic: bool) -> tuple[Tree, Any]:
+    """An action and its log-probability. The action is clipped to its bounds only on its way to the env."""
+    return (distribution.mode(), ()) if deterministic else distribution.sample_and_log_prob(key)
+
+
+def initial_log_std(spec: Spec, value: float) -> jax.Array | None:
+    return jnp.full(spec.action_size, value, jnp.float32) if spec.action_size else None
+
 
 class Actor(eqx.Module):
     """Observations to a distribution over any action space. A Gaussian's spread does not depend on the observation."""
@@ -19,17 +49,13 @@ class Actor(eqx.Module):
 
     def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture, log_std_init: float = 0.0) -> None:
         self.network = Network(key, spec, sum(spec.action_choices) + spec.action_size, architecture, gain=0.01)
-        self.log_std = jnp.full(spec.action_size, log_std_init, jnp.float32) if spec.action_size else None
+        self.log_std = initial_log_std(spec, log_std_init)
 
-    def __call__(self, obs: Tree) -> CategoricalPolicy | GaussianPolicy | CompositePolicy:
-        spec, outputs = self.network.spec, self.network(obs)
-        if spec.action_kind == "discrete":
-            return CategoricalPolicy(outputs, mask=spec.action_mask(obs))
-        if spec.action_kind == "continuous":
-            return GaussianPolicy(outputs, self.log_std)
-        logits, mean = jnp.split(outputs, [sum(spec.action_choices)], axis=-1)
-        reals = GaussianPolicy(mean, self.log_std) if spec.action_size else None
-        return CompositePolicy(logits, spec.action_choices, spec.action_mask(obs), reals)
+    def parameters(self, obs: Tree) -> ActionParameters:
+        return ActionParameters(self.network(obs), self.log_std)
+
+    def __call__(self, obs: Tree) -> Distribution:
+        return self.parameters(obs).distribution(self.network.spec, obs)
 
 
 class SquashedActor(eqx.Module):
@@ -42,6 +68,36 @@ class SquashedActor(eqx.Module):
 
     def __call__(self, obs: Tree) -> GaussianPolicy:
         return GaussianPolicy(*jnp.split(self.network(obs), 2, axis=-1), squash=True)
+
+
+class GaussianActor(eqx.Module):
+    """Observations to a plain Gaussian whose mean lies in [-1, 1], and whose spread starts near 0.7."""
+
+    network: Network
+
+    def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture) -> None:
+        self.network = Network(key, spec, 2 * spec.action_size, architecture._replace(orthogonal=True), gain=0.01)
+
+    def parameters(self, obs: Tree) -> tuple[jax.Array, jax.Array]:
+        """The mean and the log standard deviation."""
+        mean, spread = jnp.split(self.network(obs), 2, axis=-1)
+        # Bounded softly, since no gradient would bring it back from beyond a hard bound.
+        return jnp.tanh(mean), math.log(1e-3) * jax.nn.sigmoid(-spread - 3)
+
+    def __call__(self, obs: Tree) -> GaussianPolicy:
+        return GaussianPolicy(*self.parameters(obs))
+
+
+class DeterministicActor(eqx.Module):
+    """Observations to one action in [-1, 1]."""
+
+    network: Network
+
+    def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture) -> None:
+        self.network = Network(key, spec, spec.action_size, architecture)
+
+    def __call__(self, obs: Tree) -> jax.Array:
+        return jnp.tanh(self.network(obs))
 
 
 class Critic(eqx.Module):
@@ -74,3 +130,10 @@ class QNetwork(eqx.Module):
 
     def legal(self, obs: Tree) -> jax.Array | None:
         return self.network.spec.action_mask(obs)
+
+    def best_value(self, obs: Tree) -> jax.Array:
+        """That of the best legal action, `[...]`; 0 where there is none."""
+        values, legal = self(obs), self.legal(obs)
+        if legal is None:
+            return values.max(axis=-1)
+        return jnp.where(legal.any(axis=-1), jnp.where(legal, values, -jnp.inf).max(axis=-1), 0)

@@ -25,7 +25,7 @@ class Architecture(NamedTuple):
 
 
 @jax.custom_vjp
-def _product(weight: jax.Array, columns: jax.Array) -> jax.Array:
+def product(weight: jax.Array, columns: jax.Array) -> jax.Array:
     return weight @ columns
 
 
@@ -38,7 +38,7 @@ def _product_gradients(inputs: tuple[jax.Array, jax.Array], cotangent: jax.Array
     return cotangent @ columns.T, lay_out(lay_out(weight.T) @ cotangent)
 
 
-_product.defvjp(lambda weight, columns: (weight @ columns, (weight, columns)), _product_gradients)
+product.defvjp(lambda weight, columns: (weight @ columns, (weight, columns)), _product_gradients)
 
 
 @jax.custom_jvp
@@ -58,7 +58,7 @@ class Dense(eqx.Module):
     bias: jax.Array
 
     def __call__(self, columns: jax.Array) -> jax.Array:
-        return _product(self.weight, columns) + self.bias[:, None]
+        return product(self.weight, columns) + self.bias[:, None]
 
 
 class LayerNorm(eqx.Module):

@@ -8,29 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.epsilon_greedy import ActsEpsilonGreedily, EpsilonGreedy
 from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
 from canter.algorithms.optimize import Trained, descend, polyak
 from canter.arrays import pick
 from canter.networks import QNetwork
-from canter.primitives.distributions import CategoricalPolicy
 from canter.primitives.losses import TdLoss, double_dqn_loss, dqn_loss
-from canter.runs.config import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
-from canter.runs.schedule import Schedule
-from canter.steps import Seen, Spec, Tree
-
-
-class EpsilonGreedy(NamedTuple):
-    q: QNetwork
-    epsilon: jax.Array
-
-    def act(self, obs: Tree, key: jax.Array, deterministic: bool) -> jax.Array:
-        values, legal = self.q(obs), self.q.legal(obs)
-        greedy = CategoricalPolicy(values, mask=legal).mode()
-        if deterministic:
-            return greedy
-        coin_key, choice_key = jax.random.split(key)
-        explores = jax.random.uniform(coin_key, greedy.shape, jnp.float32) < self.epsilon
-        return jnp.where(explores, CategoricalPolicy(jnp.zeros_like(values), mask=legal).sample(choice_key), greedy)
+from canter.runs.config import Count, NonNegative, Positive, PositiveFraction, Sizes
+from canter.steps import Spec
 
 
 class DqnState(NamedTuple):
@@ -45,22 +30,17 @@ class DqnState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(OffPolicy):
+class DQN(OffPolicy, ActsEpsilonGreedily):
     """Off-policy Q-learning for discrete actions, with a target network and epsilon-greedy exploration.
 
     Actions are uniform until the first update. `target_update_interval` counts env steps.
     """
-
-    action_kinds = ("discrete",)
 
     learning_rate: NonNegative = 5e-4
     batch_size: Count = 64
     train_freq: Count = 4
     target_update_interval: Count = 500
     tau: PositiveFraction = 1.0
-    exploration_initial_eps: Fraction = 1.0
-    exploration_final_eps: Fraction = 0.05
-    exploration_fraction: PositiveFraction = 0.1
     max_grad_norm: Positive | None = 10.0
     huber_delta: Positive | None = 1.0
     double: bool = False
@@ -70,11 +50,6 @@ class DQN(OffPolicy):
     def init(self, key: jax.Array, spec: Spec) -> DqnState:
         q = QNetwork(key, spec, self.architecture, dueling=self.dueling)
         return DqnState(self.trained(q), q, jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32))
-
-    def act(
-        self, policy: EpsilonGreedy, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Tree, Tree]:
-        return policy.act(seen.obs, key, deterministic), carry, ()
 
     def update(self, state: DqnState, batch: Batch, key: jax.Array) -> tuple[DqnState, Feedback, Metrics]:
         syncs, steps_since_sync = jnp.divmod(state.steps_since_sync + batch.new_steps, self.target_update_interval)
@@ -99,7 +74,6 @@ class DQN(OffPolicy):
             return value, (value, td_errors, taken.mean())
 
         q, grad_norm, (value, td_errors, mean_q) = descend(state.q, loss, self.learning_rate, self.max_grad_norm)
-        exploration = Schedule(self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction)
-        epsilon = exploration.at(batch.progress)
+        epsilon = self.epsilon_at(batch.progress)
         metrics = {"loss": value, "mean_q": mean_q, "grad_norm": grad_norm, "exploration_rate": epsilon}
         return DqnState(q, target, epsilon, steps_since_sync), Feedback(td_errors), metrics

@@ -6,16 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Replay
+from canter.algorithms.base import Replay, Storage
 from canter.algorithms.neural import NeuralAlgorithm
-from canter.algorithms.optimize import Optimizer, Trained, descend
 from canter.arrays import Scalar
-from canter.networks import Architecture, Critic
-from canter.primitives.estimators import n_step_return
-from canter.primitives.losses import sac_temperature_loss
+from canter.primitives.estimators import n_step_return, one_step_target
 from canter.runs.config import Count, CountOrZero, Fraction, LargeCount, NonNegative, Sizes
 from canter.runs.schedule import Schedule
-from canter.steps import Spec, Steps, Tree
+from canter.steps import Steps, Tree
 
 _ANNEALED_BETA = Schedule(0.4, 1.0)
 
@@ -29,6 +26,7 @@ class OffPolicy(NeuralAlgorithm):
     """
 
     buffer_size: LargeCount = 1_000_000
+    replay_storage: Storage = "auto"
     learning_starts: CountOrZero = 100
     batch_size: Count = 256
     train_freq: Count = 1
@@ -51,6 +49,7 @@ class OffPolicy(NeuralAlgorithm):
             prioritized=self.prioritized,
             alpha=self.priority_alpha,
             beta=self.priority_beta,
+            storage=self.replay_storage,
         )
 
 
@@ -64,6 +63,9 @@ class Transitions(NamedTuple):
     terminated: jax.Array
     next_obs: Tree
 
+    def target(self, next_value: jax.Array) -> jax.Array:
+        return one_step_target(self.reward, next_value, self.terminated, self.discount)
+
 
 def n_step_transitions(windows: Steps, gamma: Scalar) -> Transitions:
     """Fold windows `[n, batch, ...]`, each up to its first episode end."""
@@ -74,30 +76,3 @@ def n_step_transitions(windows: Steps, gamma: Scalar) -> Transitions:
 
     obs, action = jax.tree.map(lambda x: x[0], (windows.obs, windows.action))
     return Transitions(obs, action, reward, discount, *jax.tree.map(at_last, (windows.terminated, windows.next_obs)))
-
-
-class TwinCritic(NamedTuple):
-    first: Critic
-    second: Critic
-
-    @classmethod
-    def create(cls, key: jax.Array, spec: Spec, architecture: Architecture) -> "TwinCritic":
-        return cls(*(Critic(key, spec, architecture, of_action=True) for key in jax.random.split(key)))
-
-    def __call__(self, obs: Tree, action: jax.Array) -> jax.Array:
-        """`[2, ...]`. On a CPU, two passes are faster than one under `vmap`."""
-        return jnp.stack([self.first(obs, action), self.second(obs, action)])
-
-
-def initial_temperature() -> Trained[jax.Array]:
-    """The logarithm of an entropy coefficient that starts at 1."""
-    return Optimizer().start(jnp.zeros((), jnp.float32))
-
-
-def tune_temperature(
-    log_alpha: Trained[jax.Array], log_probs: jax.Array, target_entropy: Scalar, learning_rate: Scalar
-) -> Trained[jax.Array]:
-    def loss(log_alpha: jax.Array) -> tuple[jax.Array, None]:
-        return sac_temperature_loss(log_alpha, log_probs, target_entropy=target_entropy), None
-
-    return descend(log_alpha, loss, learning_rate)[0]

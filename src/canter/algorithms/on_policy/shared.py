@@ -1,19 +1,27 @@
-"""What on-policy algorithms have in common."""
+"""What policy-gradient algorithms have in common."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from canter.algorithms.optimize import Trained
+from canter.algorithms.base import Metrics, Rollouts
+from canter.algorithms.minibatches import merge_leading_axes, minibatch_epochs
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.optimize import Trained, descend
 from canter.arrays import Scalar
-from canter.networks import Actor, Critic
-from canter.primitives.estimators import compute_gae
-from canter.steps import Steps, Tree
+from canter.networks import Actor, Architecture, Critic
+from canter.networks.heads import choose
+from canter.networks.layers import Activation
+from canter.primitives.estimators import compute_gae, normalize_advantages
+from canter.runs.config import Count, Fraction
+from canter.steps import Seen, Spec, Steps, Tree
 
 
 class ActorCritic(NamedTuple):
-    actor: Actor
-    critic: Critic
+    actor: Any
+    critic: Any
 
 
 class ActorCriticState(NamedTuple):
@@ -24,8 +32,40 @@ class ActorCriticState(NamedTuple):
         return self.networks.model.actor
 
 
+@dataclass(frozen=True, kw_only=True)
+class OnPolicy(NeuralAlgorithm):
+    """The config keys of an actor and a critic that learn from rollouts. It holds no learning logic."""
+
+    n_envs: Count = 8
+    n_steps: Count = 256
+    gae_lambda: Fraction = 0.95
+    normalize_advantage: bool = True
+    activation: Activation = "tanh"
+    log_std_init: float = 0.0
+
+    @property
+    def architecture(self) -> Architecture:
+        return super().architecture._replace(orthogonal=True)
+
+    def data(self) -> Rollouts:
+        return Rollouts(self.n_steps)
+
+    def actor_critic(self, key: jax.Array, spec: Spec) -> ActorCritic:
+        actor_key, critic_key = jax.random.split(key)
+        actor = Actor(actor_key, spec, self.architecture, self.log_std_init)
+        return ActorCritic(actor, Critic(critic_key, spec, self.architecture))
+
+    def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> tuple[Tree, Tree, Tree]:
+        action, log_prob = choose(policy(seen.obs), key, deterministic)
+        return action, carry, log_prob
+
+    def scaled(self, advantages: jax.Array) -> jax.Array:
+        """A single advantage is left alone, since standardising would make it 0."""
+        return normalize_advantages(advantages) if self.normalize_advantage and advantages.size > 1 else advantages
+
+
 class Samples(NamedTuple):
-    """A rollout ready to learn from, with time and env merged into one axis."""
+    """A rollout ready to learn from. `log_prob` and `value` are those from before the update."""
 
     obs: Tree
     action: Tree
@@ -34,15 +74,44 @@ class Samples(NamedTuple):
     advantage: jax.Array
     target: jax.Array
 
+    @classmethod
+    def of(
+        cls, keys: OnPolicy, steps: Steps, log_probs: jax.Array, values: jax.Array, next_values: jax.Array
+    ) -> "Samples":
+        flags = (steps.terminated, steps.truncated)
+        gae = compute_gae(steps.reward, values, next_values, *flags, gamma=keys.gamma, lam=keys.gae_lambda)
+        return cls(steps.obs, steps.action, log_probs, values, *gae)
 
-def act_on_policy(actor: Actor, obs: Tree, key: jax.Array, deterministic: bool) -> tuple[Tree, Any]:
-    """An action and its log-probability. The action is clipped to its bounds only on its way to the env."""
-    distribution = actor(obs)
-    return (distribution.mode(), ()) if deterministic else distribution.sample_and_log_prob(key)
+    @property
+    def explained_variance(self) -> jax.Array:
+        return 1 - jnp.var(self.advantage) / (jnp.var(self.target) + 1e-8)
 
 
-def estimate_advantages(critic: Critic, steps: Steps, gamma: Scalar, lam: Scalar) -> Samples:
-    values, next_values = critic(steps.obs), critic(steps.next_obs)
-    gae = compute_gae(steps.reward, values, next_values, steps.terminated, steps.truncated, gamma=gamma, lam=lam)
-    samples = Samples(steps.obs, steps.action, steps.extras, values, *gae)
-    return jax.tree.map(lambda x: x.reshape(values.size, *x.shape[2:]), samples)
+def estimate_advantages(keys: OnPolicy, critic: Critic, steps: Steps) -> Samples:
+    """With time and env merged into one axis."""
+    return merge_leading_axes(Samples.of(keys, steps, steps.extras, critic(steps.obs), critic(steps.next_obs)))
+
+
+def policy_gradient_loss(keys: OnPolicy, actor: Actor, samples: Samples, ent_coef: Scalar) -> tuple[jax.Array, Metrics]:
+    """Its gradient is minus the policy gradient, with an entropy bonus."""
+    distribution = actor(samples.obs)
+    loss = -(keys.scaled(samples.advantage) * distribution.log_prob(samples.action)).mean()
+    entropy = distribution.entropy().mean()
+    return loss - ent_coef * entropy, {"policy_loss": loss, "entropy": entropy}
+
+
+def value_loss(critic: Critic, obs: Tree, targets: jax.Array) -> jax.Array:
+    return jnp.square(critic(obs) - targets).mean()
+
+
+def fit_baseline(
+    critic: Trained[Critic], samples: Samples, key: jax.Array, n_epochs: int, batch_size: int, learning_rate: Scalar
+) -> tuple[Trained[Critic], Metrics]:
+    """Regress a critic on the samples' targets, apart from the policy."""
+
+    def step(critic: Trained[Critic], minibatch: tuple[Tree, jax.Array]) -> tuple[Trained[Critic], Metrics]:
+        critic, _, loss = descend(critic, lambda model: (value_loss(model, *minibatch),) * 2, learning_rate)  # type: ignore[arg-type]
+        return critic, {"value_loss": loss}
+
+    critic, metrics = minibatch_epochs(step, critic, (samples.obs, samples.target), key, n_epochs, batch_size)
+    return critic, metrics | {"explained_variance": samples.explained_variance}

@@ -1,0 +1,84 @@
+"""Advantage-weighted regression (arXiv:1910.00177)."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from canter.algorithms.base import Batch, Feedback, Metrics, Replay
+from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors, weighted_mean
+from canter.algorithms.off_policy.shared import OffPolicy
+from canter.algorithms.optimize import Trained, descend
+from canter.networks import Actor, Critic
+from canter.networks.heads import choose
+from canter.primitives.estimators import compute_td_lambda, normalize_advantages
+from canter.runs.config import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, Sizes
+from canter.steps import Seen, Spec, Tree
+
+
+class AwrState(NamedTuple):
+    actor: Trained[Actor]
+    critic: Trained[Critic]
+
+    @property
+    def policy(self) -> Actor:
+        return self.actor.model
+
+
+@dataclass(frozen=True, kw_only=True)
+class AWR(OffPolicy):
+    """Imitates replayed actions, each weighted by `exp(advantage / beta)` up to `max_weight`.
+
+    A batch is `batch_size` stretches of `n_steps` steps, along which the critic's TD(lambda) targets are summed.
+    """
+
+    learning_rate: NonNegative = 1e-3
+    n_envs: Count = 4
+    buffer_size: LargeCount = 20_000
+    learning_starts: CountOrZero = 1_000
+    train_freq: Count = 4
+    batch_size: Count = 16
+    n_steps: Count = 16
+    td_lambda: Fraction = 0.95
+    beta: Positive = 1.0
+    max_weight: Positive = 20.0
+    normalize_advantage: bool = True
+    hidden_sizes: Sizes = (64, 64)
+    log_std_init: float = -0.5
+
+    def data(self) -> Replay:
+        return dataclasses.replace(super().data(), random_warmup=False)
+
+    def init(self, key: jax.Array, spec: Spec) -> AwrState:
+        actor_key, critic_key = jax.random.split(key)
+        architecture = self.architecture._replace(orthogonal=True)
+        actor = Actor(actor_key, spec, architecture, self.log_std_init)
+        return AwrState(self.trained(actor), self.trained(Critic(critic_key, spec, architecture)))
+
+    def act(
+        self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
+    ) -> tuple[Tree, Tree, Tree]:
+        return choose(policy(seen.obs), key, deterministic)[0], carry, ()
+
+    def update(self, state: AwrState, batch: Batch, key: jax.Array) -> tuple[AwrState, Feedback, Metrics]:
+        steps = batch.steps
+        next_values, flags = state.critic.model(steps.next_obs), (steps.terminated, steps.truncated)
+        returns = compute_td_lambda(steps.reward, next_values, *flags, gamma=self.gamma, lam=self.td_lambda)
+
+        def score(critic: Critic) -> Scored:
+            values = critic(steps.obs)
+            return Scored(values, squared_errors(values, returns, batch.weights), returns - values)
+
+        critic, feedback, metrics, advantages = fit_critic(state.critic, score, self.learning_rate)
+        advantages = normalize_advantages(advantages) if self.normalize_advantage else advantages
+        weights = jnp.exp(jnp.minimum(advantages / self.beta, jnp.log(self.max_weight)))
+
+        def loss(actor: Actor) -> tuple[jax.Array, Metrics]:
+            distribution = actor(steps.obs)
+            value = -weighted_mean((weights * distribution.log_prob(steps.action)).mean(axis=0), batch.weights)
+            return value, {"actor_loss": value, "entropy": distribution.entropy().mean()}
+
+        actor, _, actor_metrics = descend(state.actor, loss, self.learning_rate)
+        return AwrState(actor, critic), feedback, metrics | actor_metrics | {"mean_weight": weights.mean()}

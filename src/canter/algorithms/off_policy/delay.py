@@ -1,0 +1,26 @@
+"""A step that is taken only once in so many updates."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from canter.algorithms.base import Metrics
+from canter.algorithms.optimize import Model
+
+
+class Delay(NamedTuple):
+    """The updates since the step was last taken, and the metrics that it then gave."""
+
+    waited: jax.Array
+    metrics: Metrics
+
+    @classmethod
+    def start(cls, metric_names: Iterable[str] = ()) -> "Delay":
+        return cls(jnp.int32(0), dict.fromkeys(metric_names, jnp.float32(0)))
+
+    def step(self, period: int, take: Callable[[Model], tuple[Model, Metrics]], state: Model) -> tuple[Model, "Delay"]:
+        waited = (self.waited + 1) % period
+        state, metrics = jax.lax.cond(waited == 0, take, lambda state: (state, self.metrics), state)
+        return state, Delay(waited, metrics)

@@ -1,0 +1,177 @@
+"""Maximum a posteriori policy optimisation (arXiv:1806.06920), with the decoupled M-step of arXiv:1812.02256."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from canter.algorithms.base import Batch, Feedback, Metrics, Replay
+from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors
+from canter.algorithms.off_policy.delay import Delay
+from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
+from canter.algorithms.optimize import Optimizer, Trained, descend, polyak
+from canter.arrays import Scalar
+from canter.networks import Critic
+from canter.networks.heads import GaussianActor, choose
+from canter.primitives.distributions import GaussianPolicy
+from canter.primitives.estimators import compute_retrace
+from canter.runs.config import Count, Fraction, NonNegative, Positive, PositiveFraction
+from canter.steps import Seen, Spec, Steps, Tree
+
+# While a bound is slack its multiplier falls, and without a floor it would be slow to come back.
+_LOG_MULTIPLIER_RANGE = (-4.0, 12.0)
+
+
+class MpoState(NamedTuple):
+    """`log_multipliers` are those of the KL bounds on the mean and on the spread."""
+
+    actor: Trained[GaussianActor]
+    old_actor: GaussianActor
+    log_multipliers: Trained[jax.Array]
+    critic: Trained[Critic]
+    target: Critic
+    delay: Delay
+
+    @property
+    def policy(self) -> GaussianActor:
+        return self.actor.model
+
+
+def e_step(q: jax.Array, epsilon: Scalar) -> tuple[jax.Array, jax.Array]:
+    """Weights for `q`, `[n_actions, batch]`, and the temperature that minimises their dual.
+
+    The dual's slope is `epsilon` less the weights' mean KL divergence from uniform, so bisection finds its zero.
+    """
+    centred = q - q.max(axis=0, keepdims=True)
+    # The root if Q is Gaussian and the bound is small. Searching around it makes the scale of Q irrelevant.
+    guess = jnp.sqrt(q.var(axis=0).mean() / (2 * epsilon)) + 1e-8
+
+    def halve(index: int, log_factor: jax.Array) -> jax.Array:
+        logits = centred / (guess * jnp.exp(log_factor))
+        masses = jnp.exp(logits)
+        total = masses.sum(axis=0)
+        kl = ((masses * logits).sum(axis=0) / total - jnp.log(total)).mean() + math.log(len(q))
+        return log_factor + jnp.where(kl > epsilon, 2.0, -2.0) * 0.5**index
+
+    temperature = guess * jnp.exp(jax.lax.fori_loop(0, 12, halve, jnp.float32(-3)))
+    return jax.nn.softmax(centred / temperature, axis=0), temperature
+
+
+def _sample(mean: jax.Array, log_std: jax.Array, key: jax.Array, count: int) -> jax.Array:
+    return _repeated(mean, log_std, count).sample(key)
+
+
+def _repeated(mean: jax.Array, log_std: jax.Array, count: int) -> GaussianPolicy:
+    return GaussianPolicy(*(jnp.broadcast_to(x, (count, *x.shape)) for x in (mean, log_std)))
+
+
+def _value(critic: Critic, obs: Tree, action: jax.Array) -> jax.Array:
+    """Of the action as the env gets it."""
+    return critic(obs, jnp.clip(action, -1, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MPO(OffPolicy):
+    """Reweights sampled actions by their value, within `epsilon`, and fits a Gaussian policy to them.
+
+    The fit keeps within `epsilon_mean` and `epsilon_std` of an older policy, which catches up once in `policy_period`
+    updates. With `retrace`, targets are Retrace's over windows of `n_steps`, in place of plain n-step returns.
+    """
+
+    action_kinds = ("continuous",)
+    needs_bounded_actions = True
+
+    learning_rate: NonNegative = 1e-3
+    dual_learning_rate: NonNegative = 1e-2
+    tau: PositiveFraction = 0.01
+    epsilon: Positive = 0.1
+    epsilon_mean: Positive = 1e-2
+    epsilon_std: Positive = 1e-4
+    policy_period: Count = 25
+    n_action_samples: Count = 20
+    n_value_samples: Count = 2
+    retrace: bool = False
+    retrace_lambda: Fraction = 1.0
+
+    def data(self) -> Replay:
+        # Retrace needs the probability of each action, so even the first come from the policy.
+        return dataclasses.replace(super().data(), random_warmup=False)
+
+    def init(self, key: jax.Array, spec: Spec) -> MpoState:
+        actor_key, critic_key = jax.random.split(key)
+        actor = GaussianActor(actor_key, spec, self.architecture)
+        critic = Critic(critic_key, spec, self.architecture, of_action=True)
+        multipliers = Optimizer().start(jnp.zeros(2, jnp.float32))
+        return MpoState(self.trained(actor), actor, multipliers, self.trained(critic), critic, Delay.start())
+
+    def act(
+        self, policy: GaussianActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
+    ) -> tuple[Tree, Tree, Tree]:
+        action, log_prob = choose(policy(seen.obs), key, deterministic)
+        return action, carry, log_prob
+
+    def update(self, state: MpoState, batch: Batch, key: jax.Array) -> tuple[MpoState, Feedback, Metrics]:
+        value_key, action_key = jax.random.split(key)
+        obs, action, targets = self.targets(state, batch.steps, value_key)
+
+        def score(critic: Critic) -> Scored:
+            q = _value(critic, obs, action)
+            return Scored(q, squared_errors(q, targets, batch.weights))
+
+        critic, feedback, metrics, _ = fit_critic(state.critic, score, self.learning_rate)
+        actor, multipliers, actor_metrics = self._improve(
+            state, jax.tree.map(lambda x: x[0], batch.steps.obs), action_key
+        )
+        old_actor, delay = state.delay.step(self.policy_period, lambda _: (actor.model, {}), state.old_actor)
+        state = MpoState(actor, old_actor, multipliers, critic, polyak(state.target, critic.model, self.tau), delay)
+        return state, feedback, metrics | actor_metrics
+
+    def targets(self, state: MpoState, steps: Steps, key: jax.Array) -> tuple[Tree, jax.Array, jax.Array]:
+        """Observations, actions, and what the critic should say of them."""
+
+        def expected_value(obs: Tree) -> jax.Array:
+            actions = _sample(*state.old_actor.parameters(obs), key, self.n_value_samples)
+            return _value(state.target, obs, actions).mean(axis=0)
+
+        if not self.retrace:
+            data = n_step_transitions(steps, self.gamma)
+            return data.obs, data.action, data.target(expected_value(data.next_obs))
+        targets, _ = compute_retrace(
+            steps.reward,
+            _value(state.target, steps.obs, steps.action),
+            expected_value(steps.next_obs),
+            state.old_actor(steps.obs).log_prob(steps.action) - steps.extras,
+            steps.terminated,
+            steps.truncated,
+            gamma=self.gamma,
+            lam=self.retrace_lambda,
+        )
+        return steps.obs, steps.action, targets
+
+    def _improve(
+        self, state: MpoState, obs: Tree, key: jax.Array
+    ) -> tuple[Trained[GaussianActor], Trained[jax.Array], Metrics]:
+        count, (old_mean, old_log_std) = self.n_action_samples, state.old_actor.parameters(obs)
+        old, actions = GaussianPolicy(old_mean, old_log_std), _sample(old_mean, old_log_std, key, count)
+        weights, temperature = e_step(_value(state.target, obs, actions), self.epsilon)
+        multipliers = jnp.exp(state.log_multipliers.model)
+
+        def loss(actor: GaussianActor) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            mean, log_std = actor.parameters(obs)
+            # Fitted with the other held as it was, the spread can grow while the mean moves.
+            halves = ((mean, old_log_std), (old_mean, log_std))
+            misfit = (
+                -jnp.stack([weights * _repeated(*half, count).log_prob(actions) for half in halves]).sum((0, 1)).mean()
+            )
+            kls = jnp.stack([old.kl(GaussianPolicy(*half)).mean() for half in halves])
+            return misfit + multipliers @ kls, (misfit, kls)
+
+        actor, _, (misfit, kls) = descend(state.actor, loss, self.learning_rate)
+        slack = 1 - kls / jnp.stack([self.epsilon_mean, self.epsilon_std])
+        duals, _, _ = descend(state.log_multipliers, lambda logs: (logs @ slack, None), self.dual_learning_rate)
+        duals = dataclasses.replace(duals, model=jnp.clip(duals.model, *_LOG_MULTIPLIER_RANGE))
+        metrics = {"actor_loss": misfit, "temperature": temperature, "kl_mean": kls[0], "kl_std": kls[1]}
+        return actor, duals, metrics | {"entropy": old.entropy().mean()}

@@ -1,0 +1,73 @@
+"""Parallelised Q-network (arXiv:2407.04811)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from canter.algorithms.base import Batch, Feedback, Metrics, Rollouts
+from canter.algorithms.epsilon_greedy import ActsEpsilonGreedily, EpsilonGreedy
+from canter.algorithms.minibatches import merge_leading_axes, minibatch_epochs
+from canter.algorithms.optimize import Trained, descend
+from canter.arrays import pick
+from canter.networks import QNetwork
+from canter.primitives.estimators import compute_td_lambda
+from canter.runs.config import Count, Fraction, NonNegative, Positive, PositiveFraction
+from canter.steps import Spec, Steps, Tree
+
+
+class PqnState(NamedTuple):
+    q: Trained[QNetwork]
+    epsilon: jax.Array
+
+    @property
+    def policy(self) -> EpsilonGreedy:
+        return EpsilonGreedy(self.q.model, self.epsilon)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PQN(ActsEpsilonGreedily):
+    """Q(lambda) on fresh rollouts of many envs. Layer normalisation stands in for replay and a target network."""
+
+    learning_rate: NonNegative = 1e-3
+    n_envs: Count = 32
+    n_steps: Count = 32
+    batch_size: Count = 128
+    n_epochs: Count = 4
+    q_lambda: Fraction = 0.65
+    max_grad_norm: Positive | None = 10.0
+    exploration_fraction: PositiveFraction = 0.2
+
+    def data(self) -> Rollouts:
+        return Rollouts(self.n_steps)
+
+    def init(self, key: jax.Array, spec: Spec) -> PqnState:
+        q = QNetwork(key, spec, self.architecture._replace(layer_norm=True))
+        return PqnState(self.trained(q), jnp.asarray(self.exploration_initial_eps, jnp.float32))
+
+    def targets(self, q: QNetwork, steps: Steps) -> jax.Array:
+        """Peng's Q(lambda), whose traces run on through exploring actions."""
+        best = q.best_value(steps.next_obs)
+        return compute_td_lambda(
+            steps.reward, best, steps.terminated, steps.truncated, gamma=self.gamma, lam=self.q_lambda
+        )
+
+    def update(self, state: PqnState, batch: Batch, key: jax.Array) -> tuple[PqnState, Feedback, Metrics]:
+        def step(
+            q: Trained[QNetwork], minibatch: tuple[Tree, jax.Array, jax.Array]
+        ) -> tuple[Trained[QNetwork], Metrics]:
+            obs, action, target = minibatch
+
+            def loss(model: QNetwork) -> tuple[jax.Array, Metrics]:
+                taken = pick(model(obs), action)
+                value = jnp.square(taken - target).mean()
+                return value, {"loss": value, "mean_q": taken.mean()}
+
+            q, grad_norm, metrics = descend(q, loss, self.learning_rate, self.max_grad_norm)
+            return q, metrics | {"grad_norm": grad_norm}
+
+        samples = merge_leading_axes((batch.steps.obs, batch.steps.action, self.targets(state.q.model, batch.steps)))
+        q, metrics = minibatch_epochs(step, state.q, samples, key, self.n_epochs, self.batch_size)
+        epsilon = self.epsilon_at(batch.progress)
+        return PqnState(q, epsilon), Feedback(), metrics | {"exploration_rate": epsilon}

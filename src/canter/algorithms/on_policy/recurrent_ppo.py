@@ -1,0 +1,116 @@
+"""PPO with an LSTM in the actor and another in the critic."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.minibatches import merge_leading_axes
+from canter.algorithms.on_policy.clipped import ADAM_EPS, Clipped, clipped_epochs
+from canter.algorithms.on_policy.shared import ActorCritic, Samples
+from canter.algorithms.optimize import Trained
+from canter.networks.heads import ActionParameters, Distribution, choose, initial_log_std
+from canter.networks.recurrent import Memory, RecurrentNetwork
+from canter.runs.config import Count, Sizes
+from canter.steps import Seen, Spec, Steps, Tree
+
+
+class RecurrentActor(eqx.Module):
+    network: RecurrentNetwork
+    log_std: jax.Array | None
+
+    def distribution(self, outputs: jax.Array, obs: Tree) -> Distribution:
+        return ActionParameters(outputs, self.log_std).distribution(self.network.encoder.spec, obs)
+
+
+class RecurrentState(NamedTuple):
+    """The critic takes no part in acting, so its memory of each env moves on with each update."""
+
+    networks: Trained[ActorCritic]
+    critic_memory: Memory
+
+    @property
+    def policy(self) -> RecurrentActor:
+        return self.networks.model.actor
+
+
+class Acted(NamedTuple):
+    log_prob: jax.Array
+    memory_before: Memory
+
+
+class Sequences(NamedTuple):
+    """`samples` and `first` are `[sequence, time, ...]`. `memories` are the actor's and the critic's at each start."""
+
+    samples: Samples
+    first: jax.Array
+    memories: tuple[Memory, Memory]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentPPO(Clipped):
+    """For envs that one observation does not describe.
+
+    A minibatch holds `batch_size` steps, as sequences of `sequence_length` that start from the memory stored there.
+    Gradients reach back no further than a sequence.
+    """
+
+    name = "recurrent_ppo"
+
+    n_steps: Count = 128
+    batch_size: Count = 256
+    sequence_length: Count = 16
+    lstm_hidden_size: Count = 64
+    hidden_sizes: Sizes = (64,)
+
+    def init(self, key: jax.Array, spec: Spec) -> RecurrentState:
+        actor_key, critic_key = jax.random.split(key)
+        n_outputs, size = sum(spec.action_choices) + spec.action_size, self.lstm_hidden_size
+        network = RecurrentNetwork(actor_key, spec, n_outputs, self.architecture, size, gain=0.01)
+        actor = RecurrentActor(network, initial_log_std(spec, self.log_std_init))
+        critic = RecurrentNetwork(critic_key, spec, 1, self.architecture, size)
+        return RecurrentState(self.trained(ActorCritic(actor, critic), eps=ADAM_EPS), Memory.blank(self.n_envs, size))
+
+    def initial_carry(self, spec: Spec, n_envs: int) -> Memory:
+        return Memory.blank(n_envs, self.lstm_hidden_size)
+
+    def act(
+        self, policy: RecurrentActor, carry: Memory, seen: Seen, key: jax.Array, deterministic: bool
+    ) -> tuple[Tree, Memory, Acted]:
+        outputs, memory = policy.network.step(carry, seen.obs, seen.first)
+        action, log_prob = choose(policy.distribution(outputs, seen.obs), key, deterministic)
+        return action, memory, Acted(log_prob, carry)
+
+    def update(self, state: RecurrentState, batch: Batch, key: jax.Array) -> tuple[RecurrentState, Feedback, Metrics]:
+        steps, critic = batch.steps, state.networks.model.critic
+        values, after = critic(state.critic_memory, steps.obs, steps.first)
+        # A final observation is valued with the memory of the episode that it ends.
+        next_values, _ = critic.step(*merge_leading_axes((after, steps.next_obs, jnp.zeros_like(steps.first))))
+        samples = Samples.of(self, steps, steps.extras.log_prob, values[..., 0], next_values.reshape(steps.first.shape))
+
+        before = jax.tree.map(lambda start, x: jnp.concatenate([start[None], x[:-1]]), state.critic_memory, after)
+        sequences = self._cut(samples, steps, before)
+        per_minibatch = max(1, self.batch_size // sequences.first.shape[1])
+        networks, metrics = clipped_epochs(self, state.networks, _forward, sequences, per_minibatch, key)
+        state = RecurrentState(networks, jax.tree.map(lambda x: x[-1], after))
+        return state, Feedback(), metrics | {"explained_variance": samples.explained_variance}
+
+    def _cut(self, samples: Samples, steps: Steps, critic_memories: Memory) -> Sequences:
+        """If their length does not divide the rollout's, the sequences overlap a little."""
+        length = min(self.sequence_length, self.n_steps)
+        starts = np.linspace(0, self.n_steps - length, -(-self.n_steps // length)).round().astype(int)
+        times = starts[:, None] + np.arange(length)
+        timed = jax.tree.map(lambda x: x[times].swapaxes(1, 2), (samples, steps.first))
+        memories = jax.tree.map(lambda x: x[starts], (steps.extras.memory_before, critic_memories))
+        return merge_leading_axes(Sequences(*timed, memories))
+
+
+def _forward(model: ActorCritic, sequences: Sequences) -> tuple[Distribution, jax.Array, Samples]:
+    samples, first = jax.tree.map(lambda x: x.swapaxes(0, 1), sequences[:2])
+    outputs, _ = model.actor.network(sequences.memories[0], samples.obs, first)
+    values, _ = model.critic(sequences.memories[1], samples.obs, first)
+    return model.actor.distribution(outputs, samples.obs), values[..., 0], samples

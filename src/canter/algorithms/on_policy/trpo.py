@@ -1,0 +1,121 @@
+"""Trust region policy optimization (arXiv:1502.05477)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jax.scipy.sparse.linalg import cg
+
+from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.on_policy.shared import OnPolicy, Samples, estimate_advantages, fit_baseline
+from canter.algorithms.optimize import Trained
+from canter.networks import Actor, Critic
+from canter.networks.heads import ActionParameters
+from canter.runs.config import Count, NonNegative, Positive, PositiveFraction
+from canter.steps import Spec, Tree
+
+
+class TrpoState(NamedTuple):
+    policy: Actor
+    critic: Trained[Critic]
+
+
+class _Trial(NamedTuple):
+    """A point of the line search, and how many have been tried."""
+
+    count: jax.Array
+    weights: jax.Array
+    gain: jax.Array
+    kl: jax.Array
+
+
+def fisher_product(actor: Actor, obs: Tree) -> Callable[[jax.Array], jax.Array]:
+    """Multiplies flat weights by the policy's Fisher matrix at `obs`, with one pass forward and one back."""
+    weights, unravel = ravel_pytree(actor)
+    parameters, pull_back = jax.vjp(lambda flat: unravel(flat).parameters(obs), weights)
+    # The transpose of the backward pass, since the layers define no forward-mode derivative.
+    push_forward = jax.linear_transpose(pull_back, parameters)
+    spec = actor.network.spec
+
+    def kl(moved: ActionParameters) -> jax.Array:
+        return parameters.distribution(spec, obs).kl(moved.distribution(spec, obs)).mean()
+
+    _, curvature = jax.linearize(jax.grad(kl), parameters)
+    return lambda vector: pull_back(curvature(*push_forward((vector,))))[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TRPO(OnPolicy):
+    """Steps along the natural gradient, as far as keeps the mean KL divergence within `target_kl`.
+
+    The step shrinks until it is within that and an improvement, and is otherwise not taken. `learning_rate`,
+    `n_epochs` and `batch_size` are the critic's. The Fisher matrix uses one sample in `sub_sampling_factor`.
+    """
+
+    learning_rate: NonNegative = 1e-3
+    n_epochs: Count = 5
+    batch_size: Count = 256
+    target_kl: Positive = 0.01
+    cg_max_steps: Count = 15
+    cg_damping: Positive = 0.1
+    line_search_max_iter: Count = 10
+    line_search_shrinking_factor: PositiveFraction = 0.8
+    sub_sampling_factor: Count = 1
+
+    def init(self, key: jax.Array, spec: Spec) -> TrpoState:
+        actor, critic = self.actor_critic(key, spec)
+        return TrpoState(actor, self.trained(critic))
+
+    def update(self, state: TrpoState, batch: Batch, key: jax.Array) -> tuple[TrpoState, Feedback, Metrics]:
+        samples = estimate_advantages(self, state.critic.model, batch.steps)
+        actor, metrics = self.improve(state.policy, samples)
+        critic, fit = fit_baseline(state.critic, samples, key, self.n_epochs, self.batch_size, self.learning_rate)
+        return TrpoState(actor, critic), Feedback(), metrics | fit
+
+    def improve(self, actor: Actor, samples: Samples) -> tuple[Actor, Metrics]:
+        weights, unravel = ravel_pytree(actor)
+        before, advantages = actor(samples.obs), self.scaled(samples.advantage)
+        log_probs = before.log_prob(samples.action)
+
+        def gain_and_kl(flat: jax.Array) -> tuple[jax.Array, jax.Array]:
+            after = unravel(flat)(samples.obs)
+            gain = (jnp.expm1(after.log_prob(samples.action) - log_probs) * advantages).mean()
+            return gain, before.kl(after).mean()
+
+        gradient, _ = jax.grad(gain_and_kl, has_aux=True)(weights)
+        full_step = self._natural_step(actor, samples.obs, gradient)
+
+        def is_accepted(trial: _Trial) -> jax.Array:
+            return (trial.gain > 0) & (trial.kl <= self.target_kl)
+
+        def try_next(trial: _Trial) -> _Trial:
+            candidate = weights + self.line_search_shrinking_factor**trial.count * full_step
+            return _Trial(trial.count + 1, candidate, *gain_and_kl(candidate))
+
+        untried = _Trial(jnp.float32(0), weights, jnp.float32(0), jnp.float32(0))
+        last = jax.lax.while_loop(lambda t: ~is_accepted(t) & (t.count < self.line_search_max_iter), try_next, untried)
+        taken = jax.tree.map(lambda new, old: jnp.where(is_accepted(last), new, old), last, untried)
+        metrics = {
+            "policy_gain": taken.gain,
+            "kl": taken.kl,
+            "line_search_steps": last.count,
+            "entropy": before.entropy().mean(),
+            "grad_norm": jnp.linalg.norm(gradient),
+        }
+        return unravel(taken.weights), metrics
+
+    def _natural_step(self, actor: Actor, obs: Tree, gradient: jax.Array) -> jax.Array:
+        """The step whose KL divergence, to second order and with damping, is `target_kl`."""
+        stride = self.sub_sampling_factor
+        count = len(jax.tree.leaves(obs)[0])
+        # Samples go round the envs in turn, so a plain stride could miss some envs altogether.
+        rows = jnp.arange(count).reshape(-1, self.n_envs)[::stride].ravel() if stride > 1 else slice(None)
+        fisher = fisher_product(actor, jax.tree.map(lambda x: x[rows], obs))
+        unit = gradient / jnp.maximum(jnp.linalg.norm(gradient), 1e-30)
+        direction, _ = cg(lambda v: fisher(v) + self.cg_damping * v, unit, maxiter=self.cg_max_steps)
+        # For any iterate of conjugate gradients, this product equals the direction's curvature.
+        curvature = direction @ unit
+        return jnp.where(curvature > 0, jnp.sqrt(2 * self.target_kl / curvature), 0) * direction
