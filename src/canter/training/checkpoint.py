@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,8 +15,11 @@ from safetensors.numpy import save_file
 from canter.errors import CheckpointError
 from canter.runs.folder import CHECKPOINT, replacing
 from canter.steps import Tree
+from canter.training.mapped_tensors import MappedTensors
 
 FORMAT_VERSION = 1
+HOST_REPLAY = "host_replay."
+"""Tensors under this prefix have their own checksum, so that the rest can be used without reading them."""
 Tensors: TypeAlias = dict[str, np.ndarray]
 
 
@@ -40,13 +44,19 @@ class Header(msgspec.Struct, kw_only=True):
     recent_episodes: list[tuple[float, int]]
     score: float | None = None
     mask_in_info: bool = False
+    host_replay: bool = False
+    frame_stack: int = 1
 
 
 def write_checkpoint(path: Path, header: Header, tensors: Tensors) -> None:
     # safetensors stores an array's memory as it lies, and would scramble a transposed one.
     tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     text = json.dumps(msgspec.to_builtins(header))
-    metadata = {"canter_format": str(FORMAT_VERSION), "header": text, "crc32": _checksum(text, tensors)}
+    replay = {name: tensor for name, tensor in tensors.items() if name.startswith(HOST_REPLAY)}
+    rest = {name: tensor for name, tensor in tensors.items() if name not in replay}
+    metadata = {"canter_format": str(FORMAT_VERSION), "header": text, "crc32": _checksum(text, rest)}
+    if replay:
+        metadata["host_replay_crc32"] = _checksum(text, replay)
     with replacing(path) as scratch:
         try:
             save_file(tensors, scratch, metadata)
@@ -64,6 +74,12 @@ def checkpoint_path(path: str | Path) -> Path:
 
 
 def read_checkpoint(path: Path) -> tuple[Header, Tensors]:
+    header, tensors, read_replay = open_checkpoint(path)
+    return header, (tensors | read_replay() if read_replay else tensors)
+
+
+def open_checkpoint(path: Path) -> tuple[Header, Tensors, Callable[[], Tensors] | None]:
+    """A host replay is left in the file. If there is one, the last result checks it and gives views of it."""
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
@@ -73,10 +89,15 @@ def read_checkpoint(path: Path) -> tuple[Header, Tensors]:
                 raise CheckpointError(
                     f"{path} has format version {version}, but this Canter reads up to {FORMAT_VERSION}. Upgrade it."
                 )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        if _checksum(metadata["header"], tensors) != metadata["crc32"]:
-            raise CheckpointError(f"{path} is damaged: its contents do not match its checksum.")
-        return msgspec.json.decode(metadata["header"], type=Header), tensors
+            names = file.keys()
+            tensors = {name: file.get_tensor(name) for name in names if not name.startswith(HOST_REPLAY)}
+        text = metadata["header"]
+        _checked(path, text, tensors, metadata["crc32"])
+        header = msgspec.json.decode(text, type=Header)
+        if len(tensors) == len(names):
+            return header, tensors, None
+        replay, crc = MappedTensors(path, {*names} - {*tensors}), metadata["host_replay_crc32"]
+        return header, tensors, lambda: _checked(path, text, replay.read(), crc)
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, msgspec.DecodeError) as error:
         raise CheckpointError(f"{path} is damaged, cut short, or not a Canter checkpoint: {error}") from error
 
@@ -122,6 +143,12 @@ def _name(prefix: str, path: Any) -> str:
 
 def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _checked(path: Path, header: str, tensors: Tensors, crc: str) -> Tensors:
+    if _checksum(header, tensors) != crc:
+        raise CheckpointError(f"{path} is damaged: its contents do not match its checksum.")
+    return tensors
 
 
 def _checksum(header: str, tensors: Tensors) -> str:

@@ -1,12 +1,14 @@
 """Choosing a device, and compiling for it through the persistent cache."""
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.extend.core import subjaxprs
 from jaxlib.xla_client import make_cpu_client
 
 from canter.errors import InvalidHyperparameter
@@ -50,12 +52,23 @@ def find_device(device: Any) -> Any:
         ) from None
 
 
-def fastest_for(device: Any, largest_product: int) -> Any:
+def largest_product(jaxpr: Any) -> int:
+    """The multiplications in a traced function's largest matrix product or convolution."""
+    counts = [largest_product(inner) for inner in subjaxprs(jaxpr)]
+    for equation in jaxpr.eqns:
+        if equation.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p):
+            shape, axes = equation.invars[1].aval.shape, equation.params["dimension_numbers"]
+            summed = axes[0][1] if equation.primitive is jax.lax.dot_general_p else axes.rhs_spec[1:]
+            counts.append(equation.outvars[0].aval.size * math.prod(shape[axis] for axis in summed))
+    return max(counts, default=0)
+
+
+def fastest_for(device: Any, multiplications: int) -> Any:
     """The device to run on, given the multiplications in the largest matrix product of an update.
 
     XLA hands a program's operations out to its threads, which for small networks costs more than the operations do.
     """
-    return _one_thread_cpu() if device.platform == "cpu" and largest_product < _WORTH_THREADS else device
+    return _one_thread_cpu() if device.platform == "cpu" and multiplications < _WORTH_THREADS else device
 
 
 @functools.cache

@@ -10,19 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.algorithms import Algorithm, Replay
+from canter.arrays import Array
 from canter.envs.jax_env import key_from, seed_words, strongly_typed
 from canter.errors import NonFiniteError
 from canter.primitives import checks
 from canter.steps import Seen, Spec, Steps
 from canter.training.acting import Behaviour, Memory
-from canter.training.compiling import RUNS_ONCE, fastest_for, jit_for
+from canter.training.compiling import RUNS_ONCE, fastest_for, jit_for, largest_product
 from canter.training.feeds import (
     MAX_METRICS,
+    Drawn,
     Learning,
     MetricSlots,
+    learn_from_drawn,
     learn_from_replay,
     learn_from_rollout,
     replay_for,
+    steps_before_updates,
+    with_statistics,
 )
 from canter.training.scaling import Scaling
 
@@ -38,8 +43,8 @@ class LearnerState(NamedTuple):
 class Report(NamedTuple):
     """The mean metrics of an iteration's updates, if it had any."""
 
-    metrics: jax.Array
-    updated: jax.Array
+    metrics: Array
+    updated: Array
 
     @classmethod
     def empty(cls) -> "Report":
@@ -50,10 +55,15 @@ class Learner:
     """Holds the state as a flat list, `leaves`, since flattening Equinox modules on each call would cost more than it.
 
     Compiled functions take `hyper`, the real-valued hyperparameters, as an argument: changing one compiles nothing.
+    A replay of more than `replay_limit` bytes is left out of the state, to be kept on the host.
     """
 
-    def __init__(self, algorithm: Algorithm, spec: Spec, device: Any) -> None:
-        self._home = device
+    # Both are found while the initial state is traced.
+    step_shapes: Steps
+    _largest_in_act: int
+
+    def __init__(self, algorithm: Algorithm, spec: Spec, device: Any, replay_limit: float = math.inf) -> None:
+        self._home, self._replay_limit = device, replay_limit
         self.spec, self.device, self.data = spec, device, algorithm.data()
         self.steps_per_iteration = self.data.n_steps * algorithm.n_envs
         self.iterations = 0
@@ -64,9 +74,10 @@ class Learner:
         self._algorithm_structure = jax.tree.structure(dataclasses.replace(algorithm, schedule_steps=None))
         self._initial = jax.jit(self._initial_state)  # So that one trace serves for its shapes and for compiling.
         self.shapes: LearnerState = jax.eval_shape(self._initial, _hyper(algorithm), seed_words(0))
-        batch_size = getattr(algorithm, "batch_size", self.steps_per_iteration)
+        self.replay_is_on_host = isinstance(self.data, Replay) and self.shapes.learning.replay is None
         widest = max((x.size for x in jax.tree.leaves(self.shapes.learning.agent) if x.ndim > 1), default=0)
-        self.device = fastest_for(device, widest * batch_size)
+        # A convolution uses its weights many times over, which only its trace shows.
+        self.device = fastest_for(device, max(widest, self._largest_in_act) * self._rows_in_a_pass(algorithm))
         self.configure(algorithm)
         self._structure = jax.tree.structure(self.shapes)
         # The state with each leaf replaced by its place in `leaves`.
@@ -117,15 +128,27 @@ class Learner:
         return Behaviour(algorithm, state.learning.agent.policy, state.learning.scaling, warming_up)
 
     def learn(self, hyper: jax.Array, state: LearnerState, steps: Steps) -> tuple[LearnerState, Report]:
+        """With replay on the host it only takes note of `steps`, and reports whether `learn_drawn` may follow."""
         progress = self._progress(hyper, state.iterations)
         high, low = state.iterations[0], state.iterations[1] + 1
         iterations = jnp.stack([high + (low == 0).astype(jnp.uint32), low])
         arguments = (self._algorithm_at(hyper, progress), state.learning, steps, progress, self._slots)
-        if isinstance(self.data, Replay):
+        if self.replay_is_on_host:
+            learning = state.learning._replace(scaling=with_statistics(arguments[0], state.learning.scaling, steps))
+            metrics, updated = Report.empty().metrics, self._has_started(iterations)
+        elif isinstance(self.data, Replay):
             learning, metrics, updated = learn_from_replay(*arguments, self._has_started(iterations))
         else:
             (learning, metrics), updated = learn_from_rollout(*arguments), jnp.asarray(True)
         return LearnerState(learning, state.memory, iterations), Report(metrics, updated)
+
+    def learn_drawn(self, hyper: jax.Array, state: LearnerState, drawn: Drawn) -> tuple[LearnerState, jax.Array, Any]:
+        """Updates of the iteration that `learn` has just counted. The further results are `learn_from_drawn`'s."""
+        high, low = state.iterations
+        progress = self._progress(hyper, jnp.stack([high - (low == 0).astype(jnp.uint32), low - 1]))
+        algorithm = self._algorithm_at(hyper, progress)
+        learning, metrics, masses = learn_from_drawn(algorithm, state.learning, drawn, progress, self._slots)
+        return state._replace(learning=learning), metrics, masses
 
     def record(self, iterations: int, report: Report) -> None:
         """Count finished iterations, and take in the report of the last."""
@@ -150,25 +173,34 @@ class Learner:
         assert isinstance(self.data, Replay)
         return (iterations[0] > 0) | (iterations[1] >= -(-self.data.learning_starts // self.steps_per_iteration))
 
+    def _rows_in_a_pass(self, algorithm: Algorithm) -> int:
+        """A policy with memory is run over whole windows. Without, a window is only summed into an n-step return."""
+        if not isinstance(self.data, Replay):
+            return getattr(algorithm, "batch_size", None) or self.steps_per_iteration
+        return self.data.batch_size * (self.data.window if jax.tree.leaves(self.shapes.memory.carry) else 1)
+
     def _initial_state(self, hyper: jax.Array, words: jax.Array) -> LearnerState:
         algorithm = self._algorithm_at(hyper, jnp.float32(0))
         init_key, learn_key, act_key = jax.random.split(key_from(words), 3)
         agent, scaling = algorithm.init(init_key, self.spec), Scaling.create(algorithm, self.spec)
         _check_memory("Networks of these hidden_sizes", agent, 1, self.device)
         memory = Memory(jax.random.key_data(act_key), algorithm.initial_carry(self.spec, algorithm.n_envs))
-        step = self._one_step(Behaviour(algorithm, agent.policy, scaling), memory.key)
+        acting, step = self._one_step(Behaviour(algorithm, agent.policy, scaling), memory.key)
+        self.step_shapes, self._largest_in_act = step, largest_product(acting.jaxpr)
         _check_memory(f"A rollout of {self.steps_per_iteration:,} steps", step, self.steps_per_iteration, self.device)
         replay = None
         if isinstance(self.data, Replay):
-            _check_memory(f"A buffer_size of {self.data.capacity:,}", step, self.data.capacity, self.device)
+            steps_before_updates(algorithm)  # It refuses a capacity that is too small.
             sampled = self.data.batch_size * self.data.window
             _check_memory(f"A batch_size of {self.data.batch_size:,}", step, sampled, self.device)
-            replay = replay_for(algorithm).init(step)
+            if bytes_in(step) * self.data.capacity <= self._replay_limit:
+                _check_memory(f"A buffer_size of {self.data.capacity:,}", step, self.data.capacity, self.device)
+                replay = replay_for(algorithm).init(step)
         state = LearnerState(Learning(agent, scaling, replay, learn_key), memory, jnp.zeros(2, jnp.uint32))
         return jax.tree.map(strongly_typed, state)
 
-    def _one_step(self, behaviour: Behaviour, key: jax.Array) -> Steps:
-        """The shapes of one step of one env."""
+    def _one_step(self, behaviour: Behaviour, key: jax.Array) -> tuple[Any, Steps]:
+        """The trace of acting in one env, and the shapes of its step."""
 
         def step() -> Steps:
             obs, flag, reward = self.spec.blank_observation(1), jnp.zeros(1, bool), jnp.zeros(1, jnp.float32)
@@ -176,7 +208,11 @@ class Learner:
             _, action, extras = behaviour.act(memory, Seen(obs, flag, reward))
             return jax.tree.map(lambda x: x[0], Steps(obs, action, reward, flag, flag, obs, flag, extras))
 
-        return jax.eval_shape(step)
+        return jax.make_jaxpr(step, return_shape=True)()
+
+
+def bytes_in(tree: Any) -> int:
+    return sum(math.prod(jnp.shape(x)) * jnp.result_type(x).itemsize for x in jax.tree.leaves(tree))
 
 
 def _hyper(algorithm: Algorithm) -> np.ndarray:
@@ -184,5 +220,4 @@ def _hyper(algorithm: Algorithm) -> np.ndarray:
 
 
 def _check_memory(what: str, tree: Any, copies: int, device: Any) -> None:
-    n_bytes = sum(math.prod(jnp.shape(x)) * jnp.result_type(x).itemsize for x in jax.tree.leaves(tree))
-    checks.fits_in_memory(what, n_bytes * copies, (device.memory_stats() or {}).get("bytes_limit"))
+    checks.fits_in_memory(what, bytes_in(tree) * copies, (device.memory_stats() or {}).get("bytes_limit"))

@@ -1,6 +1,7 @@
 """A run: a learner, its env and its counters. All that a checkpoint holds, and nothing of how it is driven."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,20 +17,24 @@ from canter.runs.config import as_plain, check_keys, field_kinds, holds_own_code
 from canter.runs.schedule import Schedule
 from canter.spaces import space_from_json, space_to_json
 from canter.steps import Spec
-from canter.training.checkpoint import Header, Tensors, read_checkpoint, write_checkpoint
+from canter.training.checkpoint import Header, Tensors, open_checkpoint, write_checkpoint
 from canter.training.compiled_loop import CompiledLoop
 from canter.training.compiling import find_device, use_persistent_cache
 from canter.training.episodes import EpisodeLog
 from canter.training.host_loop import HostLoop
+from canter.training.host_replay import HostReplay, device_replay_limit
 from canter.training.learner import Learner
 from canter.training.saved_state import learner_tensors, restore_learner
 
 
 class Run:
-    def __init__(self, algorithm: Algorithm, spec: Spec, seed: int, device: Any) -> None:
+    def __init__(
+        self, algorithm: Algorithm, spec: Spec, seed: int, device: Any, replay_limit: float, frames: int
+    ) -> None:
         check_fit(algorithm, spec)
         use_persistent_cache()
-        self.learner, self.seed = Learner(algorithm, spec, find_device(device)), seed
+        self.learner, self.seed = Learner(algorithm, spec, find_device(device), replay_limit), seed
+        self._host_replay = HostReplay(self.learner, frames) if self.learner.replay_is_on_host else None
         self.episodes, self.seconds, self.target_timesteps = EpisodeLog(), 0.0, 0
         self.env_name, self.loop_name = "", "host"
         self.env_id: str | None = None
@@ -41,22 +46,27 @@ class Run:
 
     @classmethod
     def start(cls, algorithm: Algorithm, source: EnvSource, seed: int, device: Any, loop: str) -> "Run":
-        run = cls(algorithm, source.spec, seed, device)
+        replay_limit = device_replay_limit(algorithm, source, loop)
+        run = cls(algorithm, source.spec, seed, device, replay_limit, source.frame_stack)
         run._attach(source, loop)
+        if run._host_replay:
+            run._host_replay.open(seed)
         run.learner.initialize(seed)
         return run
 
     @classmethod
     def load(cls, path: Path, env: Any, algorithm: Any, config: Mapping[str, Any], device: Any) -> "Run":
-        header, tensors = read_checkpoint(path)
+        header, tensors, read_replay = open_checkpoint(path)
         configured = _retuned(_stored_algorithm(header, algorithm, config), config)
         try:
             spaces = space_from_json(header.observation_space), space_from_json(header.action_space)
             spec = Spec(*spaces, header.mask_in_info)
         except (KeyError, TypeError, ValueError, AssertionError) as error:
             raise CheckpointError(f"{path} holds a space that cannot be read: {error!r}") from error
-        run = cls(configured, spec, header.seed, device)
+        run = cls(configured, spec, header.seed, device, 0 if header.host_replay else math.inf, header.frame_stack)
         run._lacks_replay = restore_learner(run.learner, tensors)
+        if run._host_replay:
+            run._host_replay.saved, run._lacks_replay = read_replay, read_replay is None
         run.learner.iterations, run.episodes = header.iterations, EpisodeLog(header.episodes, header.recent_episodes)
         run.seconds, run.target_timesteps = header.seconds, header.target_timesteps
         run.env_name, run.loop_name, run.budget = header.env_name, header.loop, header.budget
@@ -110,11 +120,13 @@ class Run:
         if self._lacks_replay:
             warnings.warn("The checkpoint holds no replay, so training goes on with an empty one.", stacklevel=4)
             self._lacks_replay = False
+        if self._host_replay:
+            self._host_replay.open(self.seed)
         if self.loop_name == "compiled":
             assert source.jax_env
             self.open_loop = CompiledLoop(learner, source.jax_env, self.episodes, self.seed, self._saved_envs)
         else:
-            self.open_loop = HostLoop(learner, source, self.episodes, self.seed, env_workers)
+            self.open_loop = HostLoop(learner, source, self.episodes, self.seed, env_workers, self._host_replay)
         self._saved_envs = {}
         return self.open_loop
 
@@ -150,9 +162,12 @@ class Run:
             episodes=self.episodes.count,
             recent_episodes=list(self.episodes.recent),
             score=score,
+            host_replay=self._host_replay is not None,
+            frame_stack=self._host_replay.frame_stack if self._host_replay else 1,
         )
         envs = self.open_loop.tensors() if self.open_loop else self._saved_envs
-        write_checkpoint(path, header, learner_tensors(learner, max_replay_bytes) | envs)
+        replay = self._host_replay.tensors(max_replay_bytes) if self._host_replay else {}
+        write_checkpoint(path, header, learner_tensors(learner, max_replay_bytes) | envs | replay)
 
     def _attach(self, source: EnvSource, loop: str) -> None:
         if loop == "compiled" and source.jax_env is None:
@@ -160,7 +175,7 @@ class Run:
                 f"loop='compiled' needs a JaxEnv, or an id with a JAX twin; {source.name} is neither. Use loop='auto'."
             )
         self._source, self.env_name, self.env_id = source, source.name, source.id
-        self.loop_name = "compiled" if source.jax_env and loop != "host" else "host"
+        self.loop_name = "compiled" if source.jax_env and loop != "host" and not self._host_replay else "host"
 
 
 def _retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:

@@ -50,7 +50,7 @@ class FrameStore:
         """
         xp, depth, n_envs = namespace(self._rings), self._depth, self._n_envs
         before, after = self._as_bytes(obs), self._as_bytes(next_obs)
-        last = self._rings[self._envs, (self._heads[:, None] - depth + self._offsets) % self._length]
+        last = self._rings[(self._heads[:, None] - depth + self._offsets) % self._length, self._envs]
         starts_anew = _differ(before, xp.concat([last[:, None], after[:, :-1]], axis=1))
         jumps = _differ(after[:, :, :-1], before[:, :, 1:])
         is_new = xp.concat([starts_anew | (self._offsets < 0), jumps | (self._offsets == depth - 1)], axis=2)
@@ -60,31 +60,30 @@ class FrameStore:
         self._make_room(ends[:, -1, -1], starts[0][:, 0] if oldest is None else oldest, counts.shape[1])
         # Frames that are already held go to a spare slot: picking out the others would need their number on the host.
         slots = xp.where(is_new, (ends - 1) % self._length, self._length)
-        self._rings[self._envs[:, None], slots[:, :, :depth]] = before
-        self._rings[self._envs[:, None], slots[:, :, depth:]] = after
+        self._rings[slots[:, :, :depth], self._envs[:, None]] = before
+        self._rings[slots[:, :, depth:], self._envs[:, None]] = after
         self._heads = self._backend.copy(ends[:, -1, -1])
         return [xp.reshape(start.T, (-1,)) for start in starts]
 
     def stacks(self, rows: Array, positions: Array) -> list[Array]:
         """The stacks at `positions` for the envs of the buffer's `rows`, each leaf `[*rows.shape, depth, ...]`."""
-        ring_starts = rows % self._n_envs * (self._length + 1)
-        slots = ring_starts[..., None] + (positions[..., None] + self._offsets) % self._length
+        slots = (positions[..., None] + self._offsets) % self._length * self._n_envs + (rows % self._n_envs)[..., None]
         return self._packing.read(self._rings.reshape(-1, self._packing.row_bytes), slots)
 
-    def state_dict(self) -> dict[str, Array]:
-        used = min(int(self._heads.max()), self._length)
-        return {"frames": self._backend.copy(self._rings[:, :used]), "frame_heads": self._backend.copy(self._heads)}
+    def views(self) -> dict[str, Array]:
+        """The state, not copied. The rings lie side by side, so their filled part is one run of memory."""
+        return {"frames": self._rings[: min(int(self._heads.max()), self._length)], "frame_heads": self._heads}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         heads = self._backend.saved(state, scalar_leaf("frame_heads", np.int64), (self._n_envs,))
-        used = max([self._depth, *np.shape(state.get("frames", ()))[1:2]])
+        used = max([self._depth, *np.shape(state.get("frames", ()))[:1]])
         frames = self._backend.saved(
-            state, Leaf("frames", (used, self._packing.row_bytes), np.dtype(np.uint8)), (self._n_envs,)
+            state, Leaf("frames", (self._n_envs, self._packing.row_bytes), np.dtype(np.uint8)), (used,)
         )
         # Rings that have wrapped must keep their length, since it decides where a position lies.
         length = used if int(heads.max()) > used else max(used, self._length)
         rings = self._new_rings(length)
-        rings[:, :used] = frames
+        rings[:used] = frames
         self._rings, self._length, self._heads, self._room = rings, length, self._backend.copy(heads), 0
 
     def _as_bytes(self, stacks: Sequence[Array]) -> Array:
@@ -111,7 +110,7 @@ class FrameStore:
             while position < head:
                 source, target = position % self._length, position % length
                 n = min(head - position, self._length - source, length - target)
-                rings[env, target : target + n] = self._rings[env, source : source + n]
+                rings[target : target + n, env] = self._rings[source : source + n, env]
                 position += n
         self._rings, self._length = rings, length
 
@@ -120,7 +119,7 @@ class FrameStore:
 
     def _new_rings(self, length: int) -> Array:
         self._backend.check_fits(f"A replay of {self._n_envs * length:,} frames", self._bytes_for(length))
-        return self._backend.zeros((self._n_envs, length + 1, self._packing.row_bytes), np.uint8)
+        return self._backend.zeros((length + 1, self._n_envs, self._packing.row_bytes), np.uint8)
 
 
 def _differ(a: Array, b: Array) -> Array:

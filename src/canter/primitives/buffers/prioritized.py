@@ -62,12 +62,12 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
         checks.in_range("beta", beta, 0, 1)
         self._beta = float(beta)
 
-    def sample(self, batch_size: int, *, window: int | None = None) -> PrioritizedBatch:
+    def sample(self, batch_size: int, *, window: int | None = None, allow_fewer: bool = False) -> PrioritizedBatch:
         """Draw one step from each of `batch_size` equal strata of the total mass, `[batch_size, ...]`.
 
         With `window`, fields are `[window, batch_size, ...]`. A window has the mass and index of its first step.
         """
-        batch_size, span = self._check_sample(batch_size, window)
+        batch_size, span = self._check_sample(batch_size, window, allow_fewer)
         self._admit_new_steps()
         if span == 1:
             indices = self._draw(batch_size)
@@ -121,16 +121,6 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
         self._tree = sum_tree_for(self._backend, self._capacity)
         self._max_mass, self._admitted = self._backend.full((), 1.0, np.float32), 0
 
-    def state_dict(self) -> dict[str, Array]:
-        """That of `UniformReplayBuffer`, with `beta` and the `masses`, `[len(self)]`."""
-        self._admit_new_steps()
-        backend = self._backend
-        return super().state_dict() | {
-            "masses": backend.copy(self._tree.masses[: len(self)]),
-            "max_mass": backend.copy(backend.accept(_MAX_MASS, self._max_mass)),
-            "beta": backend.full((), self._beta, np.float64),
-        }
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the steps, priorities and `beta` of a like buffer, on any backend."""
         backend, size = self._backend, min(self._saved_count(state), self._capacity)
@@ -143,6 +133,14 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
         tree.set(backend.arange(0, size), masses)
         super().load_state_dict(state)
         self._tree, self._max_mass, self._admitted, self._beta = tree, backend.copy(max_mass), self._pushed, beta
+
+    def _views(self) -> dict[str, Array]:
+        self._admit_new_steps()
+        return super()._views() | {
+            "masses": self._tree.masses[: len(self)],
+            "max_mass": self._backend.accept(_MAX_MASS, self._max_mass),
+            "beta": self._backend.full((), self._beta, np.float64),
+        }
 
     def _admit_new_steps(self) -> None:
         """Pushes only count their steps, which enter the tree together before it is next read or changed."""

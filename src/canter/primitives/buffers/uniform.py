@@ -1,9 +1,9 @@
 """Replay that samples every held step with the same probability."""
 
-import copy
 import operator
 import sys
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -166,13 +166,13 @@ class UniformReplayBuffer:
                 self._ready_form, self._ready_discounts = form, values[4]
             self._write(values)
 
-    def sample(self, batch_size: int, *, window: int | None = None) -> ReplayBatch:
+    def sample(self, batch_size: int, *, window: int | None = None, allow_fewer: bool = False) -> ReplayBatch:
         """Draw `batch_size` transitions with replacement, `[batch_size, ...]`.
 
         With `window`, each is that many consecutive steps of one env, `[window, batch_size, ...]`. A window may cross
-        an episode's end, and then holds its flag.
+        an episode's end, and then holds its flag. With `allow_fewer`, the buffer may hold less than a batch.
         """
-        batch_size, span = self._check_sample(batch_size, window)
+        batch_size, span = self._check_sample(batch_size, window, allow_fewer)
         n_starts, rng = len(self) - (span - 1) * self._n_envs, self._backend.handle.rng
         if self._backend.is_torch:
             device = self._rows.device
@@ -198,16 +198,13 @@ class UniformReplayBuffer:
         if self._frames:
             self._frames.clear()
 
-    def state_dict(self) -> dict[str, Array]:
-        """Copies of the contents and of the handle's random state, as a flat dict of the backend's arrays."""
-        backend, layout = self._backend, np.frombuffer(self._layout.encode(), np.uint8).copy()
-        return {
-            "layout": backend.accept(Leaf("layout", layout.shape, layout.dtype), layout),
-            "pushed": backend.full((), self._pushed, np.int64),
-            "rows": backend.copy(self._rows[: len(self)]),
-            **(self._frames.state_dict() if self._frames else {}),
-            **backend.handle.state_dict(),
-        }
+    def state_dict(self, *, copy: bool = True) -> dict[str, Array]:
+        """The contents and the handle's random state, as a flat dict of the backend's arrays.
+
+        Without `copy` they are contiguous views, to be written out before the buffer is next used.
+        """
+        contents = {name: self._backend.copy(x) if copy else x for name, x in self._views().items()}
+        return contents | self._backend.handle.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the state of a buffer with the same capacity, shapes, `n_envs` and `frame_stack`, on any backend."""
@@ -216,12 +213,21 @@ class UniformReplayBuffer:
         row = Leaf("rows", (self._packing.row_bytes,), np.dtype(np.uint8))
         rows = self._backend.saved(state, row, (size,))
         # A trial on a copy, so that a bad random state is refused before anything has changed.
-        copy.deepcopy(self._backend.handle).load_state_dict(state)
+        deepcopy(self._backend.handle).load_state_dict(state)
         if self._frames:
             self._frames.load_state_dict(state)
         self._backend.handle.load_state_dict(state)
         self._rows[:size] = rows
         self._pushed = pushed
+
+    def _views(self) -> dict[str, Array]:
+        backend, layout = self._backend, np.frombuffer(self._layout.encode(), np.uint8).copy()
+        return {
+            "layout": backend.accept(Leaf("layout", layout.shape, layout.dtype), layout),
+            "pushed": backend.full((), self._pushed, np.int64),
+            "rows": self._rows[: len(self)],
+            **(self._frames.views() if self._frames else {}),
+        }
 
     def _saved_count(self, state: Mapping[str, Any]) -> int:
         """The number of transitions ever pushed to the saved buffer, which must be like this one."""
@@ -282,7 +288,7 @@ class UniformReplayBuffer:
         oldest = (self._cursor - kept) % self._capacity
         return self._packing.read(self._rows, self._backend.arange(oldest, oldest + self._n_envs))[0]
 
-    def _check_sample(self, batch_size: int, window: int | None) -> tuple[int, int]:
+    def _check_sample(self, batch_size: int, window: int | None, allow_fewer: bool) -> tuple[int, int]:
         """The batch size, and the number of steps that each of its entries spans."""
         size = len(self)
         if window is None and type(batch_size) is int and 0 < batch_size <= size:
@@ -291,7 +297,7 @@ class UniformReplayBuffer:
             checks.count("batch_size", batch_size),
             1 if window is None else checks.count("window", window),
         )
-        if size < batch_size:
+        if size < batch_size and not (allow_fewer and size):
             raise InsufficientTransitions(f"batch_size is {batch_size}, but the buffer holds {size} transitions.")
         if size < span * self._n_envs:
             held = size // self._n_envs
