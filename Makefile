@@ -11,7 +11,7 @@ test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: .venv/.dev
-	$(BIN)/pytest -m gpu
+	XLA_FLAGS= $(BIN)/pytest -m gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,12 @@
 import os
+from importlib.metadata import version
 
 import pytest
+
+# Most tests compile a program to run it for a moment, and unoptimized it compiles four times as fast.
+# `tests.support.run_python(..., optimized=True)` runs as users do, and so does `XLA_FLAGS= pytest`.
+_OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLDER_EMITTERS)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -132,3 +132,57 @@ class AnySpaces(gymnasium.Env):
         assert self.action_space.contains(action), action
         self.actions.append(action)
         return self.observation_space.sample(), 0.5, False, len(self.actions) % 5 == 0, {}
+
+
+class Values(JaxEnv):
+    """Each episode is either `OneState`, seen as [1, 0, 0], or a `Corridor` seen as [0, 1, 0] and then [0, 0, 1]."""
+
+    observation_space, max_episode_steps = spaces.Box(0, 1, (3,)), 10
+
+    def __init__(self, kind):
+        self.action_space = ACTIONS[kind]
+
+    def reset(self, key):
+        state = jax.random.bernoulli(key, 0.75).astype(jnp.int32)
+        return state, jax.nn.one_hot(state, 3)
+
+    def step(self, key, state, action):
+        after = jnp.where(state == 0, 0, state + 1)
+        # The final observation is the endless state's, which is worth 10 to a critic that bootstraps from it.
+        return after, jax.nn.one_hot(after % 3, 3), jnp.where(state == 1, 0.0, 1.0), after == 3, False
+
+
+LOW, HIGH = np.array([0, -1, 0.1]), np.array([10, 3, 0.3])
+AWKWARD_ACTIONS = {
+    "discrete": spaces.Discrete(3, start=5),
+    "continuous": spaces.Box(LOW, HIGH, dtype=np.float64),
+    "composite": spaces.Dict(
+        move=spaces.Box(LOW, HIGH, dtype=np.float64),
+        tools=spaces.Tuple([spaces.MultiDiscrete([[2, 3], [4, 5]]), spaces.MultiBinary([2, 3])]),
+    ),
+}
+
+
+class Picky(AnySpaces):
+    """Nested observations, with their keys in reverse order. It raises on an action that its mask forbids."""
+
+    def __init__(self, kind):
+        parts = spaces.Tuple([spaces.Discrete(3, start=2), spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3])])
+        pixels, position = spaces.Box(0, 255, (2,), np.uint8), spaces.Box(-9, 9, (2,), np.float64)
+        super().__init__(spaces.Dict(parts=parts, pixels=pixels, position=position), AWKWARD_ACTIONS[kind])
+        self.is_masked = kind == "discrete"
+
+    def reset(self, *, seed=None, options=None):
+        return self._shown(super().reset(seed=seed)[0]), self._info()
+
+    def step(self, action):
+        assert not self.is_masked or self.mask[action - 5], (action, self.mask)
+        obs, *rest, _ = super().step(action)
+        return self._shown(obs), *rest, self._info()
+
+    def _shown(self, obs):
+        return dict(reversed(obs.items()))
+
+    def _info(self):
+        self.mask = np.roll(np.int8([0, 1, len(self.actions) % 2]), len(self.actions))
+        return {"action_mask": self.mask} if self.is_masked else {}

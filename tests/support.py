@@ -1,5 +1,6 @@
 """Helpers for tests of the Trainer."""
 
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from canter.steps import Steps
 from canter.training.checkpoint import read_checkpoint
 
 ROOT = Path(__file__).resolve().parent.parent
+FADING = {"start": 1e-2, "end": 0}
 TINY_PPO = {"n_envs": 2, "n_steps": 8, "batch_size": 8, "n_epochs": 1, "hidden_sizes": [8]}
 TINY_REPLAY = {
     "n_envs": 2,
@@ -42,8 +44,9 @@ def weights(trainer):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(trainer.state)])
 
 
-def run_python(code):
-    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=300)
+def run_python(code, optimized=False):
+    options = {"cwd": ROOT, "env": os.environ | ({"XLA_FLAGS": ""} if optimized else {}), "timeout": 300}
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

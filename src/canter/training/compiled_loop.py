@@ -1,5 +1,6 @@
 """Training on a JAX env: many iterations of collecting and updating in one compiled call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -71,7 +72,10 @@ class CompiledLoop:
         self.program = jit_for(learner.device, self._iterate, donate_argnums=(1, 2)).trace(
             learner.hyper, jax.tree.leaves(learner.shapes), shapes, np.int32(0)
         )
-        self._run = self.program.lower().compile()
+
+    @functools.cached_property
+    def _run(self) -> Any:
+        return self.program.lower().compile()
 
     def run(self, n_iterations: int, stop_requested: Callable[[], bool]) -> None:
         learner = self._learner
