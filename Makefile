@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint bench bench-gpu
+.PHONY: demo test test-gpu lint docs bench bench-gpu
 
 demo: .venv/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -18,6 +18,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.core
+	$(BIN)/python docs/generate.py
 
 bench: .venv/.dev .venv-peers/.peers
 	$(BIN)/python -m benchmarks $(ROWS)

@@ -2,11 +2,18 @@
 
 import argparse
 
-from benchmarks import chart, estimators, processes, replay, scaling, training
+from benchmarks import algorithms, chart, estimators, images, processes, replay, scaling, training
 from benchmarks.harness import ROOT
 from benchmarks.workloads import WORKLOADS
 
-OTHERS = {"processes": processes, "scaling": scaling, "estimators": estimators, "replay": replay}
+OTHERS = {
+    "algorithms": algorithms,
+    "processes": processes,
+    "scaling": scaling,
+    "estimators": estimators,
+    "replay": replay,
+    "images": images,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"any of: {', '.join([*WORKLOADS, *OTHERS])}")

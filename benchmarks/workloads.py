@@ -2,6 +2,20 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Passes(NamedTuple):
+    """An MLP's operations for one sample: forward; forward and back to the weights; forward and back to the input."""
+
+    forward: int
+    learning: int
+    to_input: int
+
+    @classmethod
+    def of(cls, *sizes: int) -> "Passes":
+        layers = [2 * a * b for a, b in itertools.pairwise(sizes)]
+        return cls(sum(layers), 3 * sum(layers) - layers[0], 2 * sum(layers))
 
 
 @dataclass(frozen=True)
@@ -20,22 +34,15 @@ class Workload:
 
     def flops_per_step(self) -> float:
         """The matrix products that the algorithm cannot do without, for one env step."""
-
-        def passes(n_in: int, n_out: int) -> tuple[int, int, int]:
-            """Forward; backward to the weights; backward to the inputs alone."""
-            layers = [2 * a * b for a, b in itertools.pairwise([n_in, *self.hidden_sizes, n_out])]
-            return sum(layers), 2 * sum(layers) - layers[0], sum(layers)
-
-        forward, backward, _ = passes(self.obs_size, self.n_outputs * (2 if self.algorithm == "sac" else 1))
+        policy = Passes.of(self.obs_size, *self.hidden_sizes, self.n_outputs * (2 if self.algorithm == "sac" else 1))
         if self.algorithm == "ppo":
-            value_forward, value_backward, _ = passes(self.obs_size, 1)
-            epoch = forward + backward + value_forward + value_backward
-            return forward + value_forward + self.config["n_epochs"] * epoch
+            value = Passes.of(self.obs_size, *self.hidden_sizes, 1)
+            return policy.forward + value.forward + self.config["n_epochs"] * (policy.learning + value.learning)
         rows = self.config["batch_size"] / self.config["train_freq"]
         if self.algorithm == "dqn":
-            return forward + rows * (2 * forward + backward)
-        q_forward, q_backward, q_to_action = passes(self.obs_size + self.n_outputs, 1)
-        return forward + rows * (2 * forward + backward + 2 * (3 * q_forward + q_backward + q_to_action))
+            return policy.forward + rows * (policy.forward + policy.learning)
+        q = Passes.of(self.obs_size + self.n_outputs, *self.hidden_sizes, 1)
+        return policy.forward + rows * (policy.forward + policy.learning + 2 * (q.forward + q.learning + q.to_input))
 
 
 _PPO = {"learning_rate": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "ent_coef": 0.01}

@@ -7,7 +7,6 @@ import pytest
 from gymnasium import spaces
 
 from canter.networks import Actor, Architecture
-from canter.networks import Architecture
 from canter.networks.encoders import make_encoder
 from canter.spaces import space_from_json, space_to_json
 from canter.steps import Spec

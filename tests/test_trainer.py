@@ -90,10 +90,10 @@ def test_train_rounds_up_to_whole_iterations_and_adds_on():
 
 
 def test_the_preset_solves_cartpole():
-    trainer = Trainer("ppo", "CartPole-v1")
-    trainer.train()
-    assert trainer.evaluate(20).mean_reward >= 475
-    assert repr(trainer) == "Trainer(algorithm='ppo', env='CartPole-v1', status='validated')"
+    code = "import canter; t = canter.Trainer('ppo', 'CartPole-v1'); t.train(); print(t.evaluate(20).mean_reward, t)"
+    score, shown = run_python(code, optimized=True).strip().split(" ", 1)
+    assert float(score) >= 475
+    assert shown == "Trainer(algorithm='ppo', env='CartPole-v1', status='validated')"
 
 
 def test_predict_takes_one_observation_or_a_batch_and_refuses_the_rest():

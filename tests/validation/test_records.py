@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -13,7 +14,8 @@ from canter.runs.status import interquartile_mean, read_record, status_of
 from canter.trainer import ALGORITHM_STATUS, algorithm_status
 from canter.validation import runner
 from canter.validation.tasks import TASKS, Task
-from tests.support import ROOT, TINY_PPO
+from docs.generate import PAGE, generated
+from tests.support import TINY_PPO
 
 
 @pytest.mark.parametrize("scores", [[1, 2, 9], [100, 1, 2, 6, -50], list(range(11))])
@@ -66,11 +68,8 @@ def test_validate_records_a_miss_and_reruns_only_what_changed(in_tmp_path, monke
     assert len(kept_after_validating()) == 4
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_the_manual_shows_the_records(name):
-    page = (ROOT / "docs" / "algorithms.md").read_text(encoding="utf-8")
-    for task in read_record(name):
-        scores = ", ".join(f"{score:.0f}" for score in task.scores)
-        assert (
-            f"| {name} | {task.env} | {task.steps:,} | {task.score_to_reach:.0f} | {task.iqm:.0f} | {scores} |" in page
-        )
+def test_the_manual_shows_the_records():
+    page = PAGE.read_text(encoding="utf-8")
+    assert generated(page) == page, "Run `make docs`."
+    for name in ALGORITHMS:
+        assert re.search(rf"^\| `{name}` \|.*\| {algorithm_status(name)} \|", page, re.MULTILINE)

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import equinox as eqx
 import optax
 
 from canter.algorithms.base import Algorithm
 from canter.algorithms.optimize import Model, Optimizer, Trained
+from canter.errors import InvalidHyperparameter
 from canter.networks import Architecture
 from canter.networks.layers import Activation
 from canter.runs.config import NonNegative, Own, Sizes
@@ -26,10 +28,17 @@ class NeuralAlgorithm(Algorithm):
     hidden_sizes: Sizes = (64, 64)
     activation: Activation = "relu"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.encoder, eqx.Module):
+            raise InvalidHyperparameter(
+                "encoder is a module, but must be what makes one: its class, or `lambda key, space: module`."
+            )
+
     @property
     def architecture(self) -> Architecture:
         return Architecture(self.hidden_sizes, self.activation, encoder=self.encoder)
 
     def trained(self, model: Model, **settings: float) -> Trained[Model]:
         """`model` with a fresh state of the configured optimizer. `settings` are those of `Optimizer`."""
-        return Optimizer(self.optimizer, **settings).start(model)
+        return Optimizer(self.optimizer, **settings).start(model, self.learning_rate)

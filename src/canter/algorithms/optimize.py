@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from canter.arrays import Scalar
+from canter.errors import InvalidHyperparameter
 
 Model = TypeVar("Model")
 
@@ -35,8 +36,12 @@ class Optimizer:
                 return optax.sgd(learning_rate)
         return self.choice(learning_rate) if callable(self.choice) else self.choice
 
-    def start(self, model: Model) -> "Trained[Model]":
-        return Trained(model, self.at(0.0).init(model), self)
+    def start(self, model: Model, learning_rate: Scalar = 0.0) -> "Trained[Model]":
+        """Few optimizers keep the `learning_rate` that they start with, but `optax.inject_hyperparams` does."""
+        rule = self.at(learning_rate)
+        if not isinstance(rule, optax.GradientTransformation):
+            raise InvalidHyperparameter(f"optimizer must turn a learning rate into an Optax optimizer, got {rule!r}.")
+        return Trained(model, rule.init(model), self)
 
 
 class Trained(eqx.Module, Generic[Model]):

@@ -82,7 +82,9 @@ def twin_named(name: str) -> JaxEnv | None:
     if name not in TWINS:
         return None
     spec, twin = gymnasium.spec(name), TWINS[name]()
-    is_original = str(spec.entry_point).startswith(("gymnasium.envs.classic_control.", "canter.envs.")) and not spec.kwargs
+    is_original = (
+        str(spec.entry_point).startswith(("gymnasium.envs.classic_control.", "canter.envs.")) and not spec.kwargs
+    )
     return twin if is_original and spec.max_episode_steps == twin.max_episode_steps else None
 
 

@@ -10,7 +10,8 @@ from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_err
 from canter.algorithms.off_policy.deterministic import Deterministic, improve_deterministic_actor
 from canter.algorithms.off_policy.shared import n_step_transitions
 from canter.algorithms.optimize import Trained, polyak
-from canter.networks import Critic, DeterministicActor
+from canter.networks import Critic
+from canter.networks.heads import DeterministicActor
 from canter.steps import Spec
 
 

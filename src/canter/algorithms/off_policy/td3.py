@@ -11,7 +11,7 @@ from canter.algorithms.off_policy.delay import Delay
 from canter.algorithms.off_policy.deterministic import ACTOR_METRICS, Deterministic, improve_deterministic_actor
 from canter.algorithms.off_policy.shared import n_step_transitions
 from canter.algorithms.optimize import Trained, polyak
-from canter.networks import DeterministicActor
+from canter.networks.heads import DeterministicActor
 from canter.primitives.exploration import DeterministicPolicy
 from canter.primitives.losses import td3_critic_loss
 from canter.runs.config import Count, NonNegative

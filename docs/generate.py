@@ -1,0 +1,95 @@
+"""Rewrites the tables and the diagram in algorithms.md from the code and the records: `make docs`."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from canter.algorithms.registry import ALGORITHMS
+from canter.runs.status import read_record, status_of
+
+PAGE = Path(__file__).with_name("algorithms.md")
+GRADIENT, VALUE, CRITIC, WEIGHTED = "policy gradient", "Q-learning", "Q actor-critic", "weighted regression"
+
+
+class Traits(NamedTuple):
+    """The last three are judgements, not measurements."""
+
+    family: str
+    builds_on: str | None
+    policy: str
+    data_efficiency: str
+    stability: str
+    complexity: str
+
+
+TRAITS = {
+    "vpg": Traits(GRADIENT, None, "stochastic", "low", "low", "low"),
+    "a2c": Traits(GRADIENT, "vpg", "stochastic", "low", "medium", "low"),
+    "ppo": Traits(GRADIENT, "trpo", "stochastic", "medium", "high", "medium"),
+    "trpo": Traits(GRADIENT, "vpg", "stochastic", "medium", "high", "high"),
+    "recurrent_ppo": Traits(GRADIENT, "ppo", "stochastic, with memory", "medium", "medium", "high"),
+    "dqn": Traits(VALUE, None, "epsilon-greedy", "high", "medium", "low"),
+    "pqn": Traits(VALUE, "dqn", "epsilon-greedy", "medium", "medium", "low"),
+    "ddpg": Traits(CRITIC, None, "deterministic", "high", "low", "low"),
+    "td3": Traits(CRITIC, "ddpg", "deterministic", "high", "medium", "medium"),
+    "sac": Traits(CRITIC, "ddpg", "stochastic", "high", "high", "medium"),
+    "crossq": Traits(CRITIC, "sac", "stochastic", "very high", "medium", "high"),
+    "tqc": Traits(CRITIC, "sac", "stochastic", "very high", "high", "high"),
+    "mpo": Traits(WEIGHTED, None, "stochastic", "high", "high", "high"),
+    "awr": Traits(WEIGHTED, None, "stochastic", "medium", "medium", "low"),
+}
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def overview() -> str:
+    rows = []
+    for name, cls in ALGORITHMS.items():
+        family, _, policy, *judgements = TRAITS[name]
+        kinds = (
+            "any" if len(cls.action_kinds) > 2 else "Discrete" if cls.action_kinds == ("discrete",) else "bounded Box"
+        )
+        record = read_record(name)
+        scores = "; ".join(f"{re.sub(r'^.*/|-v[0-9]+$', '', task.env)} {task.iqm:,.0f}" for task in record)
+        data = type(cls().data()).__name__.lower()
+        rows.append([f"`{name}`", family, data, kinds, policy, *judgements, status_of(record), scores])
+    header = ["Name", "Family", "Learns from", "Actions", "Policy", "Data efficiency", "Stability", "Complexity"]
+    return table([*header, "Status", "Scores"], rows)
+
+
+def families() -> str:
+    lines = ["```mermaid", "flowchart LR"]
+    for index, family in enumerate(dict.fromkeys(traits.family for traits in TRAITS.values())):
+        members = {name: traits.builds_on for name, traits in TRAITS.items() if traits.family == family}
+        lines.append(f"  family{index}([{family}])")
+        lines += [f"  {parent or f'family{index}'} --> {name}" for name, parent in members.items()]
+    return "\n".join([*lines, "```"])
+
+
+def evidence() -> str:
+    rows = [
+        [
+            name,
+            task.env,
+            f"{task.steps:,}",
+            f"{task.score_to_reach:.0f}",
+            f"{task.iqm:.0f}{'' if task.passes else ' (missed)'}",
+            ", ".join(f"{score:.0f}" for score in task.scores),
+        ]
+        for name in ALGORITHMS
+        for task in read_record(name)
+    ]
+    return table(["Algorithm", "Env", "Steps", "To reach", "IQM", "Seeds"], rows)
+
+
+def generated(page: str) -> str:
+    for part in (overview, families, evidence):
+        start, end = f"<!-- {part.__name__} -->\n", f"\n<!-- /{part.__name__} -->"
+        page = page[: page.index(start)] + start + part() + page[page.index(end) :]
+    return page
+
+
+if __name__ == "__main__":
+    PAGE.write_text(generated(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
