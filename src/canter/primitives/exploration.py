@@ -8,7 +8,7 @@ import numpy as np
 from canter.arrays import Array, Operands, Rng, Scalar, clamp, draw, framework_of, is_readable
 from canter.errors import DimensionMismatch, InvalidDistribution, InvalidHyperparameter
 from canter.primitives import checks
-from canter.primitives.buffers.fields import as_shape
+from canter.primitives.shapes import as_shape
 
 
 class DeterministicPolicy:

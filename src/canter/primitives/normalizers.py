@@ -13,7 +13,6 @@ import numpy as np
 from canter.arrays import Array, Operands, framework_of, is_readable, namespace, stop_gradient
 from canter.errors import DimensionMismatch, InvalidHyperparameter, NonFiniteError, unknown_name
 from canter.primitives import checks
-from canter.primitives.buffers.fields import as_shape
 from canter.primitives.moments import (
     COUNT_BASE,
     Moments,
@@ -24,6 +23,7 @@ from canter.primitives.moments import (
     standardize,
     update_moments,
 )
+from canter.primitives.shapes import as_shape
 
 
 class RunningStats:

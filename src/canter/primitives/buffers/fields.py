@@ -12,6 +12,7 @@ from canter.arrays import Array, framework_of, is_readable
 from canter.errors import DimensionMismatch, EnvError, InvalidHyperparameter
 from canter.handle import RlHandle
 from canter.primitives import checks
+from canter.primitives.shapes import as_shape
 from canter.spaces import leaves, map_space
 
 
@@ -57,12 +58,6 @@ class Field:
         """The inverse of `flatten`. From an iterator it takes only its own parts."""
         remaining = iter(parts)
         return next(remaining) if self._nesting is None else map_space(lambda _: next(remaining), self._nesting)
-
-
-def as_shape(name: str, shape: Any) -> tuple[int, ...]:
-    if isinstance(shape, spaces.Space) and shape.shape is not None:
-        shape = shape.shape
-    return tuple(checks.count(name, size) for size in (shape if isinstance(shape, tuple | list) else (shape,)))
 
 
 def _names(name: str, space: spaces.Space) -> list[str]:
