@@ -71,7 +71,7 @@ PROFILES = {
     "vpg": on_policy(TINY_PPO | {"ent_coef": 0.1}, EPOCHS | {"critic_learning_rate": FADING}, lone_critic),
     "a2c": on_policy(
         {"n_envs": 2, "n_steps": 8, "hidden_sizes": [8]},
-        {"n_steps": 5, "optimizer": "adam", "learning_rate": FADING | {"start": 0.03}},
+        {"n_steps": 5, "optimizer": "adam"},
         joint_critic,
     ),
     "ppo": on_policy(TINY_PPO | {"target_kl": 0.1, "clip_range_vf": 1.0}, EPOCHS, joint_critic),
@@ -88,7 +88,12 @@ PROFILES = {
     "ddpg": off_policy({"noise_type": "ornstein-uhlenbeck"}, QUICK_TARGETS | {"noise_std": 0.3}, mean_critic),
     "td3": off_policy({}, QUICK_TARGETS | {"noise_std": 0.3}, mean_critic),
     "sac": off_policy({}, QUICK_TARGETS, mean_critic, NO_ENTROPY),
-    "crossq": off_policy({"renorm_warmup_steps": 20}, {"renorm_warmup_steps": 500}, renormalized_critic, NO_ENTROPY),
+    "crossq": off_policy(
+        {"renorm_warmup_steps": 20},
+        {"renorm_warmup_steps": 500, "batch_norm_momentum": 0.998},
+        renormalized_critic,
+        NO_ENTROPY,
+    ),
     "tqc": off_policy(
         {"n_quantiles": 3},
         QUICK_TARGETS | {"n_quantiles": 3},

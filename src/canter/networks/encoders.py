@@ -55,9 +55,10 @@ class OwnEncoder(eqx.Module):
     def __init__(self, key: jax.Array, spec: Spec, make: Callable[[jax.Array, Space], Any]) -> None:
         # The user's initialisers may be among those that take only JAX's default generator.
         key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
-        module = make(key, spec.observation_space)
+        module: Any = make(key, spec.observation_space)
         self.weights, self.rest = eqx.partition(module, eqx.is_inexact_array)
-        if not isinstance(module, eqx.Module) or any(isinstance(x, jax.Array) for x in jax.tree.leaves(self.rest)):
+        is_module = isinstance(module, eqx.Module)
+        if not is_module or any(isinstance(x, jax.Array) for x in jax.tree.leaves(self.rest)):
             raise InvalidHyperparameter(
                 f"encoder must give an Equinox module whose JAX arrays are all real-valued weights, got {module!r}."
             )

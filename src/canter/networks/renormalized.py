@@ -71,7 +71,8 @@ class RenormalizedCritic(eqx.Module):
         self, statistics: tuple[Statistics, ...], obs: Tree, action: jax.Array, learning: Learning | None = None
     ) -> tuple[jax.Array, tuple[Statistics, ...]]:
         """Also returns the statistics, which move only when `learning`."""
-        x, after = joined(self.encoder(obs), action).T, []
+        after: list[Statistics] = []
+        x = joined(self.encoder(obs), action).T
         for layer, norm, running in zip(self.mlp.layers, self.norms, statistics, strict=True):
             x, moved = norm(ACTIVATIONS[self.mlp.activation](x) if after else x, running, learning)
             x = layer(x)

@@ -18,6 +18,8 @@ from canter.primitives.losses import TdLoss
 from canter.runs.config import Count, CountOrZero, PositiveFraction
 from canter.steps import Spec, Tree
 
+_Pair = tuple[jax.Array, jax.Array]
+
 
 class QuantileCritics(NamedTuple):
     networks: tuple[Network, ...]
@@ -52,7 +54,7 @@ def quantile_huber_loss(atoms: jax.Array, levels: jax.Array, targets: jax.Array,
     """For `atoms` `[n, batch]` at the quantile `levels` `[n]`. `targets` and their `shares` are `[m, batch]`."""
     fixed, level = jax.lax.stop_gradient(atoms), levels[:, None]
 
-    def add_target(totals: tuple[jax.Array, ...], given: tuple[jax.Array, ...]) -> tuple[tuple[jax.Array, ...], None]:
+    def add_target(totals: _Pair, given: _Pair) -> tuple[_Pair, None]:
         error = given[0][None] - fixed
         inner = jnp.clip(error, -1, 1)
         pull = given[1][None] * jnp.where(error < 0, 1 - level, level) * inner

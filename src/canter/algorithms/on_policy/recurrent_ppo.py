@@ -104,9 +104,9 @@ class RecurrentPPO(Clipped):
         length = min(self.sequence_length, self.n_steps)
         starts = np.linspace(0, self.n_steps - length, -(-self.n_steps // length)).round().astype(int)
         times = starts[:, None] + np.arange(length)
-        timed = jax.tree.map(lambda x: x[times].swapaxes(1, 2), (samples, steps.first))
+        samples, first = jax.tree.map(lambda x: x[times].swapaxes(1, 2), (samples, steps.first))
         memories = jax.tree.map(lambda x: x[starts], (steps.extras.memory_before, critic_memories))
-        return merge_leading_axes(Sequences(*timed, memories))
+        return merge_leading_axes(Sequences(samples, first, memories))
 
 
 def _forward(model: ActorCritic, sequences: Sequences) -> tuple[Distribution, jax.Array, Samples]:

@@ -110,8 +110,12 @@ def fit_baseline(
     """Regress a critic on the samples' targets, apart from the policy."""
 
     def step(critic: Trained[Critic], minibatch: tuple[Tree, jax.Array]) -> tuple[Trained[Critic], Metrics]:
-        critic, _, loss = descend(critic, lambda model: (value_loss(model, *minibatch),) * 2, learning_rate)  # type: ignore[arg-type]
-        return critic, {"value_loss": loss}
+        def loss(model: Critic) -> tuple[jax.Array, jax.Array]:
+            value = value_loss(model, *minibatch)
+            return value, value
+
+        critic, _, value = descend(critic, loss, learning_rate)
+        return critic, {"value_loss": value}
 
     critic, metrics = minibatch_epochs(step, critic, (samples.obs, samples.target), key, n_epochs, batch_size)
     return critic, metrics | {"explained_variance": samples.explained_variance}

@@ -24,9 +24,9 @@ class TrpoState(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """A point of the line search, and how many have been tried."""
+    """A point of the line search, counted from 1."""
 
-    count: jax.Array
+    number: jax.Array
     weights: jax.Array
     gain: jax.Array
     kl: jax.Array
@@ -92,16 +92,16 @@ class TRPO(OnPolicy):
             return (trial.gain > 0) & (trial.kl <= self.target_kl)
 
         def try_next(trial: _Trial) -> _Trial:
-            candidate = weights + self.line_search_shrinking_factor**trial.count * full_step
-            return _Trial(trial.count + 1, candidate, *gain_and_kl(candidate))
+            candidate = weights + self.line_search_shrinking_factor**trial.number * full_step
+            return _Trial(trial.number + 1, candidate, *gain_and_kl(candidate))
 
         untried = _Trial(jnp.float32(0), weights, jnp.float32(0), jnp.float32(0))
-        last = jax.lax.while_loop(lambda t: ~is_accepted(t) & (t.count < self.line_search_max_iter), try_next, untried)
+        last = jax.lax.while_loop(lambda t: ~is_accepted(t) & (t.number < self.line_search_max_iter), try_next, untried)
         taken = jax.tree.map(lambda new, old: jnp.where(is_accepted(last), new, old), last, untried)
         metrics = {
             "policy_gain": taken.gain,
             "kl": taken.kl,
-            "line_search_steps": last.count,
+            "line_search_steps": last.number,
             "entropy": before.entropy().mean(),
             "grad_norm": jnp.linalg.norm(gradient),
         }
