@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint docs bench bench-gpu
+.PHONY: demo test test-gpu test-defaults lint docs bench bench-gpu
 
 demo: .venv/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -12,6 +12,9 @@ test: .venv/.dev
 
 test-gpu: .venv/.dev
 	XLA_FLAGS= $(BIN)/pytest -m gpu
+
+test-defaults: .venv/.dev
+	XLA_FLAGS= $(BIN)/pytest -m convergence
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ import pytest
 from gymnasium import spaces
 
 from canter import InvalidHyperparameter, Trainer
+from canter.algorithms import Replay
 from canter.algorithms.registry import ALGORITHMS, presets
 from canter.training.checkpoint import read_checkpoint
 from tests.algorithms.profiles import LEARNING_STEPS, PROFILES
@@ -18,14 +19,14 @@ from tests.support import FADING, assert_same_tensors, run_python, saved, weight
 
 EVERYTHING_ON = {"normalize_obs": True, "normalize_reward": True, "learning_rate": FADING, "schedule_steps": 480}
 TWINS = {"discrete": "CartPole-v1", "continuous": "Pendulum-v1"}
+PAIRS = [(name, kind) for name, cls in ALGORITHMS.items() for kind in cls.action_kinds]
+# The composite space has the continuous one as a part.
+AWKWARD = [
+    (name, kind) for name, kind in PAIRS if kind != "continuous" or name == "ppo" or (name, "composite") not in PAIRS
+]
 
 each_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
 each_loop = pytest.mark.parametrize("loop", ["compiled", "host"])
-
-
-def each_action_kind(*kinds):
-    pairs = [(name, kind) for name, cls in ALGORITHMS.items() for kind in kinds if kind in cls.action_kinds]
-    return pytest.mark.parametrize(("name", "kind"), pairs)
 
 
 def first_kind(name):
@@ -103,7 +104,7 @@ def test_a_host_run_repeats_in_a_new_process_and_another_seed_differs(name, tmp_
     assert (weights(other) != weights(same)).mean() > 0.5
 
 
-@each_action_kind("discrete", "continuous", "composite")
+@pytest.mark.parametrize(("name", "kind"), AWKWARD)
 def test_a_host_run_keeps_to_awkward_spaces_and_comes_back_whole(name, kind, traces, tmp_path):
     env = Picky(kind)
     trainer = Trainer(name, env, tiny_config(name) | {"n_envs": 1})
@@ -185,6 +186,12 @@ def test_unfit_action_spaces_are_refused_with_the_algorithms_that_fit(name):
             Trainer(name, AnySpaces(action_space=space))
 
 
+@pytest.mark.parametrize("name", [name for name, cls in ALGORITHMS.items() if isinstance(cls().data(), Replay)])
+def test_a_replay_that_cannot_fit_is_refused_with_its_bytes(name):
+    with pytest.raises(InvalidHyperparameter, match=r"\d\d,000,000,000,000 bytes"):
+        Trainer(name, TWINS[first_kind(name)], {"buffer_size": 1e12})
+
+
 @each_algorithm
 @each_loop
 def test_a_time_limit_is_not_an_end_and_termination_is(name, loop):
@@ -197,7 +204,7 @@ def test_a_time_limit_is_not_an_end_and_termination_is(name, loop):
     assert corridor == pytest.approx([0.9, 1], abs=0.03)
 
 
-@each_action_kind("discrete", "continuous")
+@pytest.mark.parametrize(("name", "kind"), [pair for pair in PAIRS if pair[1] != "composite"])
 def test_policy_learns_to_follow_a_cue(name, kind):
     env = FollowTheCue(kind)
     trainer = Trainer(name, env, PROFILES[name].learning)

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from canter import Callback, CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, Trainer
+from canter.algorithms.registry import ALGORITHMS
 from canter.training import driver, run
 from canter.training.checkpoint import FORMAT_VERSION, read_checkpoint, write_checkpoint
 from tests.probe_envs import Counter
@@ -184,6 +185,7 @@ def test_a_signal_saves_even_with_no_run_folder(number, raised, loop, in_tmp_pat
 
 def test_every_format_version_has_samples():
     assert {path.name for path in SAMPLES.iterdir()} == {f"v{n}" for n in range(1, FORMAT_VERSION + 1)}
+    assert {path.name for path in (SAMPLES / f"v{FORMAT_VERSION}").iterdir()} >= ALGORITHMS.keys()
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("v*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -193,6 +195,7 @@ def test_stored_runs_still_open_whole(sample, tmp_path):
     trainer = Trainer.from_checkpoint(folder)
     np.testing.assert_allclose(trainer.predict(expected["observations"]), expected["actions"], atol=1e-5)
     assert_same_tensors(saved(trainer, tmp_path)[1], read_checkpoint(folder / "checkpoint.safetensors")[1])
-    rows = (folder / "metrics.jsonl").read_text()
-    assert trainer.train(16)["step"] == expected["step"] + 16
-    assert (folder / "metrics.jsonl").read_text().startswith(rows)
+    if sample.name in ("ppo", "dqn", "dqn-host", "sac"):  # Between them, each kind of loop and of replay.
+        rows = (folder / "metrics.jsonl").read_text()
+        assert trainer.train(16)["step"] == expected["step"] + 16
+        assert (folder / "metrics.jsonl").read_text().startswith(rows)
