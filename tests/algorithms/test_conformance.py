@@ -69,24 +69,14 @@ def test_presets_are_valid_configs(name):
         assert ALGORITHMS[name](**keys).data().n_steps <= preset["total_timesteps"]
 
 
-def trained_in_another_process(name, loop, folder):
-    """The checkpoint of a tiny run's first half."""
-    path = folder / "elsewhere.safetensors"
-    run_python(f"""
-from canter import Trainer
-trainer = Trainer({name!r}, {TWINS[first_kind(name)]!r}, {tiny_config(name)!r}, loop={loop!r})
-trainer.train(240)
-trainer.save({str(path)!r})
-""")
-    return path
-
-
 @each_algorithm
-def test_a_compiled_run_repeats_in_a_new_process_and_resumes_bit_for_bit(name, traces, tmp_path):
+def test_a_compiled_run_is_traced_once_and_resumes_bit_for_bit(name, traces, tmp_path):
     trainer = tiny(name)
-    assert_trains(trainer, 470)
+    assert_trains(trainer, 233)
+    trainer.save(tmp_path / "half.safetensors")
+    trainer.train(240)
     assert len(traces) == 1
-    resumed = Trainer.from_checkpoint(trained_in_another_process(name, "compiled", tmp_path))
+    resumed = Trainer.from_checkpoint(tmp_path / "half.safetensors")
     resumed.train(240)
     (header, tensors), (resumed_header, resumed_tensors) = saved(trainer, tmp_path), saved(resumed, tmp_path)
     assert_same_tensors(resumed_tensors, tensors)
@@ -94,14 +84,30 @@ def test_a_compiled_run_repeats_in_a_new_process_and_resumes_bit_for_bit(name, t
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
-def test_a_host_run_repeats_in_a_new_process_and_another_seed_differs(name, tmp_path):
-    same, other = tiny(name, loop="host"), tiny(name, seed=1, loop="host")
-    for trainer in (same, other):
-        trainer.train(240)
-    assert_same_tensors(
-        saved(same, tmp_path)[1], read_checkpoint(trained_in_another_process(name, "host", tmp_path))[1]
-    )
-    assert (weights(other) != weights(same)).mean() > 0.5
+def test_a_new_process_repeats_a_seed_and_resumes_bit_for_bit(name, tmp_path):
+    wholes = {loop: tiny(name, loop=loop) for loop in ("compiled", "host")}
+    wholes["compiled"].train(240)
+    wholes["compiled"].save(tmp_path / "half.safetensors")
+    run_python(f"""
+from canter import Trainer
+resumed = Trainer.from_checkpoint({str(tmp_path / "half.safetensors")!r})
+resumed.train(240)
+resumed.save({str(tmp_path / "resumed.safetensors")!r})
+for loop in ("compiled", "host"):
+    repeated = Trainer({name!r}, {TWINS[first_kind(name)]!r}, {tiny_config(name)!r}, loop=loop)
+    repeated.train(480)
+    repeated.save({str(tmp_path)!r} + f"/{{loop}}.safetensors")
+""")
+    for loop, files in {"compiled": ["compiled", "resumed"], "host": ["host"]}.items():
+        wholes[loop].train(480 - wholes[loop].num_timesteps)
+        header, tensors = saved(wholes[loop], tmp_path)
+        for file in files:
+            other_header, other_tensors = read_checkpoint(tmp_path / f"{file}.safetensors")
+            assert_same_tensors(other_tensors, tensors)
+            assert other_header.recent_episodes == header.recent_episodes != []
+    other_seed = tiny(name, seed=1, loop="host")
+    other_seed.train(480)
+    assert (weights(other_seed) != weights(wholes["host"])).mean() > 0.5
 
 
 @pytest.mark.parametrize(("name", "kind"), AWKWARD)

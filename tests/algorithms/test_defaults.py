@@ -14,7 +14,7 @@ STEPS = dict.fromkeys(["ddpg", "td3", "sac", "crossq", "tqc", "mpo"], 2_000)
 
 
 class WalkHome(JaxEnv):
-    """Starts 0.5 to 1 from home, moves at most 0.1 a step, and pays minus the distance. The best return is about -2.6."""
+    """Starts 0.5 to 1 from home, moves at most 0.1 a step, and pays minus the distance. The best return is -2.6."""
 
     observation_space, max_episode_steps = spaces.Box(-4, 4, (1,)), 20
 
