@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import algorithms, chart, estimators, images, processes, replay, scaling, training
+from benchmarks import algorithms, chart, datasets, estimators, images, processes, replay, scaling, training
 from benchmarks.harness import ROOT
 from benchmarks.workloads import WORKLOADS
 
@@ -12,6 +12,7 @@ OTHERS = {
     "scaling": scaling,
     "estimators": estimators,
     "replay": replay,
+    "datasets": datasets,
     "images": images,
 }
 

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from canter.cli import inspection, training, validation
+from canter.cli import datasets, inspection, training, validation
 from canter.errors import RlError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command()(training.train)
 app.command()(training.resume)
 app.command("eval")(training.evaluate)
+app.command()(datasets.collect)
 app.command()(validation.validate)
 app.command("list")(inspection.list_algorithms)
 app.command()(inspection.info)

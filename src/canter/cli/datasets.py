@@ -1,0 +1,60 @@
+"""`canter collect`."""
+
+import contextlib
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from canter.cli.training import Device, OwnEnv
+from canter.errors import InvalidHyperparameter
+
+_ENVS = 8
+
+
+def collect(
+    origin: Annotated[str, Argument(metavar="DIR", help="A run folder or a checkpoint file; with --random, an env.")],
+    out: Annotated[Path, Argument(metavar="FILE", help="The dataset's folder, such as data/expert-v0.")],
+    episodes: Annotated[int, Option(min=1, metavar="N")] = 100,
+    seed: Annotated[int, Option(metavar="S", help="Episode i starts from this seed plus i.")] = 0,
+    at_random: Annotated[bool, Option("--random", help="Act at random, in the env given in place of DIR.")] = False,
+    stochastic: Annotated[bool, Option("--stochastic", help="Sample actions, as training does.")] = False,
+    epsilon: Annotated[float, Option(metavar="P", help="The share of actions that are random.")] = 0.0,
+    max_steps: Annotated[int, Option(min=1, metavar="N", help="Truncate an episode after N steps.")] = 100_000,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset that is already there.")] = False,
+    env: OwnEnv = None,
+    device: Device = None,
+) -> None:
+    """Record a trained or a random policy as a Minari dataset."""
+    from canter.data.minari_folder import check_destination, write_minari
+    from canter.data.recording import Player
+    from canter.runs.config import Seed, parse
+
+    seed, out = parse("--seed", seed, Seed), out.expanduser()
+    if not 0 <= epsilon <= 1:
+        raise InvalidHyperparameter(f"--epsilon must be in [0, 1], got {epsilon}.")
+    if at_random and (env or stochastic or epsilon or device):
+        raise InvalidHyperparameter("--random takes its env in place of DIR, and none of a policy's options.")
+    if not at_random and not Path(origin).expanduser().exists():
+        raise InvalidHyperparameter(f"There is no run at {origin}. To play an env of that name, give --random.")
+    check_destination(out, overwrite)
+    from canter.envs.source import EnvSource
+    from canter.training.checkpoint import checkpoint_path
+    from canter.training.policy import Inference, Policy
+    from canter.training.run import Run
+
+    with contextlib.ExitStack() as stack:
+        if at_random:
+            source, policy, name = stack.enter_context(contextlib.closing(EnvSource(origin))), None, "random"
+        else:
+            run = stack.enter_context(contextlib.closing(Run.load(checkpoint_path(origin), env, None, {}, device)))
+            source, name = run.source, run.learner.algorithm.name
+            policy = Policy(Inference(run.learner), not stochastic, (seed, 5), copy=False)
+        # A user's env may be costly to make, and stacked frames are costly to hold.
+        n_envs = min(episodes, _ENVS) if source.id and source.frame_stack == 1 else 1
+        envs = stack.enter_context(source.for_evaluation(n_envs, None))
+        env_spec = getattr(envs.envs[0], "spec", None) if source.id and envs.envs else None
+        player = Player(source.spec, policy, epsilon, seed)
+        write_minari(out, player.episodes(envs, episodes, max_steps), source.spec, env_spec, name, overwrite)
+    print(f"Recorded {player.n_steps:,} steps in {episodes:,} episodes; mean return {player.reward / episodes:.1f}.")
+    print(f"Dataset: {out}")

@@ -1,0 +1,209 @@
+"""Recorded episodes, in the env's own units."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from canter.data.episodes import Episodes, assemble
+from canter.data.fields import Fields
+from canter.data.fitting import fit, outline, widest
+from canter.data.rows import map_rows
+from canter.errors import DatasetError, InvalidHyperparameter
+from canter.primitives.estimators import compute_returns
+from canter.runs.config import LargeCount, parse
+from canter.steps import Tree
+
+
+class Dataset:
+    """Episodes laid end to end, with a row for each step. Make one with `load_dataset` or `Dataset.from_arrays`.
+
+    Its arrays are read-only, and nested as their spaces are. An episode's last row is either `terminated` or
+    `truncated`, and no other row is. `rewards` is None for demonstrations that have none.
+    """
+
+    def __init__(self, episodes: Episodes) -> None:
+        if not isinstance(episodes, Episodes):
+            raise DatasetError("Make a Dataset with load_dataset or Dataset.from_arrays.")
+        self._episodes, self._last_rows = episodes, np.cumsum(episodes.lengths) - 1
+        self.observation_space, self.action_space = episodes.observation_space, episodes.action_space
+        self.observations: Tree = map_rows(_read_only, episodes.observations)
+        self.actions: Tree = map_rows(_read_only, episodes.actions)
+        self.rewards = None if episodes.rewards is None else _read_only(episodes.rewards)
+        self.terminated = self._on_last_rows(episodes.terminated)
+        self.truncated = self._on_last_rows(~episodes.terminated)
+        self.has_next = _read_only(~self._on_last_rows(~episodes.has_final))
+        self.episode_lengths = _read_only(episodes.lengths)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        terminals: Any,
+        timeouts: Any = None,
+        next_observations: Any = None,
+        *,
+        time_limit: int | None = None,
+    ) -> "Dataset":
+        """From a copy of arrays with a row for each step, in time order. Observations and actions may be dicts of them.
+
+        `terminals` marks true ends and `timeouts` episodes that were cut off. Without `timeouts`, `time_limit` cuts an
+        episode after that many steps. Integer actions are choices, and floats are real numbers.
+        """
+        time_limit = parse("time_limit", time_limit, LargeCount | None)
+        optional = {
+            "rewards": rewards,
+            "terminals": terminals,
+            "timeouts": timeouts,
+            "next_observations": next_observations,
+        }
+        given = {"observations": observations, "actions": actions}
+        given |= {name: rows for name, rows in optional.items() if rows is not None}
+        return cls(assemble(Fields(**{name: _copied(name, rows) for name, rows in given.items()}), time_limit))
+
+    def __len__(self) -> int:
+        return int(self._last_rows[-1]) + 1
+
+    @property
+    def n_episodes(self) -> int:
+        return len(self._last_rows)
+
+    @property
+    def next_observations(self) -> Tree:
+        """What each step led to, built anew on each use. Where not `has_next`, it repeats the row's own observation."""
+
+        def shifted(rows: np.ndarray, finals: np.ndarray) -> np.ndarray:
+            following = np.roll(rows, -1, axis=0)
+            following[self._last_rows] = finals
+            return following
+
+        return map_rows(shifted, self.observations, self._episodes.final_observations)
+
+    @property
+    def episode_returns(self) -> np.ndarray:
+        """Each episode's undiscounted return."""
+        return np.add.reduceat(self._rewards_as_float64(), self._last_rows - self.episode_lengths + 1)
+
+    def returns_to_go(self, *, gamma: float, next_values: Any = None) -> np.ndarray:
+        """For each row, the discounted sum of its episode's rewards from there on.
+
+        That stops short at a truncation. Where it is to stand for a value, give `next_values`, an estimate for each of
+        `next_observations`, which is added on the truncated rows.
+        """
+        tails = None if next_values is None else np.asarray(next_values, np.float64)
+        flags = self.terminated.copy(), self.truncated.copy()  # Numba would compile again for read-only arrays.
+        return compute_returns(self._rewards_as_float64(), *flags, gamma=gamma, next_values=tails)
+
+    def for_env(self, env: Any) -> "Dataset":
+        """The same data in the spaces of `env`, or of anything with an `observation_space` and an `action_space`."""
+        found: list[Any] = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+        if not all(isinstance(space, Space) for space in found):
+            raise InvalidHyperparameter(f"env needs Gymnasium spaces, as gymnasium.make(id) gives them; got {env!r}.")
+        return Dataset(_in_spaces(self._episodes, *found))
+
+    def join(self, *others: "Dataset") -> "Dataset":
+        """A new dataset, of these episodes followed by those of `others`."""
+        for dataset in (self, *others):
+            if not isinstance(dataset, Dataset):
+                raise InvalidHyperparameter(f"join takes datasets, as in a.join(b, c); got a {type(dataset).__name__}.")
+        return Dataset(_joined([dataset._episodes for dataset in (self, *others)]))
+
+    def __repr__(self) -> str:
+        lengths, n_terminated = self.episode_lengths, int(self._episodes.terminated.sum())
+        returns = "no rewards"
+        if self.rewards is not None:
+            sums = self.episode_returns
+            returns = f"mean {sums.mean():.5g}, from {sums.min():.5g} to {sums.max():.5g}"
+        origin = "" if self._episodes.has_declared_spaces else " (inferred)"
+        lines = {
+            "observations": f"{self.observation_space}{origin}",
+            "actions": f"{self.action_space}{origin}",
+            "episodes": f"{n_terminated:,} terminated, {self.n_episodes - n_terminated:,} truncated",
+            "lengths": f"mean {lengths.mean():,.1f}, from {lengths.min():,} to {lengths.max():,}",
+            "returns": returns,
+        }
+        body = "".join(f"\n  {label:<13} {' '.join(text.split())}" for label, text in lines.items())
+        return f"Dataset of {len(self):,} steps in {self.n_episodes:,} episode{'s' * (self.n_episodes > 1)}{body}"
+
+    def _on_last_rows(self, flags: np.ndarray) -> np.ndarray:
+        rows = np.zeros(len(self), bool)
+        rows[self._last_rows] = flags
+        return _read_only(rows)
+
+    def _rewards_as_float64(self) -> np.ndarray:
+        if self.rewards is None:
+            raise DatasetError("This dataset has no rewards, so it has no returns.")
+        return self.rewards.astype(np.float64)
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def _copied(name: str, rows: Any) -> Tree:
+    if isinstance(rows, Mapping):
+        return {key: _copied(f"{name}[{key!r}]", part) for key, part in rows.items()}
+    try:
+        return np.asarray(rows).copy()
+    except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(rows, list | tuple):
+            shapes = [np.asarray(row, object).shape for row in rows] if isinstance(error, ValueError) else []
+            for index, shape in enumerate(shapes):
+                if shape != shapes[0]:
+                    raise DatasetError(f"{name} has shape {shape} in row {index}, but {shapes[0]} in row 0.") from None
+        raise DatasetError(f"{name} cannot be read as an array: {error}") from error
+
+
+def _in_spaces(episodes: Episodes, observation_space: Space, action_space: Space) -> Episodes:
+    observations = fit("observations", observation_space, episodes.observations)
+    finals = fit("final_observations", observation_space, episodes.final_observations)
+    actions = fit("actions", action_space, episodes.actions, bounds="refuse")
+    if episodes.has_declared_spaces:
+        # The bounds and precision of observations change between an env's releases, and mean nothing to a learner.
+        _check_alike("observations", episodes.observation_space, observation_space, exact=False)
+        _check_alike("actions", episodes.action_space, action_space, exact=True)
+    return dataclasses.replace(
+        episodes,
+        observation_space=observation_space,
+        action_space=action_space,
+        has_declared_spaces=True,
+        observations=observations,
+        actions=actions,
+        final_observations=finals,
+    )
+
+
+def _check_alike(name: str, space: Space, other: Space, exact: bool) -> None:
+    if outline(space, exact) != outline(other, exact):
+        raise DatasetError(f"{name} is in the space {space}, unlike {other}.")
+
+
+def _joined(parts: list[Episodes]) -> Episodes:
+    model = next((part for part in parts if part.has_declared_spaces), parts[0])
+    for index, part in enumerate(parts):
+        try:
+            if (part.rewards is None) != (model.rewards is None):
+                raise DatasetError("only some of them have rewards.")
+            if model.has_declared_spaces:
+                parts[index] = _in_spaces(part, model.observation_space, model.action_space)
+            else:
+                _check_alike("observations", part.observation_space, model.observation_space, exact=False)
+                _check_alike("actions", part.action_space, model.action_space, exact=False)
+        except DatasetError as error:
+            raise DatasetError(f"Dataset {index} cannot be joined to the others: {error}") from None
+    names = ["observations", "actions", "lengths", "terminated", "final_observations", "has_final"]
+    joined = {
+        name: map_rows(lambda *arrays: np.concatenate(arrays), *(getattr(part, name) for part in parts))
+        for name in names + ["rewards"] * (model.rewards is not None)
+    }
+    episodes = dataclasses.replace(model, **joined)
+    if model.has_declared_spaces:
+        return episodes
+    observation_space = widest([part.observation_space for part in parts])
+    action_space = widest([part.action_space for part in parts])
+    return dataclasses.replace(episodes, observation_space=observation_space, action_space=action_space)

@@ -1,0 +1,210 @@
+"""From what a file says, to checked episodes: where each ends, how, and on what observation."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from canter.data.fields import FLAGS, Fields
+from canter.data.fitting import fit, infer_actions, infer_observations
+from canter.data.rows import as_column, as_flags, blocks, check_length, check_numbers, map_rows, named_rows, show
+from canter.errors import DatasetError
+from canter.steps import Tree
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """Inside an episode a step leads to the next row, so only the final observations are stored apart.
+
+    The last four arrays have a row for each episode. Unless `has_final`, its final observation repeats its last row's.
+    `has_declared_spaces` is false if the spaces were inferred from the data.
+    """
+
+    observation_space: Space
+    action_space: Space
+    has_declared_spaces: bool
+    observations: Tree
+    actions: Tree
+    rewards: np.ndarray | None
+    lengths: np.ndarray
+    terminated: np.ndarray
+    final_observations: Tree
+    has_final: np.ndarray
+
+
+def assemble(fields: Fields, time_limit: int | None) -> Episodes:
+    n_rows = _check(fields)
+    last = _last_rows(fields, n_rows, time_limit)
+    lengths = np.diff(last, prepend=-1)
+    if time_limit and lengths.max() > time_limit:
+        row = (last - lengths + 1)[(lengths > time_limit).argmax()]
+        raise DatasetError(f"The episode that starts in row {row} is longer than time_limit={time_limit}.")
+    terminated = _terminated(fields, last, lengths, time_limit)
+
+    observations, finals = fields.observations, fields.final_observations
+    has_final = np.full(len(last), finals is not None or fields.next_observations is not None)
+    if finals is None:
+        following = observations if fields.next_observations is None else fields.next_observations
+        finals = map_rows(lambda x, like: x[last].astype(like.dtype, copy=False), following, observations)
+    rewards = fields.rewards
+    if rewards is not None:
+        rewards = rewards.astype(np.result_type(rewards, np.float32), copy=False)
+    observation_space, action_space = fields.spaces or (
+        infer_observations(observations, finals),
+        infer_actions(fields.actions),
+    )
+    return Episodes(
+        observation_space,
+        action_space,
+        fields.spaces is not None,
+        fit("observations", observation_space, observations),
+        fit("actions", action_space, fields.actions, bounds="clip"),
+        rewards,
+        lengths,
+        terminated,
+        fit("final_observations", observation_space, finals),
+        has_final,
+    )
+
+
+def _check(fields: Fields) -> int:
+    """The number of rows. It leaves flags as bool, and whatever has one value a row as `[n]`."""
+    n_rows = max((len(np.atleast_1d(array)) for _, array in named_rows("actions", fields.actions)), default=0)
+    if not n_rows:
+        raise DatasetError("actions has no rows.")
+    for name in ("actions", "observations", "next_observations", "rewards", "steps", *FLAGS):
+        if getattr(fields, name) is not None:
+            check_numbers(name, getattr(fields, name), n_rows)
+    for name in ("rewards", "steps", "episode_ids", *FLAGS):
+        if getattr(fields, name) is not None:
+            setattr(fields, name, (as_flags if name in FLAGS else as_column)(name, getattr(fields, name)))
+    if fields.episode_ids is not None:
+        check_length("episode_ids", fields.episode_ids, n_rows)
+        if fields.episode_ids.dtype.kind == "f":
+            check_numbers("episode_ids", fields.episode_ids, n_rows)
+    if fields.episode_ends is not None:
+        fields.episode_ends = checked_ends("episode_ends", fields.episode_ends, n_rows)
+        if fields.final_observations is not None:
+            check_numbers("final_observations", fields.final_observations, len(fields.episode_ends), "episode_ends")
+    if fields.next_observations is not None:
+        now, then = (
+            {label: array.shape[1:] for label, array in named_rows("rows", tree)}
+            for tree in (fields.observations, fields.next_observations)
+        )
+        if now != then:
+            raise DatasetError(f"next_observations has the shapes {then}, but observations has {now}.")
+    return n_rows
+
+
+def checked_ends(name: str, ends: np.ndarray, n_rows: int) -> np.ndarray:
+    ends = as_column(name, ends)
+    if ends.dtype.kind not in "iu" or not len(ends):
+        raise DatasetError(f"{name} must list the row after each episode's last, got {ends.dtype} {show(ends)}.")
+    ends = ends.astype(np.int64)
+    if (empty := np.diff(ends, prepend=0) < 1).any():
+        raise DatasetError(f"{name} is {ends[empty.argmax()]} in row {empty.argmax()}, which leaves an episode empty.")
+    if ends[-1] != n_rows:
+        raise DatasetError(f"{name} is {ends[-1]} in row {len(ends) - 1}, its last, but actions has {n_rows:,} rows.")
+    return ends
+
+
+def _last_rows(fields: Fields, n_rows: int, time_limit: int | None) -> np.ndarray:
+    ended = _stated_ends(fields, n_rows)
+    is_stated = ended is not None
+    ended = np.zeros(n_rows, bool) if ended is None else ended
+    for name in ("terminals", "timeouts", "dones"):
+        if (flags := getattr(fields, name)) is None:
+            continue
+        if is_stated and (inside := flags & ~ended).any():
+            raise DatasetError(f"{name} is set in row {inside.argmax()}, but that row's episode goes on after it.")
+        ended |= flags
+    if time_limit and not is_stated and fields.timeouts is None:
+        _cut_at_limit(ended, time_limit)
+    if fields.steps is not None and (back := (fields.steps[1:] <= fields.steps[:-1]) & ~ended[:-1]).any():
+        row = back.argmax() + 1
+        raise DatasetError(
+            f"steps goes from {fields.steps[row - 1]} to {fields.steps[row]} in row {row}, inside an episode. Sort the "
+            "rows by episode and then by step, and mark each episode's end."
+        )
+    if fields.next_observations is not None and (gaps := _gaps(fields, n_rows) & ~ended).any():
+        warnings.warn(
+            f"next_observations differs from the next row's observation in {gaps.sum():,} rows that end no episode, "
+            f"first in row {gaps.argmax()}. Each ends its episode as a truncation: transitions are kept as they are, "
+            "but returns stop there.",
+            stacklevel=4,
+        )
+        ended |= gaps
+    if not ended.any():
+        raise DatasetError(
+            f"No episode ends: terminals and timeouts are unset in every row from 0 to {n_rows - 1}. Mark each "
+            "episode's last row, or give time_limit= if episodes are cut after a fixed number of steps."
+        )
+    ended[-1] = True
+    return np.flatnonzero(ended)
+
+
+def _stated_ends(fields: Fields, n_rows: int) -> np.ndarray | None:
+    """Each episode's last row, if the file says which rows belong together."""
+    if fields.episode_ends is None and fields.episode_starts is None and fields.episode_ids is None:
+        return None
+    ended = np.zeros(n_rows, bool)
+    ended[-1] = True
+    if fields.episode_ends is not None:
+        ended[fields.episode_ends - 1] = True
+    if fields.episode_starts is not None:
+        ended[:-1] |= fields.episode_starts[1:]
+    if (ids := fields.episode_ids) is not None:
+        starts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
+        if len(again := np.delete(starts, np.unique(ids[starts], return_index=True)[1])):
+            raise DatasetError(
+                f"episode_ids goes back to an earlier episode in row {again[0]}. Sort the rows by episode and then by "
+                "step."
+            )
+        ended[starts - 1] = True
+    return ended
+
+
+def _cut_at_limit(ended: np.ndarray, time_limit: int) -> None:
+    """The count starts again after each marked end."""
+    stops = np.append(np.flatnonzero(ended) + 1, len(ended))
+    starts = np.append(0, stops[:-1])
+    is_long = stops - starts >= time_limit
+    for start, stop in zip(starts[is_long], stops[is_long], strict=True):
+        ended[start + time_limit - 1 : stop : time_limit] = True
+
+
+def _gaps(fields: Fields, n_rows: int) -> np.ndarray:
+    gaps = np.zeros(n_rows, bool)
+
+    def compare(observations: np.ndarray, following: np.ndarray) -> None:
+        # The two may have been stored at different precisions.
+        dtype = min(observations.dtype, following.dtype, key=lambda x: (x.kind != "f", x.itemsize))
+        for block in blocks(observations[1:]):
+            now, then = observations[1:][block], following[:-1][block]
+            if dtype.kind == "f":
+                now, then = now.astype(dtype, copy=False), then.astype(dtype, copy=False)
+            gaps[:-1][block] |= (now != then).reshape(len(now), -1).any(axis=1)
+
+    map_rows(compare, fields.observations, fields.next_observations)
+    return gaps
+
+
+def _terminated(fields: Fields, last: np.ndarray, lengths: np.ndarray, time_limit: int | None) -> np.ndarray:
+    """For each episode. A termination on the step of a timeout is still one, as in Gymnasium."""
+    if fields.terminals is not None:
+        return fields.terminals[last]
+    if fields.dones is None:
+        return np.zeros(len(last), bool)
+    done = fields.dones[last]
+    if fields.timeouts is not None:
+        return done & ~fields.timeouts[last]
+    if time_limit is None and lengths.max() > 1 and (count := (done & (lengths == lengths.max())).sum()) > 1:
+        time_limit = int(lengths.max())
+        warnings.warn(
+            f"The data does not tell terminations from time limits. The {count:,} longest episodes all have "
+            f"{time_limit:,} steps, and are taken as truncated. Give time_limit={time_limit} if that is so, or a "
+            "larger one if they terminated.",
+            stacklevel=4,
+        )
+    return done & (lengths != time_limit)

@@ -1,0 +1,83 @@
+"""Playing episodes, to be stored."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from canter.data.by_episode import Episode
+from canter.data.rows import map_rows, named_rows
+from canter.errors import NonFiniteError
+from canter.steps import Spec, Tree
+
+if TYPE_CHECKING:
+    from canter.envs.vec_env import HostEnvs
+    from canter.training.policy import Policy
+
+
+class Player:
+    """Plays `policy`, but takes a random legal action with probability `epsilon`, and always if there is no policy.
+
+    `n_steps` and `reward` are sums over the episodes so far.
+    """
+
+    def __init__(self, spec: Spec, policy: "Policy | None", epsilon: float, seed: int) -> None:
+        self._spec, self._policy, self._epsilon, self._seed = spec, policy, epsilon, seed
+        self._rng = np.random.default_rng([seed, 1])  # The first env draws from the seed itself.
+        self.n_steps, self.reward = 0, 0.0
+
+    def episodes(self, envs: "HostEnvs", n_episodes: int, max_steps: int) -> Iterator[Episode]:
+        """Episode i starts from `seed + i`. Each env plays one episode for each round, so short ones gain no weight."""
+        for done in range(0, n_episodes, envs.n_envs):
+            played = self._play_round(envs, min(envs.n_envs, n_episodes - done), self._seed + done, max_steps)
+            for index, episode in enumerate(played, done):
+                for name in ("observations", "rewards"):
+                    if not all(np.isfinite(rows).all() for _, rows in named_rows(name, getattr(episode, name))):
+                        raise NonFiniteError(f"The {name} of episode {index} hold NaN or infinity.")
+                self.n_steps += len(episode.rewards)
+                self.reward += float(episode.rewards.sum())
+                yield episode
+
+    def _play_round(self, envs: "HostEnvs", n: int, seed: int, max_steps: int) -> Iterator[Episode]:
+        if self._policy:
+            self._policy.reset()
+        obs, rewards = envs.reset_all(seed), np.zeros(envs.n_envs)
+        playing, lengths = np.arange(envs.n_envs) < n, np.zeros(envs.n_envs, int)
+        history, endings = [], dict[int, Any]()
+        while playing.any():
+            counted = playing if envs.resetting is None else playing & ~envs.resetting
+            actions = self._act(obs, rewards)
+            step = envs.step(actions)
+            history.append((obs, actions, step.rewards, counted))
+            lengths += counted
+            ended = counted & (step.dones | (lengths >= max_steps))
+            endings |= dict.fromkeys(np.flatnonzero(ended).tolist(), step)
+            obs, rewards, playing = step.obs, step.rewards, playing & ~ended
+        for index in range(n):
+            seen, taken, paid, _ = zip(*(row for row in history if row[-1][index]), strict=True)
+            last = endings[index]
+            seen, taken, paid = (_of_env(index, rows) for rows in ((*seen, last.final_obs), taken, paid))
+            yield Episode(seen, taken, np.asarray(paid, np.float64), bool(last.terminated[index]))
+
+    def _act(self, obs: Tree, rewards: np.ndarray) -> Tree:
+        if self._policy is None:
+            return self._random_actions(obs, len(rewards))
+        actions = self._policy.act_on_whole(obs, rewards)
+        if not (explores := self._rng.random(len(rewards)) < self._epsilon).any():
+            return actions
+        drawn = self._random_actions(obs, len(rewards))
+        return map_rows(lambda random, chosen: np.where(explores, random.T, chosen.T).T, drawn, actions)
+
+    def _random_actions(self, obs: Tree, n: int) -> Tree:
+        spec, sizes = self._spec, self._spec.action_choices
+        scores, mask = self._rng.random((n, sum(sizes))), spec.action_mask(obs)
+        parts = np.split(scores if mask is None else np.where(mask, scores, -1), np.cumsum(sizes, dtype=int), axis=1)
+        choices = np.array([part.argmax(axis=1) for part in parts[:-1]], np.int32).reshape(len(sizes), n).T
+        reals = self._rng.uniform(-1, 1, (n, spec.action_size))
+        if spec.action_kind == "composite":
+            return spec.decode_action((choices, reals))
+        return spec.decode_action(choices[:, 0] if spec.action_kind == "discrete" else reals)
+
+
+def _of_env(index: int, batches: Any) -> Tree:
+    return map_rows(lambda *rows: np.stack([row[index] for row in rows]), *batches)
