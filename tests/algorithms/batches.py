@@ -32,9 +32,9 @@ def steps_of(reward, obs=0, next_obs=0, terminated=0, truncated=0, action=None, 
     return Steps(obs, action, filled(reward, np.float32), *flags, next_obs, filled(0, bool), extras)
 
 
-def masked_step(next_mask=(1, 0)):
+def masked_step(next_mask):
     obs, next_obs = ({"action_mask": jnp.array([[mask]], jnp.uint8)} for mask in ((1, 1), next_mask))
-    return steps_of([[0]])._replace(obs=obs, next_obs=next_obs)
+    return steps_of([[0]], truncated=1)._replace(obs=obs, next_obs=next_obs)
 
 
 @jax.jit

@@ -76,7 +76,7 @@ def test_an_encoder_gets_one_nested_observation_whatever_the_leading_axes():
     ],
 )
 def test_an_optimizers_first_step(choice, step):
-    moved, norm, _ = descend(Optimizer(choice).start(jnp.zeros(()), 0.1), lambda x: (-4 * x, None), 0.1, 3.0)
+    moved, norm, _ = descend(Optimizer(choice).start(jnp.zeros(())), lambda x: (-4 * x, None), 0.1, 3.0)
     assert (moved.model, norm) == pytest.approx((step, 4), rel=1e-4)
 
 

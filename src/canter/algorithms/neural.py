@@ -41,4 +41,4 @@ class NeuralAlgorithm(Algorithm):
 
     def trained(self, model: Model, **settings: float) -> Trained[Model]:
         """`model` with a fresh state of the configured optimizer. `settings` are those of `Optimizer`."""
-        return Optimizer(self.optimizer, **settings).start(model, self.learning_rate)
+        return Optimizer(self.optimizer, **settings).start(model)

@@ -36,12 +36,19 @@ class Optimizer:
                 return optax.sgd(learning_rate)
         return self.choice(learning_rate) if callable(self.choice) else self.choice
 
-    def start(self, model: Model, learning_rate: Scalar = 0.0) -> "Trained[Model]":
-        """Few optimizers keep the `learning_rate` that they start with, but `optax.inject_hyperparams` does."""
-        rule = self.at(learning_rate)
+    def start(self, model: Model) -> "Trained[Model]":
+        rule = self.at(0.0)
         if not isinstance(rule, optax.GradientTransformation):
             raise InvalidHyperparameter(f"optimizer must turn a learning rate into an Optax optimizer, got {rule!r}.")
         return Trained(model, rule.init(model), self)
+
+    def changes(self, gradients: Model, trained: "Trained[Model]", learning_rate: Scalar) -> tuple[Model, Any]:
+        """What to add to the model, and the optimizer's next state."""
+        state = trained.optimizer
+        # One made with `optax.inject_hyperparams` reads its rate from its state.
+        if callable(self.choice) and optax.tree.get_all_with_path(state, "learning_rate"):
+            state = optax.tree.set(state, learning_rate=jnp.asarray(learning_rate, jnp.float32))
+        return self.at(learning_rate).update(gradients, state, trained.model)
 
 
 class Trained(eqx.Module, Generic[Model]):
@@ -63,7 +70,7 @@ def descend(
     norm = optax.tree.norm(gradients)
     if max_grad_norm is not None:
         gradients = optax.tree.scale(jnp.minimum(1, max_grad_norm / (norm + 1e-6)), gradients)
-    changes, optimizer = trained.rule.at(learning_rate).update(gradients, trained.optimizer, trained.model)
+    changes, optimizer = trained.rule.changes(gradients, trained, learning_rate)
     return Trained(optax.apply_updates(trained.model, changes), optimizer, trained.rule), norm, aux
 
 

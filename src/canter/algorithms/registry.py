@@ -71,7 +71,7 @@ def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs:
     length = "n_steps" if isinstance(configured.data(), Rollouts) else "train_freq"
     if length not in chosen and hasattr(configured, length):
         steps = getattr(configured, length) * configured.n_envs
-        changes[length] = max(1, steps // fixed_n_envs)
+        changes[length] = max(getattr(configured, "sequence_length", 1), steps // fixed_n_envs)
         if hasattr(configured, "gradient_steps") and "gradient_steps" not in chosen:
             changes["gradient_steps"] = max(
                 1, round(configured.gradient_steps * changes[length] * fixed_n_envs / steps)

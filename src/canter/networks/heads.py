@@ -129,11 +129,11 @@ class QNetwork(eqx.Module):
         return outputs[..., :1] + advantages - advantages.mean(axis=-1, keepdims=True)
 
     def legal(self, obs: Tree) -> jax.Array | None:
-        return self.network.spec.action_mask(obs)
+        """An env may rule out every action once it is done. After a time limit, that must not erase the value."""
+        mask = self.network.spec.action_mask(obs)
+        return None if mask is None else mask | ~mask.any(axis=-1, keepdims=True)
 
     def best_value(self, obs: Tree) -> jax.Array:
-        """That of the best legal action, `[...]`; 0 where there is none."""
+        """That of the best legal action, `[...]`."""
         values, legal = self(obs), self.legal(obs)
-        if legal is None:
-            return values.max(axis=-1)
-        return jnp.where(legal.any(axis=-1), jnp.where(legal, values, -jnp.inf).max(axis=-1), 0)
+        return (values if legal is None else jnp.where(legal, values, -jnp.inf)).max(axis=-1)

@@ -82,11 +82,12 @@ def test_double_dqn_lets_the_online_network_choose(double, td_error):
 
 
 @pytest.mark.parametrize("double", [False, True])
-def test_the_target_ignores_masked_actions(double):
+@pytest.mark.parametrize(("next_mask", "target"), [([1, 0], 0.9), ([0, 0], 90)])
+def test_the_target_ignores_masked_actions_unless_a_time_limit_has_masked_them_all(double, next_mask, target):
     algorithm = DQN(gamma=0.9, double=double, hidden_sizes=())
     state = started(algorithm, MASKED)
     state = state._replace(q=constant(state.q, [0, 100]), target=constant(state.target, [1, 100]))
-    assert updated(algorithm, state, masked_step())[1].td_errors.item() == pytest.approx(0.9)
+    assert updated(algorithm, state, masked_step(next_mask))[1].td_errors.item() == pytest.approx(target)
 
 
 def test_each_soft_sync_that_is_due_moves_the_target():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp, softmax, xlogy
 
+from canter import InvalidHyperparameter
 from canter.algorithms import MPO
 from canter.algorithms.off_policy.mpo import e_step
 from tests.algorithms.batches import CONTINUOUS, constant, started, steps_of, updated
@@ -47,3 +48,9 @@ def test_retrace_cuts_its_trace_by_the_stored_probability(ratio, first_target):
     steps = steps_of([[1], [3]], action=jnp.zeros((2, 1, 1)))
     steps = steps._replace(extras=state.policy(steps.obs).log_prob(steps.action) - np.log(ratio))
     np.testing.assert_allclose(algorithm.targets(state, steps, jax.random.key(0))[2][:, 0], [first_target, 7], 1e-6)
+
+
+@pytest.mark.parametrize("key", [{"retrace": True}, {"n_action_samples": 1}])
+def test_a_config_that_would_turn_a_part_off_is_refused(key):
+    with pytest.raises(InvalidHyperparameter, match=f"{next(iter(key))} .* at least 2"):
+        MPO(**key)

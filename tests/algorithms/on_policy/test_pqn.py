@@ -23,8 +23,8 @@ def test_targets_equal_a_hand_recursion():
     np.testing.assert_allclose(algorithm.targets(q, steps), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("next_mask", "target"), [([1, 0], 0.9), ([0, 0], 0)])
-def test_the_target_ignores_masked_actions(next_mask, target):
+@pytest.mark.parametrize(("next_mask", "target"), [([1, 0], 0.9), ([0, 0], 90)])
+def test_the_target_ignores_masked_actions_unless_a_time_limit_has_masked_them_all(next_mask, target):
     algorithm = PQN(gamma=0.9, hidden_sizes=())
     q = constant(started(algorithm, MASKED).q.model, [1, 100])
     assert algorithm.targets(q, masked_step(next_mask)).item() == pytest.approx(target)

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from canter import Trainer
+from canter import InvalidHyperparameter, Trainer
 from canter.algorithms import RecurrentPPO
 from canter.algorithms.on_policy.recurrent_ppo import Acted
+from canter.algorithms.registry import configure
 from canter.envs import JaxEnv
 from tests.algorithms.batches import started, steps_of, updated
 
@@ -47,7 +48,9 @@ def test_training_replays_the_memory_that_acting_had(loop):
 
 
 def test_a_final_observation_is_valued_with_its_own_episodes_memory():
-    algorithm = RecurrentPPO(gamma=0.5, gae_lambda=0, n_envs=1, n_steps=3, n_epochs=1, lstm_hidden_size=4)
+    algorithm = RecurrentPPO(
+        gamma=0.5, gae_lambda=0, n_envs=1, n_steps=3, sequence_length=3, n_epochs=1, lstm_hidden_size=4
+    )
     state = started(algorithm)
     first, obs = jnp.array([[True], [False], [True]]), np.c_[[1.0, 2, 5]]
     extras = Acted(jnp.zeros((3, 1)), jax.tree.map(lambda x: jnp.stack([x] * 3), state.critic_memory))
@@ -60,3 +63,9 @@ def test_a_final_observation_is_valued_with_its_own_episodes_memory():
     errors = np.concatenate([0.5 * v[1:] - v[:-1] for v in (values(1, 2, 3), values(5, 6))])
     metrics = updated(algorithm, state, steps._replace(first=first))[2]
     assert metrics["value_loss"] == pytest.approx(np.mean(errors**2), rel=1e-4)
+
+
+def test_a_sequence_is_never_cut_short_unasked():
+    assert configure("recurrent_ppo", {"sequence_length": 64}, "", fixed_n_envs=128).n_steps == 64
+    with pytest.raises(InvalidHyperparameter, match=r"sequence_length \(256\) must be at most n_steps \(128\)"):
+        RecurrentPPO(sequence_length=256)

@@ -14,6 +14,7 @@ from canter.algorithms.off_policy.delay import Delay
 from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
 from canter.algorithms.optimize import Optimizer, Trained, descend, polyak
 from canter.arrays import Scalar
+from canter.errors import InvalidHyperparameter
 from canter.networks import Critic
 from canter.networks.heads import GaussianActor, choose
 from canter.primitives.distributions import GaussianPolicy
@@ -95,6 +96,13 @@ class MPO(OffPolicy):
     n_value_samples: Count = 2
     retrace: bool = False
     retrace_lambda: Fraction = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.n_action_samples < 2:
+            raise InvalidHyperparameter("n_action_samples must be at least 2, or there is nothing to compare; got 1.")
+        if self.retrace and self.n_steps < 2:
+            raise InvalidHyperparameter("retrace needs windows of n_steps of at least 2, got 1.")
 
     def data(self) -> Replay:
         # Retrace needs the probability of each action, so even the first come from the policy.

@@ -13,6 +13,7 @@ from canter.algorithms.minibatches import merge_leading_axes
 from canter.algorithms.on_policy.clipped import ADAM_EPS, Clipped, clipped_epochs
 from canter.algorithms.on_policy.shared import ActorCritic, Samples
 from canter.algorithms.optimize import Trained
+from canter.errors import InvalidHyperparameter
 from canter.networks.heads import ActionParameters, Distribution, choose, initial_log_std
 from canter.networks.recurrent import Memory, RecurrentNetwork
 from canter.runs.config import Count, Sizes
@@ -67,6 +68,14 @@ class RecurrentPPO(Clipped):
     lstm_hidden_size: Count = 64
     hidden_sizes: Sizes = (64,)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sequence_length > self.n_steps:
+            raise InvalidHyperparameter(
+                f"sequence_length ({self.sequence_length}) must be at most n_steps ({self.n_steps}), since sequences "
+                "are cut from one rollout."
+            )
+
     def init(self, key: jax.Array, spec: Spec) -> RecurrentState:
         actor_key, critic_key = jax.random.split(key)
         n_outputs, size = sum(spec.action_choices) + spec.action_size, self.lstm_hidden_size
@@ -101,7 +110,7 @@ class RecurrentPPO(Clipped):
 
     def _cut(self, samples: Samples, steps: Steps, critic_memories: Memory) -> Sequences:
         """If their length does not divide the rollout's, the sequences overlap a little."""
-        length = min(self.sequence_length, self.n_steps)
+        length = self.sequence_length
         starts = np.linspace(0, self.n_steps - length, -(-self.n_steps // length)).round().astype(int)
         times = starts[:, None] + np.arange(length)
         samples, first = jax.tree.map(lambda x: x[times].swapaxes(1, 2), (samples, steps.first))
