@@ -69,20 +69,6 @@ def test_presets_are_valid_configs(name):
         assert ALGORITHMS[name](**keys).data().n_steps <= preset["total_timesteps"]
 
 
-@each_algorithm
-def test_a_compiled_run_is_traced_once_and_resumes_bit_for_bit(name, traces, tmp_path):
-    trainer = tiny(name)
-    assert_trains(trainer, 233)
-    trainer.save(tmp_path / "half.safetensors")
-    trainer.train(240)
-    assert len(traces) == 1
-    resumed = Trainer.from_checkpoint(tmp_path / "half.safetensors")
-    resumed.train(240)
-    (header, tensors), (resumed_header, resumed_tensors) = saved(trainer, tmp_path), saved(resumed, tmp_path)
-    assert_same_tensors(resumed_tensors, tensors)
-    assert resumed_header.recent_episodes == header.recent_episodes != []
-
-
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
 def test_a_new_process_repeats_a_seed_and_resumes_bit_for_bit(name, tmp_path):
     wholes = {loop: tiny(name, loop=loop) for loop in ("compiled", "host")}
@@ -198,16 +184,39 @@ def test_a_replay_that_cannot_fit_is_refused_with_its_bytes(name):
         Trainer(name, TWINS[first_kind(name)], {"buffer_size": 1e12})
 
 
-@each_algorithm
-@each_loop
-def test_a_time_limit_is_not_an_end_and_termination_is(name, loop):
+def value_learner(name, loop):
     profile = PROFILES[name]
-    config = profile.learning | profile.unpenalised | {"gamma": 0.9} | profile.lengths[loop == "host"]
-    trainer = Trainer(name, Values(first_kind(name)), config, loop=loop)
-    trainer.train(LEARNING_STEPS)
-    endless, *corridor = np.asarray(profile.value(trainer.state, jnp.eye(3)))
+    config = profile.learning | profile.unpenalised | profile.lengths[loop == "host"]
+    return Trainer(name, Values(first_kind(name)), config | {"gamma": 0.9, "schedule_steps": LEARNING_STEPS}, loop=loop)
+
+
+def assert_a_time_limit_is_not_an_end_and_termination_is(name, trainer):
+    endless, *corridor = np.asarray(PROFILES[name].value(trainer.state, jnp.eye(3)))
     assert endless == pytest.approx(10, abs=0.1)
     assert corridor == pytest.approx([0.9, 1], abs=0.03)
+
+
+@each_algorithm
+def test_a_compiled_run_is_traced_once_learns_true_values_and_resumes_bit_for_bit(name, traces, tmp_path):
+    trainer = value_learner(name, "compiled")
+    assert_trains(trainer, LEARNING_STEPS - 1000)
+    trainer.save(tmp_path / "nearly.safetensors")
+    trainer.train(1000)
+    assert len(traces) == 1
+    assert_a_time_limit_is_not_an_end_and_termination_is(name, trainer)
+
+    resumed = Trainer.from_checkpoint(tmp_path / "nearly.safetensors", Values(first_kind(name)))
+    resumed.train(1000)
+    (header, tensors), (resumed_header, resumed_tensors) = saved(trainer, tmp_path), saved(resumed, tmp_path)
+    assert_same_tensors(resumed_tensors, tensors)
+    assert resumed_header.recent_episodes == header.recent_episodes != []
+
+
+@each_algorithm
+def test_a_host_run_learns_true_values(name):
+    trainer = value_learner(name, "host")
+    trainer.train(LEARNING_STEPS)
+    assert_a_time_limit_is_not_an_end_and_termination_is(name, trainer)
 
 
 @pytest.mark.parametrize(("name", "kind"), [pair for pair in PAIRS if pair[1] != "composite"])

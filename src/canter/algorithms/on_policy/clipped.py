@@ -73,4 +73,4 @@ def clipped_epochs(
 
     start = (networks, jnp.asarray(False))
     (networks, _), metrics = minibatch_epochs(step, start, rows, key, keys.n_epochs, rows_per_minibatch)
-    return networks, metrics
+    return networks, metrics | {"learning_rate": jnp.asarray(keys.learning_rate)}
