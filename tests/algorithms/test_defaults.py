@@ -9,8 +9,9 @@ from canter import Trainer
 from canter.algorithms.registry import ALGORITHMS
 from canter.envs import JaxEnv
 
-# An update for each step, on 256x256 networks, needs far fewer than the default 100,000.
-STEPS = dict.fromkeys(["ddpg", "td3", "sac", "crossq", "tqc", "mpo"], 2_000)
+# An update for each step, on 256x256 networks, needs far fewer than the default 100,000. A temperature that starts at 1
+# takes a few thousand to fall.
+STEPS = dict.fromkeys(["ddpg", "td3", "mpo"], 2_000) | dict.fromkeys(["sac", "crossq", "tqc"], 6_000)
 
 
 class WalkHome(JaxEnv):
