@@ -26,7 +26,7 @@ TRAITS = {
     "vpg": Traits(GRADIENT, None, "stochastic", "low", "low", "low"),
     "a2c": Traits(GRADIENT, "vpg", "stochastic", "low", "medium", "low"),
     "ppo": Traits(GRADIENT, "trpo", "stochastic", "medium", "high", "medium"),
-    "trpo": Traits(GRADIENT, "vpg", "stochastic", "medium", "high", "high"),
+    "trpo": Traits(GRADIENT, "vpg", "stochastic", "medium", "medium", "high"),
     "recurrent_ppo": Traits(GRADIENT, "ppo", "stochastic, with memory", "medium", "medium", "high"),
     "dqn": Traits(VALUE, None, "epsilon-greedy", "high", "medium", "low"),
     "pqn": Traits(VALUE, "dqn", "epsilon-greedy", "medium", "medium", "low"),
@@ -35,7 +35,7 @@ TRAITS = {
     "sac": Traits(CRITIC, "ddpg", "stochastic", "high", "high", "medium"),
     "crossq": Traits(CRITIC, "sac", "stochastic", "very high", "medium", "high"),
     "tqc": Traits(CRITIC, "sac", "stochastic", "very high", "high", "high"),
-    "mpo": Traits(WEIGHTED, None, "stochastic", "high", "high", "high"),
+    "mpo": Traits(WEIGHTED, None, "stochastic", "high", "medium", "high"),
     "awr": Traits(WEIGHTED, None, "stochastic", "medium", "medium", "low"),
 }
 
