@@ -6,14 +6,19 @@ import pytest
 from canter.networks import MLP, Architecture
 
 
-@pytest.mark.parametrize(("activation", "width"), [("tanh", 5), ("relu", 130)])
-def test_outputs_and_gradients_equal_a_plain_networks(activation, width):
+@pytest.mark.parametrize(
+    ("activation", "width", "layer_norm"), [("tanh", 5, False), ("relu", 130, False), ("relu", 7, True)]
+)
+def test_outputs_and_gradients_equal_a_plain_networks(activation, width, layer_norm):
     def plain(mlp, x):
-        for layer in mlp.layers[:-1]:
-            x = getattr(jax.nn, activation)(x @ layer.weight.T + layer.bias)
+        for index, layer in enumerate(mlp.layers[:-1]):
+            x = x @ layer.weight.T + layer.bias
+            if layer_norm:
+                x = jax.nn.standardize(x, epsilon=1e-6) * mlp.norms[index].scale + mlp.norms[index].shift
+            x = getattr(jax.nn, activation)(x)
         return x @ mlp.layers[-1].weight.T + mlp.layers[-1].bias
 
-    mlp = MLP(jax.random.key(0), 3, 2, Architecture((width, width), activation))
+    mlp = MLP(jax.random.key(0), 3, 2, Architecture((width, width), activation, layer_norm=layer_norm))
     x = jax.random.normal(jax.random.key(1), (4, 6, 3))
     expected, found = (
         jax.value_and_grad(lambda pair, f=f: jnp.sin(f(*pair)).sum())((mlp, x)) for f in (plain, MLP.__call__)

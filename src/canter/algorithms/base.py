@@ -31,6 +31,7 @@ class Replay:
 
     They begin once `learning_starts` env steps are done. Until then, with `random_warmup`, continuous actions are
     uniform. `alpha`, `beta` and `eps` are those of `JaxReplay`. `storage` says in whose memory the steps are kept.
+    `whole_windows` says that networks are run on every step of a window, which decides how many threads pay.
     """
 
     n_steps: int
@@ -45,6 +46,7 @@ class Replay:
     beta: Scalar = 0.4
     eps: Scalar = 1e-6
     storage: Storage = "auto"
+    whole_windows: bool = False
 
 
 class Batch(NamedTuple):

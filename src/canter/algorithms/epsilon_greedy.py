@@ -37,11 +37,10 @@ class ActsEpsilonGreedily(NeuralAlgorithm):
     def act(
         self, policy: EpsilonGreedy, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
     ) -> tuple[Tree, Tree, Tree]:
-        values, legal = policy.q(seen.obs), policy.q.legal(seen.obs)
-        greedy = CategoricalPolicy(values, mask=legal).mode()
-        if deterministic:
-            return greedy, carry, ()
-        coin_key, choice_key = jax.random.split(key)
-        explores = jax.random.uniform(coin_key, greedy.shape, jnp.float32) < policy.epsilon
-        uniform = CategoricalPolicy(jnp.zeros_like(values), mask=legal).sample(choice_key)
-        return jnp.where(explores, uniform, greedy), carry, ()
+        scores, legal = policy.q(seen.obs), policy.q.legal(seen.obs)
+        if not deterministic:
+            coin_key, choice_key = jax.random.split(key)
+            explores = jax.random.uniform(coin_key, (len(scores), 1), jnp.float32) < policy.epsilon
+            # The best of random scores is a uniform choice, so one argmax serves both cases.
+            scores = jnp.where(explores, jax.random.uniform(choice_key, scores.shape, jnp.float32), scores)
+        return CategoricalPolicy(scores, mask=legal).mode(), carry, ()

@@ -47,7 +47,7 @@ def _relu(x: jax.Array) -> jax.Array:
 
 
 # Reading the slope off the output lets the input be freed, which keeps wide layers in the cache.
-_relu.defjvps(lambda tangent, output, x: jnp.where(output > 0, tangent, 0))
+_relu.defjvps(lambda tangent, output, x: tangent * jnp.sign(output))
 ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": _relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
 
 
@@ -71,7 +71,13 @@ class LayerNorm(eqx.Module):
         self.scale, self.shift = jnp.ones(n, jnp.float32), jnp.zeros(n, jnp.float32)
 
     def __call__(self, columns: jax.Array) -> jax.Array:
-        centred = columns - columns.mean(axis=0, keepdims=True)
+        return self._of_centred(columns - columns.mean(axis=0, keepdims=True))
+
+    def after(self, layer: Dense, columns: jax.Array) -> jax.Array:
+        """`self(layer(columns))`. Centring the weights centres its outputs, and spares passes over the batch."""
+        return self._of_centred(jax.tree.map(lambda x: x - x.mean(axis=0, keepdims=True), layer)(columns))
+
+    def _of_centred(self, centred: jax.Array) -> jax.Array:
         standard = centred * jax.lax.rsqrt((centred * centred).mean(axis=0, keepdims=True) + 1e-6)
         return standard * self.scale[:, None] + self.shift[:, None]
 
@@ -112,6 +118,6 @@ class MLP(eqx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         columns = x.reshape(-1, x.shape[-1]).T
         for index, layer in enumerate(self.layers[:-1]):
-            columns = self.norms[index](layer(columns)) if self.norms else layer(columns)
+            columns = self.norms[index].after(layer, columns) if self.norms else layer(columns)
             columns = ACTIVATIONS[self.activation](columns)
         return self.layers[-1](columns).T.reshape(*x.shape[:-1], -1)

@@ -174,10 +174,9 @@ class Learner:
         return (iterations[0] > 0) | (iterations[1] >= -(-self.data.learning_starts // self.steps_per_iteration))
 
     def _rows_in_a_pass(self, algorithm: Algorithm) -> int:
-        """A policy with memory is run over whole windows. Without, a window is only summed into an n-step return."""
         if not isinstance(self.data, Replay):
             return getattr(algorithm, "batch_size", None) or self.steps_per_iteration
-        return self.data.batch_size * (self.data.window if jax.tree.leaves(self.shapes.memory.carry) else 1)
+        return self.data.batch_size * (self.data.window if self.data.whole_windows else 1)
 
     def _initial_state(self, hyper: jax.Array, words: jax.Array) -> LearnerState:
         algorithm = self._algorithm_at(hyper, jnp.float32(0))

@@ -49,7 +49,7 @@ class AWR(OffPolicy):
     log_std_init: float = -0.5
 
     def data(self) -> Replay:
-        return dataclasses.replace(super().data(), random_warmup=False)
+        return dataclasses.replace(super().data(), random_warmup=False, whole_windows=True)
 
     def init(self, key: jax.Array, spec: Spec) -> AwrState:
         actor_key, critic_key = jax.random.split(key)

@@ -106,7 +106,7 @@ class MPO(OffPolicy):
 
     def data(self) -> Replay:
         # Retrace needs the probability of each action, so even the first come from the policy.
-        return dataclasses.replace(super().data(), random_warmup=False)
+        return dataclasses.replace(super().data(), random_warmup=False, whole_windows=self.retrace)
 
     def init(self, key: jax.Array, spec: Spec) -> MpoState:
         actor_key, critic_key = jax.random.split(key)
