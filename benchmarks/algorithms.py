@@ -5,7 +5,7 @@ import warnings
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.harness import number, print_table, take_turns
+from benchmarks.harness import Figure, number, print_table, take_turns
 from benchmarks.workloads import Passes
 
 LIMIT = 1.5
@@ -80,24 +80,27 @@ def timed_turn(trainer, steps: list[int]) -> dict[str, float]:
     return {"speed": speed}
 
 
-def main(rounds: int = 3, names: tuple[str, ...] = ()) -> None:
+def main(rounds: int = 3) -> None:
     from canter import Trainer
     from canter.algorithms.registry import ALGORITHMS
 
     warnings.filterwarnings("ignore", message=".* is experimental")
     rows, turns = rollout_rows() | replay_rows(), {}
     assert rows.keys() == ALGORITHMS.keys()
-    for name in names or ALGORITHMS:
+    for name in ALGORITHMS:
         trainer = Trainer(ALGORITHMS[name](**rows[name].config), rows[name].env, progress=False)
         trainer.train(32)
         turns[name] = partial(timed_turn, trainer, [32])
     take_turns(turns, 2)
-    speeds, table = {name: found["speed"] for name, found in take_turns(turns, 3 * rounds).items()}, []
-    for name, speed in speeds.items():
+    table = []
+    for name in ALGORITHMS:
         row = rows[name]
-        implied = speeds[row.reference].median * rows[row.reference].flops_per_step / row.flops_per_step
-        ratio = implied / speed.median
+        # Each turn is compared with the reference's turn just before it, since the machine's speed drifts.
+        found = take_turns({key: turns[key] for key in (row.reference, name)}, 3 * rounds)
+        speed, scale = found[name]["speed"], rows[row.reference].flops_per_step / row.flops_per_step
+        implied = Figure([scale * value for value in found[row.reference]["speed"].values])
+        ratio = Figure([a / b for a, b in zip(implied.values, speed.values, strict=True)]).median
         verdict = f"{ratio:.2f}x{f' (limit {LIMIT}x, missed)' if ratio > LIMIT else ''}"
-        table.append([name, speed, row.reference, number(implied), verdict])
+        table.append([name, speed, row.reference, number(implied.median), verdict])
     header = ["Algorithm", "Steps a second", "Judged against", "Its passes imply", "Time over that"]
     print_table("Every algorithm", header, table)
