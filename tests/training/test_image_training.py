@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from canter import Trainer, VecEnv
-from canter.algorithms import DQN, PPO
+from canter.algorithms import AWR, DQN, PPO
 from canter.algorithms.registry import configure, preset_timesteps
 from canter.steps import Spec
 from canter.training.compiling import largest_product
@@ -47,10 +47,11 @@ def test_a_convolution_counts_by_its_work_and_not_by_its_weights():
     assert has_threads(PPO(**keys), (4, 36, 36)) and not has_threads(PPO(**keys, encoder="flat"), (4, 36, 36))
 
 
-def test_a_window_counts_only_for_a_policy_with_memory():
+def test_a_window_counts_only_if_networks_are_run_over_it():
     class Remembering(DQN):
         def initial_carry(self, spec, n_envs):
             return np.zeros(n_envs, np.float32)
 
     keys = {"n_steps": 50, "buffer_size": 100}
     assert has_threads(Remembering(**keys), (4,)) and not has_threads(DQN(**keys), (4,))
+    assert has_threads(AWR(**keys, batch_size=64), (4,))

@@ -176,7 +176,9 @@ class Learner:
     def _rows_in_a_pass(self, algorithm: Algorithm) -> int:
         if not isinstance(self.data, Replay):
             return getattr(algorithm, "batch_size", None) or self.steps_per_iteration
-        return self.data.batch_size * (self.data.window if self.data.whole_windows else 1)
+        # A policy with memory is run over whole windows too. Otherwise a window is only summed into an n-step return.
+        whole = self.data.whole_windows or jax.tree.leaves(self.shapes.memory.carry)
+        return self.data.batch_size * (self.data.window if whole else 1)
 
     def _initial_state(self, hyper: jax.Array, words: jax.Array) -> LearnerState:
         algorithm = self._algorithm_at(hyper, jnp.float32(0))
