@@ -54,4 +54,4 @@ def test_a_window_counts_only_if_networks_are_run_over_it():
 
     keys = {"n_steps": 50, "buffer_size": 100}
     assert has_threads(Remembering(**keys), (4,)) and not has_threads(DQN(**keys), (4,))
-    assert has_threads(AWR(**keys, batch_size=64), (4,))
+    assert has_threads(AWR(**keys, n_envs=1, batch_size=64), (4,))
