@@ -2,29 +2,20 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from canter.algorithms.actor_critic import ActorCritic, TrainedApart
 from canter.algorithms.base import Batch, Feedback, Metrics, Replay
 from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors, weighted_mean
 from canter.algorithms.off_policy.shared import OffPolicy
-from canter.algorithms.optimize import Trained, descend
+from canter.algorithms.optimize import descend
 from canter.networks import Actor, Critic
 from canter.networks.heads import choose
 from canter.primitives.estimators import compute_td_lambda, normalize_advantages
 from canter.runs.config import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, Sizes
 from canter.steps import Seen, Spec, Tree
-
-
-class AwrState(NamedTuple):
-    actor: Trained[Actor]
-    critic: Trained[Critic]
-
-    @property
-    def policy(self) -> Actor:
-        return self.actor.model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,18 +42,17 @@ class AWR(OffPolicy):
     def data(self) -> Replay:
         return dataclasses.replace(super().data(), random_warmup=False, whole_windows=True)
 
-    def init(self, key: jax.Array, spec: Spec) -> AwrState:
-        actor_key, critic_key = jax.random.split(key)
+    def init(self, key: jax.Array, spec: Spec) -> TrainedApart:
         architecture = self.architecture._replace(orthogonal=True)
-        actor = Actor(actor_key, spec, architecture, self.log_std_init)
-        return AwrState(self.trained(actor), self.trained(Critic(critic_key, spec, architecture)))
+        actor, critic = ActorCritic.create(key, spec, architecture, self.log_std_init)
+        return TrainedApart(self.trained(actor), self.trained(critic))
 
     def act(
         self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
     ) -> tuple[Tree, Tree, Tree]:
         return choose(policy(seen.obs), key, deterministic)[0], carry, ()
 
-    def update(self, state: AwrState, batch: Batch, key: jax.Array) -> tuple[AwrState, Feedback, Metrics]:
+    def update(self, state: TrainedApart, batch: Batch, key: jax.Array) -> tuple[TrainedApart, Feedback, Metrics]:
         steps = batch.steps
         next_values, flags = state.critic.model(steps.next_obs), (steps.terminated, steps.truncated)
         returns = compute_td_lambda(steps.reward, next_values, *flags, gamma=self.gamma, lam=self.td_lambda)
@@ -81,4 +71,4 @@ class AWR(OffPolicy):
             return value, {"actor_loss": value, "entropy": distribution.entropy().mean()}
 
         actor, _, actor_metrics = descend(state.actor, loss, self.learning_rate)
-        return AwrState(actor, critic), feedback, metrics | actor_metrics | {"mean_weight": weights.mean()}
+        return TrainedApart(actor, critic), feedback, metrics | actor_metrics | {"mean_weight": weights.mean()}

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import jax
 
+from canter.algorithms.actor_critic import ActorCritic
 from canter.algorithms.base import Batch, Feedback, Metrics
 from canter.algorithms.neural import OptimizerChoice
 from canter.algorithms.on_policy.shared import (
-    ActorCritic,
     ActorCriticState,
     OnPolicy,
     estimate_advantages,

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from canter.algorithms.actor_critic import ActorCritic
 from canter.algorithms.base import Metrics
 from canter.algorithms.minibatches import minibatch_epochs
-from canter.algorithms.on_policy.shared import ActorCritic, OnPolicy, Samples
+from canter.algorithms.on_policy.shared import OnPolicy, Samples
 from canter.algorithms.optimize import Trained, descend
 from canter.networks.heads import Distribution
 from canter.primitives.losses import PpoLoss, ppo_loss

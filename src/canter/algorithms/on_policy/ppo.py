@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import jax
 
+from canter.algorithms.actor_critic import ActorCritic
 from canter.algorithms.base import Batch, Feedback, Metrics
 from canter.algorithms.on_policy.clipped import ADAM_EPS, Clipped, clipped_epochs
-from canter.algorithms.on_policy.shared import ActorCritic, ActorCriticState, Samples, estimate_advantages
+from canter.algorithms.on_policy.shared import ActorCriticState, Samples, estimate_advantages
 from canter.networks.heads import Distribution
 from canter.steps import Spec
 

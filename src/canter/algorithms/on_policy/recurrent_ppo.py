@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from canter.algorithms.actor_critic import ActorCritic
 from canter.algorithms.base import Batch, Feedback, Metrics
 from canter.algorithms.minibatches import merge_leading_axes
 from canter.algorithms.on_policy.clipped import ADAM_EPS, Clipped, clipped_epochs
-from canter.algorithms.on_policy.shared import ActorCritic, Samples
+from canter.algorithms.on_policy.shared import Samples
 from canter.algorithms.optimize import Trained
 from canter.errors import InvalidHyperparameter
 from canter.networks.heads import ActionParameters, Distribution, choose, initial_log_std

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from canter.algorithms.actor_critic import ActorCritic
 from canter.algorithms.base import Metrics, Rollouts
 from canter.algorithms.minibatches import merge_leading_axes, minibatch_epochs
 from canter.algorithms.neural import NeuralAlgorithm
@@ -17,11 +18,6 @@ from canter.networks.layers import Activation
 from canter.primitives.estimators import compute_gae, normalize_advantages
 from canter.runs.config import Count, Fraction
 from canter.steps import Seen, Spec, Steps, Tree
-
-
-class ActorCritic(NamedTuple):
-    actor: Any
-    critic: Any
 
 
 class ActorCriticState(NamedTuple):
@@ -51,9 +47,7 @@ class OnPolicy(NeuralAlgorithm):
         return Rollouts(self.n_steps)
 
     def actor_critic(self, key: jax.Array, spec: Spec) -> ActorCritic:
-        actor_key, critic_key = jax.random.split(key)
-        actor = Actor(actor_key, spec, self.architecture, self.log_std_init)
-        return ActorCritic(actor, Critic(critic_key, spec, self.architecture))
+        return ActorCritic.create(key, spec, self.architecture, self.log_std_init)
 
     def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> tuple[Tree, Tree, Tree]:
         action, log_prob = choose(policy(seen.obs), key, deterministic)

@@ -1,25 +1,16 @@
 """The vanilla policy gradient (Williams, 1992), with a learned baseline."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 
+from canter.algorithms.actor_critic import TrainedApart
 from canter.algorithms.base import Batch, Feedback, Metrics
 from canter.algorithms.on_policy.shared import OnPolicy, estimate_advantages, fit_baseline, policy_gradient_loss
-from canter.algorithms.optimize import Trained, descend
-from canter.networks import Actor, Critic
+from canter.algorithms.optimize import descend
+from canter.networks import Actor
 from canter.runs.config import Count, Fraction, NonNegative, Positive
 from canter.steps import Spec
-
-
-class VpgState(NamedTuple):
-    actor: Trained[Actor]
-    critic: Trained[Critic]
-
-    @property
-    def policy(self) -> Actor:
-        return self.actor.model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +29,11 @@ class VPG(OnPolicy):
     ent_coef: NonNegative = 0.0
     max_grad_norm: Positive | None = None
 
-    def init(self, key: jax.Array, spec: Spec) -> VpgState:
+    def init(self, key: jax.Array, spec: Spec) -> TrainedApart:
         actor, critic = self.actor_critic(key, spec)
-        return VpgState(self.trained(actor), self.trained(critic))
+        return TrainedApart(self.trained(actor), self.trained(critic))
 
-    def update(self, state: VpgState, batch: Batch, key: jax.Array) -> tuple[VpgState, Feedback, Metrics]:
+    def update(self, state: TrainedApart, batch: Batch, key: jax.Array) -> tuple[TrainedApart, Feedback, Metrics]:
         samples = estimate_advantages(self, state.critic.model, batch.steps)
 
         def loss(actor: Actor) -> tuple[jax.Array, Metrics]:
@@ -52,4 +43,4 @@ class VPG(OnPolicy):
         critic, fit = fit_baseline(
             state.critic, samples, key, self.n_epochs, self.batch_size, self.critic_learning_rate
         )
-        return VpgState(actor, critic), Feedback(), {**metrics, **fit, "grad_norm": grad_norm}
+        return TrainedApart(actor, critic), Feedback(), {**metrics, **fit, "grad_norm": grad_norm}
