@@ -95,7 +95,7 @@ def memory(updates: int = 10_000) -> None:
 
 
 def main(rounds: int = 3) -> None:
-    from canter.training.cluster import Cluster
+    from canter.training.ray.cluster import Cluster
 
     warnings.filterwarnings("ignore", message=".* is experimental")
     with Cluster(None, 2) as cluster:

@@ -14,7 +14,7 @@ import pytest
 
 from canter.algorithms import Algorithm, Feedback, Replay, Rollouts
 from canter.steps import Steps
-from canter.training.checkpoint import read_checkpoint
+from canter.training.checkpoint.file import read_checkpoint
 
 ROOT = Path(__file__).resolve().parent.parent
 FADING = {"start": 1e-2, "end": 0}

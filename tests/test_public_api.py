@@ -30,8 +30,8 @@ OTHERS = {
     "primitives.moments": ["Moments", "no_moments", "standardize", "update_moments"],
     "steps": ["Seen", "Spec", "Steps"],
     "sweeps": ["SweepMember"],
-    "training.evaluation": ["Evaluation"],
-    "training.policy": ["Policy"],
+    "inference.evaluation": ["Evaluation"],
+    "inference.policy": ["Policy"],
 }
 PROPERTIES = (property, functools.cached_property)
 

@@ -12,7 +12,7 @@ from canter import CheckpointError, EnvError, InvalidHyperparameter, NonFiniteEr
 from canter.algorithms import DQN, Algorithm, Feedback, Rollouts
 from canter.envs import JaxEnv
 from canter.runs.folder import RunFolder
-from canter.training.stack import Stack
+from canter.training.loops.stacked import Stack
 from tests.algorithms.offline.datasets import bandit
 from tests.probe_envs import ACTIONS, NUMBER, Counter
 from tests.support import TINY_REPLAY, assert_same_tensors, saved, weights
@@ -20,7 +20,7 @@ from tests.support import TINY_REPLAY, assert_same_tensors, saved, weights
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    monkeypatch.setattr("canter.training.compiling.usable_cores", lambda: 2)
+    monkeypatch.setattr("canter.training.backend.usable_cores", lambda: 2)
 
 
 class Level(NamedTuple):

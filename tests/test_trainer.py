@@ -212,7 +212,7 @@ def test_memory_is_flat_once_replay_is_full(loop):
 def test_importing_canter_and_asking_for_help_load_no_framework():
     run_python("""
 import contextlib, sys
-import canter, canter.cli, canter.envs, canter.runs.config, canter.runs.config_files, canter.runs.folder
+import canter, canter.cli, canter.envs, canter.config.kinds, canter.config.files, canter.runs.folder
 sys.argv = ["canter", "train", "--help"]
 with contextlib.suppress(SystemExit):
     canter.cli.main()

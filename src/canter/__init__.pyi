@@ -4,6 +4,7 @@ from . import llm as llm
 from . import networks as networks
 from . import ptx_kernels as ptx_kernels
 from . import trainer as trainer
+from .config.schedule import Schedule as Schedule
 from .data.dataset import Dataset as Dataset
 from .data.loading import load_dataset as load_dataset
 from .envs.linear_quadratic import LinearQuadraticEnv as LinearQuadraticEnv
@@ -51,7 +52,6 @@ from .primitives.losses import td3_critic_loss as td3_critic_loss
 from .primitives.normalizers import ObservationNormalizer as ObservationNormalizer
 from .primitives.normalizers import RewardNormalizer as RewardNormalizer
 from .primitives.normalizers import RunningStats as RunningStats
-from .runs.schedule import Schedule as Schedule
 from .sweeps import sweep as sweep
 from .trainer import Trainer as Trainer
 from .training.callbacks import Callback as Callback

@@ -17,6 +17,7 @@ from gymnasium.spaces import Space
 from canter.arrays import Array, namespace
 from canter.errors import DimensionMismatch, EnvError
 from canter.spaces import MASK, choice_sizes, leaves, map_space
+from canter.stored import stored_as
 from canter.team import Team
 
 Tree: TypeAlias = Any
@@ -26,6 +27,7 @@ UNMASKED = "observation"
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 
 
+@stored_as("obs", "first", "reward")
 class Seen(NamedTuple):
     """What a policy is shown, `[env, ...]`. `reward` is that of the step before, and 0 where `first`."""
 

@@ -16,18 +16,18 @@ import jax
 
 from canter.algorithms import Algorithm
 from canter.algorithms.registry import algorithm_class, check_fit, check_sources
+from canter.config.kinds import CountOrZero, LargeCount, NonNegative, Seed, as_plain, check_keys, field_kinds, parse
+from canter.config.paths import user_path
 from canter.data.dataset import Dataset
 from canter.data.loading import as_dataset
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, EnvError, InvalidHyperparameter, NonFiniteError, RlError
-from canter.runs.config import CountOrZero, LargeCount, NonNegative, Seed, as_plain, check_keys, field_kinds, parse
 from canter.runs.folder import RunFolder, unused_folder
-from canter.runs.paths import user_path
 from canter.trainer import Trainer, configured_for
-from canter.training.cluster import check_ray
-from canter.training.compiling import find_device
+from canter.training.backend import find_device
 from canter.training.driver import closing_metrics
-from canter.training.ray_tasks import run_as_tasks
+from canter.training.ray.cluster import check_ray
+from canter.training.ray.tasks import run_as_tasks
 from canter.training.stack_driver import StackDriver
 
 # Each member with a folder keeps two files open, and a process is usually allowed 1,024.

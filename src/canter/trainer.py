@@ -13,11 +13,7 @@ from typing import Any, Literal, Self
 
 from canter.algorithms import Algorithm, Fitted
 from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, configure
-from canter.data.dataset import Dataset
-from canter.envs.source import EnvSource, share_an_env
-from canter.envs.vec_env import HostEnvs
-from canter.errors import CheckpointError, InvalidHyperparameter
-from canter.runs.config import (
+from canter.config.kinds import (
     Count,
     CountOrZero,
     LargeCount,
@@ -28,18 +24,22 @@ from canter.runs.config import (
     field_kinds,
     parse,
 )
+from canter.config.paths import user_path
+from canter.config.schedule import Schedule
+from canter.data.dataset import Dataset
+from canter.envs.source import EnvSource, share_an_env
+from canter.envs.vec_env import HostEnvs
+from canter.errors import CheckpointError, InvalidHyperparameter
+from canter.inference.evaluation import Evaluation, evaluate
+from canter.inference.policy import Inference, Policy
+from canter.inference.predictions import Predictions, write_predictions
 from canter.runs.folder import CHECKPOINT, RunFolder
-from canter.runs.paths import user_path
-from canter.runs.schedule import Schedule
 from canter.runs.status import LANGUAGE_ALGORITHMS, Status, read_record, status_of
 from canter.steps import Tree
 from canter.training.callbacks import Callback
-from canter.training.checkpoint import checkpoint_path
+from canter.training.checkpoint.file import checkpoint_path
 from canter.training.driver import Driver, Options, describe_run
-from canter.training.evaluation import Evaluation, evaluate
-from canter.training.host_loop import HostLoop
-from canter.training.policy import Inference, Policy
-from canter.training.predictions import Predictions, write_predictions
+from canter.training.loops.host import HostLoop
 from canter.training.run import Run
 
 __all__ = ["ALGORITHM_STATUS", "Trainer", "algorithm_status"]
@@ -314,7 +314,7 @@ class Trainer:
 
     def export(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write the deterministic policy as ONNX: from `obs`, `[batch, ...]`, to `action` in the env's own units."""
-        from canter.training.export import export_onnx
+        from canter.inference.export import export_onnx
 
         export_onnx(self._inference, user_path(path), overwrite)
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from canter import InvalidHyperparameter, Trainer
 from canter.algorithms import Replay
 from canter.algorithms.registry import ALGORITHMS, presets
-from canter.training.checkpoint import read_checkpoint
+from canter.training.checkpoint.file import read_checkpoint
 from tests.algorithms.profiles import LEARNING_STEPS, PROFILES, assert_lowers_for_cuda
 from tests.probe_envs import AnySpaces, FollowTheCue, Picky, Values
 from tests.support import FADING, assert_same_tensors, run_python, saved, slow, weights

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from canter import Trainer
-from canter.training.checkpoint import read_checkpoint
+from canter.training.checkpoint.file import read_checkpoint
 from tests.support import TINY_PPO, assert_same_tensors, saved
 
 TINY = [word for key, value in TINY_PPO.items() for word in ("--set", f"{key}={value}")]

@@ -6,7 +6,7 @@ import numpy as np
 
 from canter.envs.source import EnvSource
 from canter.training.episodes import EpisodeLog
-from canter.training.host_collector import HostCollector
+from canter.training.loops.collector import HostCollector
 
 
 def collect(env, n_steps, n_envs=2, workers=0, choose=None):

@@ -5,8 +5,8 @@ import pytest
 
 from canter import InvalidHyperparameter, Schedule, Trainer
 from canter.algorithms import DQN, PPO, SAC
-from canter.runs.config import as_plain
-from canter.runs.config_files import parse_assignments, read_config
+from canter.config.files import parse_assignments, read_config
+from canter.config.kinds import as_plain
 
 LINES = {
     "yaml": lambda pairs: "".join(f"{key}: {value}\n" for key, value in pairs.items()),

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from canter import Callback, CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, Trainer
 from canter.algorithms.registry import ALGORITHMS
 from canter.training import driver, run
-from canter.training.checkpoint import FORMAT_VERSION, read_checkpoint, write_checkpoint
+from canter.training.checkpoint.file import FORMAT_VERSION, read_checkpoint, write_checkpoint
 from tests.probe_envs import Counter
 from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, weights
 

@@ -15,7 +15,7 @@ from canter import Dataset, DatasetError, DimensionMismatch, EnvError, InvalidHy
 from canter.algorithms import BC, IQL, Algorithm, Feedback, Recorded, Replay
 from canter.cli import main
 from canter.steps import Spec
-from canter.training.dataset_store import DatasetStore
+from canter.training.replay.dataset import DatasetStore
 from tests.algorithms.offline.datasets import CONFIGS, bandit
 from tests.probe_envs import ACTIONS, AWKWARD_ACTIONS, NUMBER, AnySpaces, FollowTheCue, OneState
 from tests.support import assert_same_tensors, saved, weights

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 from canter import Callback, EvalCallback, InvalidHyperparameter, Trainer
-from canter.training.checkpoint import read_checkpoint
+from canter.training.checkpoint.file import read_checkpoint
 from tests.probe_envs import Counter
 from tests.support import TINY_PPO, Recorder, assert_same_tensors, saved
 

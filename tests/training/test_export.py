@@ -172,6 +172,6 @@ def test_what_would_not_match_is_refused(algorithm, cause, tmp_path):
 
 def test_the_missing_extra_is_named(canter, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax2onnx", None)
-    monkeypatch.delitem(sys.modules, "canter.training.onnx_model", raising=False)
-    monkeypatch.delattr("canter.training.onnx_model", raising=False)
+    monkeypatch.delitem(sys.modules, "canter.inference.onnx_model", raising=False)
+    monkeypatch.delattr("canter.inference.onnx_model", raising=False)
     assert 'pip install ".[onnx]"' in canter("export", str(SAMPLES / "ddpg"), "policy.onnx", status=2)

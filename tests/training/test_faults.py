@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from canter import Callback, EnvError, NonFiniteError, Trainer
-from canter.training.checkpoint import read_checkpoint
+from canter.training.checkpoint.file import read_checkpoint
 from tests.probe_envs import Counter, Spoiling
 from tests.support import TINY_PPO, TINY_REPLAY, assert_same_tensors, weights
 

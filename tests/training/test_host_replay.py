@@ -13,11 +13,11 @@ from gymnasium.wrappers import FrameStackObservation
 
 from canter import Schedule, Trainer
 from canter.algorithms import Algorithm, Feedback, Replay
-from canter.algorithms.base import Storage
+from canter.algorithms.data import Storage
 from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparameter, NonFiniteError
 from canter.steps import Steps
-from canter.training import host_replay
-from canter.training.checkpoint import read_checkpoint, write_checkpoint
+from canter.training.checkpoint.file import read_checkpoint, write_checkpoint
+from canter.training.replay import host as host_replay
 from tests.probe_envs import AnySpaces, Counter, OneState
 from tests.support import ROOT, TINY_REPLAY, assert_same_tensors, last_batch, saved
 

@@ -8,7 +8,7 @@ from canter import Trainer, VecEnv
 from canter.algorithms import AWR, DQN, PPO
 from canter.algorithms.registry import configure, preset_timesteps
 from canter.steps import Spec
-from canter.training.compiling import largest_product
+from canter.training.backend import largest_product
 from canter.training.learner import Learner
 from tests.probe_envs import Counter
 from tests.support import Recorder, last_batch

@@ -21,9 +21,9 @@ from gymnasium import spaces
 
 from canter import Callback, EnvError, InvalidHyperparameter, Trainer, sweep
 from canter.algorithms import IMPALA, PPO
-from canter.training.checkpoint import read_checkpoint, saved_iterations
-from canter.training.local_ray import local_ray
-from canter.training.ray_loop import LEAST_REPLAY_STEPS, Plan
+from canter.training.checkpoint.file import read_checkpoint, saved_iterations
+from canter.training.ray.local import local_ray
+from canter.training.ray.loop import LEAST_REPLAY_STEPS, Plan
 from tests.algorithms.offline.datasets import bandit
 from tests.probe_envs import NUMBER, Counter, FailsInAWorker
 from tests.support import Recorder, last_batch, weights
@@ -162,7 +162,7 @@ def test_actors_fill_replay_ahead_of_the_learner_and_keep_each_envs_steps_in_ord
 @pytest.mark.filterwarnings("ignore:.* is being replaced")
 @pytest.mark.parametrize(("crash", "message"), [(False, "Env 0 .* the gripper jammed"), (True, "died 2 times")])
 def test_an_env_that_always_fails_ends_the_run_which_is_saved(crash, message, two_nodes, tmp_path, monkeypatch):
-    monkeypatch.setattr("canter.training.ray_collector.DEATHS_IN_A_ROW", 2)
+    monkeypatch.setattr("canter.training.ray.collector.DEATHS_IN_A_ROW", 2)
     env = functools.partial(FailsInAWorker, os.getpid(), crash)
     trainer = Trainer(Recorder(), env, log_dir=tmp_path, n_workers=1, ray_address=two_nodes)
     with pytest.raises(EnvError, match=message) as caught:
@@ -189,7 +189,7 @@ def test_a_sweep_runs_as_tasks_and_gives_what_it_gives_here(two_nodes, tmp_path)
 
 @pytest.mark.parametrize("listens", [False, True])
 def test_a_closed_or_silent_port_is_refused_before_anything_is_written(listens, tmp_path, monkeypatch):
-    monkeypatch.setattr("canter.training.cluster._CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr("canter.training.ray.cluster._CONNECT_SECONDS", 0.1)
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         if listens:

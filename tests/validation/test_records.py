@@ -8,9 +8,9 @@ from canter import InvalidHyperparameter, Trainer, trainer
 from canter.algorithms import registry
 from canter.algorithms.registry import ALGORITHMS, preset_timesteps
 from canter.cli import main
+from canter.config.kinds import as_plain
 from canter.llm.config import CONFIGS
 from canter.runs import status
-from canter.runs.config import as_plain
 from canter.runs.status import interquartile_mean, read_record, status_of
 from canter.trainer import ALGORITHM_STATUS, algorithm_status
 from canter.validation import runner

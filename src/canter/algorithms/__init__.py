@@ -1,6 +1,7 @@
 """The algorithms. Each is a frozen dataclass whose fields are its config keys."""
 
-from canter.algorithms.base import Algorithm, Batch, Feedback, Fitted, Hindsight, Recorded, Replay, Rollouts
+from canter.algorithms.base import Algorithm, Fitted
+from canter.algorithms.data import Batch, Feedback, Hindsight, Recorded, Replay, Rollouts
 from canter.algorithms.dreamer import Dreamer
 from canter.algorithms.multi_agent.mappo import MAPPO
 from canter.algorithms.multi_agent.qmix import QMIX

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms.neural import NeuralAlgorithm
+from canter.config.kinds import Fraction, PositiveFraction
+from canter.config.schedule import Schedule
 from canter.primitives.distributions import CategoricalPolicy
-from canter.runs.config import Fraction, PositiveFraction
-from canter.runs.schedule import Schedule
 from canter.steps import Seen, Tree
 
 

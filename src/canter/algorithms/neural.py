@@ -8,10 +8,10 @@ import optax
 
 from canter.algorithms.base import Algorithm
 from canter.algorithms.optimize import Model, Optimizer, Trained
+from canter.config.kinds import NonNegative, Own, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks import Architecture
 from canter.networks.layers import Activation
-from canter.runs.config import NonNegative, Own, Sizes
 
 _OWN_ENCODER = Own("a function from (key, observation_space) to an Equinox module")
 _OWN_OPTIMIZER = Own("an Optax optimizer or a function from a learning rate to one", optax.GradientTransformation)

@@ -11,6 +11,7 @@ import optax
 
 from canter.arrays import Scalar
 from canter.errors import InvalidHyperparameter
+from canter.stored import stored_as
 
 Model = TypeVar("Model")
 
@@ -51,6 +52,7 @@ class Optimizer:
         return self.at(learning_rate).update(gradients, state, trained.model)
 
 
+@stored_as("model", "optimizer")
 class Trained(eqx.Module, Generic[Model]):
     """A model and its optimizer's state."""
 

@@ -9,7 +9,8 @@ from importlib import resources
 from typing import Any
 
 from canter import algorithms
-from canter.algorithms.base import Algorithm, Recorded, Rollouts
+from canter.algorithms.base import Algorithm
+from canter.algorithms.data import Recorded, Rollouts
 from canter.errors import InvalidHyperparameter, unknown_name
 from canter.runs.status import LANGUAGE_ALGORITHMS
 from canter.steps import Spec

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from canter.cli.training import Device, OwnEnv
+from canter.config.paths import user_path
 from canter.errors import InvalidHyperparameter
-from canter.runs.paths import user_path
 
 
 def collect(
@@ -24,8 +24,8 @@ def collect(
     device: Device = None,
 ) -> None:
     """Record a trained or a random policy as a Minari dataset."""
+    from canter.config.kinds import Seed, parse
     from canter.data.minari_folder import check_destination
-    from canter.runs.config import Seed, parse
 
     seed, out = parse("--seed", seed, Seed), user_path(out)
     if not 0 <= epsilon <= 1:
@@ -35,7 +35,7 @@ def collect(
     if not at_random and not user_path(origin).exists():
         raise InvalidHyperparameter(f"There is no run at {origin}. To play an env of that name, give --random.")
     check_destination(out, overwrite)
-    from canter.training import collecting
+    from canter.inference import collecting
 
     checkpoint, env = (None, origin) if at_random else (origin, env)
     player = collecting.collect(

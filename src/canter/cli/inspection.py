@@ -16,8 +16,8 @@ def list_algorithms(
 ) -> None:
     """List the algorithms and their presets."""
     from canter.algorithms.registry import ALGORITHMS, algorithm_named, presets
+    from canter.config.kinds import LargeCount, as_plain, describe, field_kinds
     from canter.llm.config import CONFIGS
-    from canter.runs.config import LargeCount, as_plain, describe, field_kinds
     from canter.trainer import ALGORITHM_STATUS
 
     if algorithm is None:
@@ -41,7 +41,7 @@ def info() -> None:
 
     import jax
 
-    from canter.training.compiling import cache_folder
+    from canter.training.backend import cache_folder
 
     rows = [("canter", canter.__version__), ("python", platform.python_version())]
     rows += [(name, version(name)) for name in ("jax", "equinox", "optax", "numpy", "numba", "gymnasium")]

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from canter.cli.training import Assignments, CheckpointSeconds, ConfigFile, Device, Out, Overwrite, Seed, config_keys
+from canter.config.paths import user_path
+from canter.config.python_files import names_in
 from canter.errors import EnvError, InvalidHyperparameter, RlError, unknown_name
-from canter.runs.paths import user_path
-from canter.runs.python_files import names_in
 
 Model = Annotated[str, Argument(help="A causal language model: a Hugging Face hub name, or a folder.")]
 EvalData = Annotated[Path | None, Option(metavar="FILE", help="Held-out rows, scored at the end.")]
@@ -60,7 +60,7 @@ def grpo(
 
 
 def _keys(config: Path | None, assignments: list[str] | None, steps: str | None) -> dict[str, Any]:
-    from canter.runs.config import Count, parse
+    from canter.config.kinds import Count, parse
 
     keys = config_keys(config, assignments)
     return keys if steps is None else keys | {"total_steps": parse("--steps", steps.replace("_", ""), Count)}

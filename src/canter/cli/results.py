@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from canter.cli.training import Device, OwnEnv
+from canter.config.paths import user_path
 from canter.errors import InvalidHyperparameter
-from canter.runs.paths import user_path
 
 Stored = Annotated[Path, Argument(metavar="DIR", help="A run folder, or a checkpoint file.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is already there.")]
@@ -55,7 +55,7 @@ def play(
 
     video = user_path(video)
     check_video_path(video, overwrite)
-    from canter.training.filming import filming
+    from canter.inference.video import filming
 
     with filming(path, env, seed, not stochastic, device) as film:
         write_video(video, film.frames(episodes, max_steps), fps or film.fps)
@@ -76,6 +76,6 @@ def export(
 
     with Trainer.from_checkpoint(path, device="cpu") as trainer:
         trainer.export(file, overwrite=overwrite)
-    from canter.training.onnx_model import describe
+    from canter.inference.onnx_model import describe
 
     print(*describe(user_path(file)), f"Model: {file}", sep="\n")

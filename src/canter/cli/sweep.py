@@ -47,7 +47,7 @@ def sweep(
     ray_address: RayAddress = None,
 ) -> None:
     """Train several seeds, at each point of a grid. Exits with 1 if a run fails."""
-    from canter.runs.config_files import parse_assignments
+    from canter.config.files import parse_assignments
     from canter.runs.folder import unused_folder
 
     keys = config_keys(config, assignments)

@@ -9,8 +9,8 @@ from typer import Argument, Option
 from canter.errors import InvalidHyperparameter
 
 if TYPE_CHECKING:
+    from canter.inference.evaluation import Evaluation
     from canter.trainer import Trainer
-    from canter.training.evaluation import Evaluation
 
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key; may repeat.")]
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML, TOML or JSON file of config keys.")]
@@ -100,7 +100,7 @@ def resume(
     ray_address: RayAddress = None,
 ) -> None:
     """Go on training from a run's checkpoint."""
-    from canter.runs.config_files import parse_assignments
+    from canter.config.files import parse_assignments
 
     count, keys = step_count("--steps", steps), parse_assignments(assignments or [])
     if folder.is_file():
@@ -137,7 +137,7 @@ def evaluate(
 
 
 def config_keys(config: Path | None, assignments: list[str] | None) -> dict[str, Any]:
-    from canter.runs.config_files import parse_assignments, read_config
+    from canter.config.files import parse_assignments, read_config
 
     return (read_config(config) if config else {}) | parse_assignments(assignments or [])
 
@@ -148,14 +148,14 @@ def subject_of(env: str | None, dataset: Any) -> str:
 
 
 def step_count(flag: str, text: str | None) -> int | None:
-    from canter.runs.config import LargeCount, parse
+    from canter.config.kinds import LargeCount, parse
 
     return None if text is None else parse(flag, text.replace("_", ""), LargeCount)
 
 
 def read_dataset(sources: list[str] | None, assignments: list[str] | None) -> Any:
-    from canter.runs.config import check_keys
-    from canter.runs.config_files import parse_assignments
+    from canter.config.files import parse_assignments
+    from canter.config.kinds import check_keys
 
     options = parse_assignments(assignments or [])
     check_keys(options, ("keys", "time_limit", "delimiter", "decimal"), "--dataset-option")

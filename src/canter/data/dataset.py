@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
+from canter.config.kinds import Fraction, LargeCount, parse
 from canter.data.episodes import Episodes, assemble
 from canter.data.fields import Fields
 from canter.data.fitting import fit, outline, widest
 from canter.data.rows import map_rows
 from canter.errors import DatasetError, InvalidHyperparameter
 from canter.primitives.estimators import compute_returns
-from canter.runs.config import Fraction, LargeCount, parse
 from canter.steps import Tree
 
 

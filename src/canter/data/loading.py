@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from canter.config.kinds import LargeCount, parse
+from canter.config.paths import user_path
 from canter.data.csv_file import read_csv
 from canter.data.dataset import Dataset
 from canter.data.episodes import assemble
@@ -12,8 +14,6 @@ from canter.data.minari_folder import find_minari, read_minari
 from canter.data.npz_file import read_npz
 from canter.data.parquet_file import read_parquet
 from canter.errors import DatasetError, InvalidHyperparameter
-from canter.runs.config import LargeCount, parse
-from canter.runs.paths import user_path
 
 _READERS = {".h5": read_hdf5, ".hdf5": read_hdf5, ".npz": read_npz, ".parquet": read_parquet}
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}

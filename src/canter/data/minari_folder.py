@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from canter.config.paths import user_path
 from canter.data.by_episode import Episode, end_to_end
 from canter.data.extra import need
 from canter.data.fields import Fields
 from canter.errors import DatasetError, RlError
-from canter.runs.paths import user_path
 from canter.spaces import leaves
 from canter.steps import Spec
 

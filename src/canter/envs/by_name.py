@@ -12,6 +12,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from canter.config.paths import user_path
+from canter.config.python_files import names_in
 from canter.envs.atari import make_atari
 from canter.envs.classic_control import Acrobot, CartPole, MountainCar, MountainCarContinuous, Pendulum
 from canter.envs.jax_env import JaxEnv
@@ -19,8 +21,6 @@ from canter.envs.no_velocity import NO_VELOCITY_ID, CartPoleNoVelocity
 from canter.envs.simple_spread import SPREAD_ID, SimpleSpread
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, unknown_name
-from canter.runs.paths import user_path
-from canter.runs.python_files import names_in
 
 # The modules that these namespaces need, and what installs them. The list is fixed, so a stored id cannot choose what
 # is imported.

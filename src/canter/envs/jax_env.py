@@ -13,6 +13,7 @@ from canter.envs.vec_env import VecStep, describe_error
 from canter.errors import EnvError, RlError
 from canter.spaces import map_space
 from canter.steps import Tree
+from canter.stored import stored_as
 
 
 def seed_words(*entropy: int) -> np.ndarray:
@@ -46,6 +47,7 @@ class JaxEnv(ABC):
         """Return `(state, observation, reward, terminated, truncated)`."""
 
 
+@stored_as("key", "envs", "elapsed")
 class BatchState(NamedTuple):
     key: jax.Array
     envs: Tree

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from canter.envs.jax_env import JaxEnv
 from canter.spaces import MASK
+from canter.stored import stored_as
 from canter.team import ACTIVE, AGENTS, ALIVE, REWARDS, STATE, Team
 
 SPREAD_ID = "mpe2/simple_spread_v4"
@@ -18,6 +19,7 @@ _PUSHES = 5 * np.array([[0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]], np.float32)
 _DT, _DAMPING, _DIAMETER, _STIFFNESS, _MARGIN = 0.1, 0.25, 0.3, 100.0, 1e-3
 
 
+@stored_as("positions", "velocities", "landmarks")
 class World(NamedTuple):
     """Each `[3, 2]`."""
 

@@ -17,6 +17,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 
 import canter
+from canter.config.kinds import Count, NonNegative, Seed, as_plain, check_keys, field_kinds, parse
+from canter.config.paths import user_path
 from canter.errors import CheckpointError, InvalidHyperparameter
 from canter.llm import model_folders
 from canter.llm.checkpoint import Header, read_checkpoint, write_checkpoint
@@ -28,13 +30,11 @@ from canter.llm.loading import load_tokenizer, name_of
 from canter.llm.policy import Policy
 from canter.llm.processes import Processes
 from canter.llm.rows import Data, Row, read_rows
-from canter.runs.config import Count, NonNegative, Seed, as_plain, check_keys, field_kinds, parse
 from canter.runs.curve import draw_curve
 from canter.runs.folder import CHECKPOINT, CURVE, RunFolder, unused_folder
-from canter.runs.paths import user_path
 from canter.runs.progress import Report, show_progress
+from canter.runs.signals import Interrupts
 from canter.runs.status import Status, read_record, status_of
-from canter.training.interrupts import Interrupts
 
 Config = TypeVar("Config", bound=LanguageConfig)
 Example = TypeVar("Example", Pair, Prompt)

@@ -8,9 +8,9 @@ from typing import Annotated, ClassVar, Self
 import numpy as np
 from msgspec import Meta
 
+from canter.config.kinds import Count, NonNegative, Positive, parse_fields
+from canter.config.schedule import Schedule
 from canter.errors import InvalidHyperparameter
-from canter.runs.config import Count, NonNegative, Positive, parse_fields
-from canter.runs.schedule import Schedule
 
 GroupSize = Annotated[int, Meta(ge=2, le=2**16, description="a whole number from 2 to 65,536")]
 Smoothing = Annotated[float, Meta(ge=0, le=0.5, description="a number from 0 to 0.5")]

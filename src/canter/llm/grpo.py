@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from canter.config.kinds import Seed, parse
 from canter.llm.base import LanguageTrainer
 from canter.llm.config import GRPOConfig
 from canter.llm.encoding import Encoder, Prompt
@@ -18,7 +19,6 @@ from canter.llm.learner import in_batches
 from canter.llm.packing import Reply
 from canter.llm.rows import Data, Row
 from canter.primitives.language_losses import group_advantages, grpo_loss
-from canter.runs.config import Seed, parse
 
 
 class _Rollout(NamedTuple):

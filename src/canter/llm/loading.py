@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
+from canter.config.paths import user_path
 from canter.errors import CheckpointError, InvalidHyperparameter
-from canter.runs.paths import user_path
 
 
 def name_of(model: Any) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from canter.config.paths import user_path
 from canter.errors import DatasetError
-from canter.runs.paths import user_path
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 Messages: TypeAlias = list[dict[str, Any]]

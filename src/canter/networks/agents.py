@@ -14,6 +14,7 @@ from canter.networks.layers import Architecture
 from canter.primitives.distributions import CategoricalPolicy, GaussianPolicy
 from canter.spaces import MASK
 from canter.steps import Spec, Tree
+from canter.stored import stored_as
 from canter.team import AGENTS, ALIVE, STATE, Team, first_of
 
 Pair = tuple[jax.Array, jax.Array]
@@ -25,6 +26,7 @@ def _where(flags: Any, x: jax.Array) -> jax.Array:
     return where_leading(flags != 0, x, 0)
 
 
+@stored_as("encoder")
 class AgentEncoder(eqx.Module):
     """Joint observations to `[..., agent, size]`: each agent's own, and its one-hot id. All share the weights."""
 
@@ -44,6 +46,7 @@ class AgentEncoder(eqx.Module):
         return jnp.concatenate([self.encoder(rows), ids], axis=-1)
 
 
+@stored_as("encoder")
 class StateEncoder(eqx.Module):
     """Joint observations to `[..., size]`: the global state, or else all agents' observations; and who is alive."""
 

@@ -15,8 +15,10 @@ from canter.networks.images import ImageEncoder, image_axes
 from canter.networks.layers import MLP, Architecture
 from canter.spaces import leaves
 from canter.steps import Spec, Tree, choice_sizes
+from canter.stored import stored_as
 
 
+@stored_as("images")
 class SpaceEncoder(eqx.Module):
     """Choices become one-hot, bytes are scaled to [0, 1], and images go through convolutions."""
 
@@ -44,6 +46,7 @@ class SpaceEncoder(eqx.Module):
         return jnp.concatenate(parts, axis=-1)
 
 
+@stored_as("weights")
 class OwnEncoder(eqx.Module):
     """The user's module, which takes one observation, as Equinox's layers do."""
 
@@ -85,6 +88,7 @@ def make_encoder(key: jax.Array, spec: Spec, architecture: Architecture) -> Enco
     return SpaceEncoder(key, spec, architecture)
 
 
+@stored_as("encoder", "mlp")
 class Network(eqx.Module):
     """An observation, and `n_extra` further inputs such as an action, to `[..., n_out]`."""
 

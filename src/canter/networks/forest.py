@@ -9,8 +9,10 @@ import numpy as np
 
 from canter.arrays import Array
 from canter.errors import InvalidHyperparameter
+from canter.stored import stored_as
 
 
+@stored_as("features", "thresholds", "leaves")
 class Forest(NamedTuple):
     """Complete binary trees, `[output, tree, node]`. Under its threshold node i leads to 2i + 1, else to 2i + 2."""
 

@@ -12,6 +12,7 @@ from canter.networks.encoders import Network
 from canter.networks.layers import Architecture
 from canter.primitives.distributions import CategoricalPolicy, GaussianPolicy
 from canter.steps import Spec, Tree
+from canter.stored import stored_as
 
 Distribution: TypeAlias = CategoricalPolicy | GaussianPolicy | CompositePolicy
 
@@ -50,6 +51,7 @@ def initial_log_std(spec: Spec, value: float) -> jax.Array | None:
     return jnp.full(spec.action_size, value, jnp.float32) if spec.action_size else None
 
 
+@stored_as("network", "log_std")
 class Actor(eqx.Module):
     """Observations to a distribution over any action space. A Gaussian's spread does not depend on the observation."""
 
@@ -68,6 +70,7 @@ class Actor(eqx.Module):
         return self.parameters(obs).distribution(self.network.spec, obs)
 
 
+@stored_as("network")
 class SquashedActor(eqx.Module):
     """Observations to a tanh Gaussian whose mean and spread both depend on the observation."""
 
@@ -80,6 +83,7 @@ class SquashedActor(eqx.Module):
         return GaussianPolicy(*jnp.split(self.network(obs), 2, axis=-1), squash=True)
 
 
+@stored_as("network")
 class GaussianActor(eqx.Module):
     """Observations to a plain Gaussian whose mean lies in [-1, 1], and whose spread starts near 0.7."""
 
@@ -98,6 +102,7 @@ class GaussianActor(eqx.Module):
         return GaussianPolicy(*self.parameters(obs))
 
 
+@stored_as("network")
 class DeterministicActor(eqx.Module):
     """Observations to one action in [-1, 1]."""
 
@@ -110,6 +115,7 @@ class DeterministicActor(eqx.Module):
         return jnp.tanh(self.network(obs))
 
 
+@stored_as("network")
 class Critic(eqx.Module):
     """The value, `[...]`, of an observation; or with `of_action`, of an observation and an action."""
 
@@ -122,6 +128,7 @@ class Critic(eqx.Module):
         return self.network(obs, *(action_features(self.network.spec, x) for x in action))[..., 0]
 
 
+@stored_as("network")
 class QNetwork(eqx.Module):
     """Each discrete action's value, `[..., n_actions]`; with `dueling`, a state's value plus centred advantages."""
 

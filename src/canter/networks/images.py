@@ -9,6 +9,7 @@ from gymnasium import spaces
 from gymnasium.spaces import Space
 
 from canter.networks.layers import ACTIVATIONS, Activation, Architecture, Dense, LayerNorm
+from canter.stored import stored_as
 
 # Each layer's channels, kernel size and stride, by the shortest side that it needs. The first is from the Nature DQN
 # paper, and the last from MinAtar's.
@@ -29,6 +30,7 @@ def image_axes(leaf: Space) -> tuple[int, int] | None:
     return (first, first + 1) if min(shape[first : first + 2]) >= min(_CONVOLUTIONS) else None
 
 
+@stored_as("weight", "bias")
 class Convolution(eqx.Module):
     """`[channels, height, width, batch]` to the same, with no padding.
 
@@ -54,6 +56,7 @@ class Convolution(eqx.Module):
         return columns.reshape(n_out, height, width, batch)
 
 
+@stored_as("layers", "norms")
 class ImageEncoder(eqx.Module):
     """A batch of images, `[batch, *space.shape]` as real numbers, to `[batch, size]`."""
 

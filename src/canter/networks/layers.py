@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.networks.batch_axis import split_along
+from canter.stored import stored_as
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu", "silu"]
 
@@ -53,6 +54,7 @@ _relu.defjvps(lambda tangent, output, x: tangent * jnp.sign(output))
 ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": _relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
 
 
+@stored_as("weight", "bias")
 class Dense(eqx.Module):
     """`[n_in, batch]` to `[n_out, batch]`. With the batch last, narrow layers vectorise as well as wide ones."""
 
@@ -83,6 +85,7 @@ def _draw_layers(draw: Any, key: jax.Array, sizes: list[tuple[int, int]]) -> lis
     return [Dense(x[n_out:].reshape(n_out, n_in), x[:n_out]) for x, (n_in, n_out) in zip(parts, sizes, strict=True)]
 
 
+@stored_as("scale", "shift")
 class LayerNorm(eqx.Module):
     """Standardises each column of `[n, batch]`, and then scales and shifts each row (arXiv:1607.06450)."""
 
@@ -112,6 +115,7 @@ def _orthogonal(normal: jax.Array) -> jax.Array:
     return q * jnp.sign(jnp.diag(r))[None]
 
 
+@stored_as("layers", "norms")
 class MLP(eqx.Module):
     """`[..., n_in]` to `[..., n_out]`. `gain` scales an orthogonal last layer."""
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from canter.networks.encoders import Encoder, make_encoder
 from canter.networks.layers import MLP, Architecture, Dense, product
 from canter.steps import Spec, Tree
+from canter.stored import stored_as
 
 
+@stored_as("hidden", "cell")
 class Memory(NamedTuple):
     """An LSTM's state, each `[..., size]`."""
 
@@ -23,6 +25,7 @@ class Memory(NamedTuple):
         return cls(jnp.zeros((n, size), jnp.float32), jnp.zeros((n, size), jnp.float32))
 
 
+@stored_as("of_input", "of_hidden")
 class LSTM(eqx.Module):
     """Inputs `[time, batch, n_in]` to the memory after each step. It is cleared before each step that is `first`."""
 
@@ -55,6 +58,7 @@ def _gate(x: jax.Array) -> jax.Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5
 
 
+@stored_as("encoder", "lstm", "mlp")
 class RecurrentNetwork(eqx.Module):
     """Observations `[time, batch, ...]` to `[time, batch, n_out]`, and the memory after each step."""
 

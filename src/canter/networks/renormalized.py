@@ -10,10 +10,12 @@ from canter.arrays import Scalar
 from canter.networks.encoders import Encoder, joined, make_encoder
 from canter.networks.layers import ACTIVATIONS, MLP, Architecture
 from canter.steps import Spec, Tree
+from canter.stored import stored_as
 
 _EPS = 1e-3
 
 
+@stored_as("mean", "variance")
 class Statistics(NamedTuple):
     """A layer's running mean and variance, `[n, 1]`."""
 
@@ -28,6 +30,7 @@ class Learning(NamedTuple):
     corrects: jax.Array
 
 
+@stored_as("scale", "shift")
 class BatchRenorm(eqx.Module):
     """For `[n, batch]`. Its statistics are held apart, so that no optimizer touches them."""
 
@@ -52,6 +55,7 @@ class BatchRenorm(eqx.Module):
         return (x - mean) * (rate * stretch * self.scale) + (offset * self.scale + self.shift), moved
 
 
+@stored_as("encoder", "mlp", "norms")
 class RenormalizedCritic(eqx.Module):
     """Observations and actions `[batch, ...]` to values `[batch]`, with each layer's input renormalised."""
 

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from canter.networks.layers import ACTIVATIONS, Activation, Dense, LayerNorm
+from canter.stored import stored_as
 
 
+@stored_as("norms", "project", "mix", "widen", "narrow")
 class _Block(eqx.Module):
     """Self-attention and then a wide layer, each on a normalised input and added to it, over `[width, time, batch]`."""
 
@@ -35,6 +37,7 @@ class _Block(eqx.Module):
         return columns.reshape(x.shape)
 
 
+@stored_as("blocks", "norm")
 class CausalTransformer(eqx.Module):
     """Tokens `[time, batch, width]` to the same. Each attends to itself, and to the earlier ones that are `valid`."""
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.networks.layers import ACTIVATIONS, Activation, Dense, LayerNorm
+from canter.stored import stored_as
 
 
 def _pointwise(layer: Dense | LayerNorm, x: jax.Array) -> jax.Array:
@@ -19,6 +20,7 @@ def _with_neighbours(x: jax.Array) -> jax.Array:
     return jnp.concatenate([padded[:, :-2], x, padded[:, 2:]])
 
 
+@stored_as("first", "film", "second", "shortcut", "norm")
 class _Block(eqx.Module):
     """Two convolutions of `[channels, time, batch]` and a shortcut. The condition modulates the first's result."""
 
@@ -41,6 +43,7 @@ class _Block(eqx.Module):
         return _pointwise(self.second, _with_neighbours(hidden)) + _pointwise(self.shortcut, x)
 
 
+@stored_as("down", "up", "last")
 class FilmUNet(eqx.Module):
     """A sequence `[time, batch, n]` and a condition `[batch, n_condition]` to a sequence of the same shape.
 

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from canter.arrays import Array, Scalar, namespace
 from canter.primitives.reductions import masked_mean
+from canter.stored import stored_as
 
 # float32 cannot count past 2**24, so the count is kept as whole multiples of this and a remainder.
 COUNT_BASE = 2**20
 _VARIANCE_FLOOR = 1e-8
 
 
+@stored_as("mean", "var", "count_high", "count_low")
 class Moments(NamedTuple):
     mean: Array
     var: Array

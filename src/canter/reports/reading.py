@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from canter.config.paths import user_path
 from canter.errors import CheckpointError
 from canter.runs.folder import RUN, Facts, RunFolder
-from canter.runs.paths import user_path
 
 
 @dataclass(frozen=True, eq=False)

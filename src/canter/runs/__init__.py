@@ -1,1 +1,1 @@
-"""Configs, progress and run folders. Nothing here imports JAX or PyTorch."""
+"""What every kind of run shares: the driver, sinks, the folder and the tensor file. It imports no array framework."""

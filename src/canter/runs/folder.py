@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 from filelock import FileLock, Timeout
 
+from canter.config.files import read_config
 from canter.errors import CheckpointError, InvalidHyperparameter
-from canter.runs.config_files import read_config
 from canter.runs.tensorboard import EventFile
 
 CHECKPOINT, BEST, CONFIG = "checkpoint.safetensors", "best.safetensors", "config.json"

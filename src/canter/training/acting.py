@@ -9,9 +9,11 @@ from canter.algorithms import Algorithm
 from canter.arrays import Array
 from canter.envs.jax_env import key_from
 from canter.steps import Seen, Tree
-from canter.training.scaling import Scaling
+from canter.stored import stored_as
+from canter.training.normalization import Scaling
 
 
+@stored_as("key", "carry")
 class Memory(NamedTuple):
     """What acting carries from step to step. `key` is a key's two words, which cross `jit` faster than a key does."""
 

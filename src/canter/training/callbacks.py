@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from canter.config.kinds import Count, LargeCount, Seed, parse
+from canter.config.paths import user_path
 from canter.errors import InvalidHyperparameter
-from canter.runs.config import Count, LargeCount, Seed, parse
 from canter.runs.folder import BEST
-from canter.runs.paths import user_path
-from canter.training.checkpoint import read_checkpoint
+from canter.training.checkpoint.file import read_checkpoint
 
 if TYPE_CHECKING:
+    from canter.inference.evaluation import Evaluation
     from canter.trainer import Trainer
-    from canter.training.evaluation import Evaluation
 
 
 class Callback:

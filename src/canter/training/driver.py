@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import canter
+from canter.config.kinds import LargeCount, as_plain, parse
 from canter.errors import CheckpointError, EnvError, NonFiniteError
-from canter.runs.config import LargeCount, as_plain, parse
 from canter.runs.curve import draw_curve, load_plotting_in_background
 from canter.runs.folder import CHECKPOINT, CURVE, RunFolder, unused_folder
 from canter.runs.progress import Report, show_progress
+from canter.runs.signals import Interrupts
 from canter.training.callbacks import Callback
-from canter.training.checkpoint import saved_iterations
-from canter.training.interrupts import Interrupts
-from canter.training.offline_loop import OfflineLoop
-from canter.training.ray_loop import RayLoop
+from canter.training.checkpoint.file import saved_iterations
+from canter.training.loops.offline import OfflineLoop
+from canter.training.ray.loop import RayLoop
 from canter.training.run import Run
 
 ROWS_PER_CALL = 100

@@ -18,9 +18,10 @@ from canter.errors import NonFiniteError
 from canter.primitives import checks
 from canter.steps import Seen, Spec, Steps
 from canter.training.acting import Behaviour, Memory
-from canter.training.compiling import RUNS_ONCE, fastest_for, first_of, jit_for, largest_product
-from canter.training.dataset_store import DatasetStore
-from canter.training.feeds import (
+from canter.training.backend import RUNS_ONCE, fastest_for, first_of, jit_for, largest_product
+from canter.training.normalization import Scaling
+from canter.training.replay.dataset import DatasetStore
+from canter.training.replay.updates import (
     MAX_METRICS,
     Drawn,
     Learning,
@@ -33,7 +34,6 @@ from canter.training.feeds import (
     steps_before_updates,
     with_statistics,
 )
-from canter.training.scaling import Scaling
 
 
 class LearnerState(NamedTuple):

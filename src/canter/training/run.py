@@ -12,6 +12,7 @@ import jax
 import canter
 from canter.algorithms import Algorithm, Fitted, Recorded
 from canter.algorithms.registry import ALGORITHMS, check_fit, check_sources, preset_timesteps
+from canter.config.kinds import as_plain
 from canter.data.dataset import Dataset, fingerprint
 from canter.data.fitting import holds
 from canter.data.loading import as_dataset
@@ -19,24 +20,23 @@ from canter.envs.by_name import names_code
 from canter.envs.jax_env import JaxEnv
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, DatasetError, DimensionMismatch, EnvError, InvalidHyperparameter
-from canter.runs.config import as_plain
 from canter.spaces import space_from_json, space_to_json
 from canter.steps import Spec
 from canter.team import Team
-from canter.training.checkpoint import Header, Tensors, open_checkpoint, write_checkpoint
-from canter.training.cluster import check_ray
-from canter.training.compiled_loop import CompiledLoop
-from canter.training.compiling import find_device, use_persistent_cache
-from canter.training.dataset_store import DatasetStore
+from canter.training.backend import find_device, use_persistent_cache
+from canter.training.checkpoint.algorithm import retuned, stored_algorithm
+from canter.training.checkpoint.file import Header, Tensors, open_checkpoint, write_checkpoint
+from canter.training.checkpoint.state import learner_tensors, restore_learner
 from canter.training.episodes import EpisodeLog
-from canter.training.host_loop import HostLoop
-from canter.training.host_replay import HostReplay, device_replay_limit
 from canter.training.learner import Learner
-from canter.training.offline_loop import FitLoop, OfflineLoop
-from canter.training.ray_loop import Plan, RayLoop
-from canter.training.saved_state import learner_tensors, restore_learner
-from canter.training.scaling import Scaling
-from canter.training.stored_algorithm import retuned, stored_algorithm
+from canter.training.loops.compiled import CompiledLoop
+from canter.training.loops.host import HostLoop
+from canter.training.loops.offline import FitLoop, OfflineLoop
+from canter.training.normalization import Scaling
+from canter.training.ray.cluster import check_ray
+from canter.training.ray.loop import Plan, RayLoop
+from canter.training.replay.dataset import DatasetStore
+from canter.training.replay.host import HostReplay, device_replay_limit
 
 OnlineLoop: TypeAlias = CompiledLoop | HostLoop | RayLoop
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from canter.errors import NonFiniteError, RlError
 from canter.runs.folder import CHECKPOINT, RunFolder, unused_folder
 from canter.runs.progress import Report, show_progress
+from canter.runs.signals import Interrupts
 from canter.training.driver import (
     PERIODIC_REPLAY_BYTES,
     Options,
@@ -19,9 +20,8 @@ from canter.training.driver import (
     row_of,
     save_with_curve,
 )
-from canter.training.interrupts import Interrupts
+from canter.training.loops.stacked import Stack
 from canter.training.run import Run
-from canter.training.stack import Stack
 
 
 class StackDriver:

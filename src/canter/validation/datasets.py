@@ -4,12 +4,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from canter.config.paths import user_path
 from canter.data.dataset import Dataset
 from canter.data.loading import load_dataset
 from canter.errors import DatasetError
-from canter.runs.paths import user_path
+from canter.inference.collecting import collect
 from canter.trainer import Trainer
-from canter.training.collecting import collect
 
 _ENV = "Pendulum-v1"
 ORIGINS = {

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canter import llm
+from canter.config.kinds import as_plain
 from canter.errors import DatasetError
 from canter.llm.config import CONFIGS
-from canter.runs.config import as_plain
 from canter.runs.status import TaskRecord
 from canter.validation import records
 from canter.validation.language_data import calculator_steps, hold_out, preference_folds

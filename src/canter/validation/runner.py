@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from canter.algorithms.registry import algorithm_named, configure, preset_timesteps
-from canter.runs.config import as_plain
+from canter.config.kinds import as_plain
 from canter.runs.status import TaskRecord, interquartile_mean
 from canter.trainer import Trainer
 from canter.validation.datasets import ORIGINS, Datasets

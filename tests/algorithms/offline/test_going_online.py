@@ -1,7 +1,7 @@
 import pytest
 
 from canter import Trainer, load_dataset
-from canter.training.collecting import collect
+from canter.inference.collecting import collect
 
 
 @pytest.mark.convergence

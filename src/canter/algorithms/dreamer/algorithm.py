@@ -7,7 +7,8 @@ from typing import Annotated, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics, Replay
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback, Replay
 from canter.algorithms.dreamer.frames import Frames, decisions
 from canter.algorithms.dreamer.imagination import LatentActor, dream, imagined_returns, track_spread
 from canter.algorithms.dreamer.laprop import laprop
@@ -20,11 +21,11 @@ from canter.algorithms.neural import _OWN_OPTIMIZER
 from canter.algorithms.off_policy.shared import OffPolicy
 from canter.algorithms.optimize import Optimizer, Trained, descend, polyak
 from canter.arrays import where_leading
+from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks import Architecture
 from canter.networks.layers import Activation
 from canter.primitives.estimators import compute_td_lambda
-from canter.runs.config import Count, CountOrZero, Fraction, LargeCount, NonNegative, Sizes
 from canter.steps import Seen, Spec, Tree
 
 

@@ -12,6 +12,7 @@ from canter.algorithms.dreamer.layers import Activate, dense, spread
 from canter.algorithms.dreamer.sizes import Size
 from canter.networks.images import Convolution
 from canter.networks.layers import Activation, Dense
+from canter.stored import stored_as
 
 _CHANNEL_MULTIPLES = (2, 3, 4, 4)
 
@@ -42,6 +43,7 @@ def _convolution(n_in: int, n_out: int, kernel: int, stride: int) -> Convolution
     return Convolution(spread((n_out, n_in, kernel, kernel), n_in * kernel**2), jnp.zeros(n_out, jnp.float32), stride)
 
 
+@stored_as("layers")
 class Downward(eqx.Module):
     """`[pixels, batch]` to `[size, batch]`, by 4x4 convolutions of stride 2."""
 
@@ -60,6 +62,7 @@ class Downward(eqx.Module):
         return x.reshape(-1, x.shape[-1])
 
 
+@stored_as("first", "layers")
 class Upward(eqx.Module):
     """`[features, batch]` to `[pixels, batch]`, by transposed 4x4 convolutions of stride 2."""
 

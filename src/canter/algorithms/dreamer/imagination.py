@@ -17,10 +17,12 @@ from canter.networks.heads import ActionParameters, Distribution
 from canter.primitives.distributions import CategoricalPolicy
 from canter.primitives.scan import backward_scan
 from canter.steps import MASK, Spec, Tree
+from canter.stored import stored_as
 
 _LEAST_STD, _MOST_STD = 0.1, 1.0
 
 
+@stored_as("network")
 class LatentActor(eqx.Module):
     """Features `[n, ...]` to a distribution over any action space. `mask` is `[..., options]`."""
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.networks.layers import ACTIVATIONS, Activation, Dense, draw_at_once
+from canter.stored import stored_as
 
 Module = TypeVar("Module")
 # The standard deviation of a standard normal that is cut off at -2 and 2.
@@ -35,6 +36,7 @@ def drawn(module: Module, key: jax.Array) -> Module:
     return eqx.combine(jax.tree.unflatten(structure, weights), rest)
 
 
+@stored_as("scale")
 class Activate(eqx.Module):
     """RMS normalisation over the first axis (arXiv:1910.07467), and then the activation."""
 
@@ -50,6 +52,7 @@ class Activate(eqx.Module):
         return ACTIVATIONS[self.activation](normal * self.scale[:, None]).reshape(x.shape)
 
 
+@stored_as("layers")
 class Stack(eqx.Module):
     """`[n_in, ...]` through hidden layers, and through a linear one scaled by `gain` if `n_out` is given."""
 

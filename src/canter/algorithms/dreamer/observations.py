@@ -17,6 +17,7 @@ from canter.networks import Architecture
 from canter.networks.images import image_axes
 from canter.spaces import leaves, map_space
 from canter.steps import Spec, Tree, choice_sizes
+from canter.stored import stored_as
 
 
 class Part:
@@ -70,6 +71,7 @@ def _layout(spec: Spec, size: Size, architecture: Architecture) -> tuple[list[Py
     return pyramids, sum(Part(leaf).size for leaf, x in zip(found, axes, strict=True) if not x)
 
 
+@stored_as("images", "vectors")
 class Encoder(eqx.Module):
     """Observations `[batch, ...]` to `[size, batch]`. Each image has its convolutions, and all else shares an MLP."""
 
@@ -93,6 +95,7 @@ class Encoder(eqx.Module):
         return jnp.concatenate(embeddings)
 
 
+@stored_as("images", "vectors")
 class Decoder(eqx.Module):
     """Features `[n, batch]` to observations."""
 

@@ -8,6 +8,7 @@ from canter.algorithms.dreamer.layers import Activate, Stack, spread
 from canter.algorithms.dreamer.sizes import Size
 from canter.arrays import Scalar
 from canter.networks.layers import Activation, Dense
+from canter.stored import stored_as
 
 UNIFORM_MIX = 0.01
 
@@ -49,6 +50,7 @@ def kl_loss(
     return loss, dynamics
 
 
+@stored_as("embeddings", "of_embeddings", "of_memory", "activate", "gates", "gate_bias")
 class BlockGRU(eqx.Module):
     """A GRU whose recurrent weights are block-diagonal. Blocks hear of each other through a narrow embedding."""
 
@@ -80,6 +82,7 @@ class BlockGRU(eqx.Module):
         return memory + jax.nn.sigmoid(update - 1) * (jnp.tanh(jax.nn.sigmoid(reset) * candidate) - memory)
 
 
+@stored_as("advance", "predictor", "corrector")
 class RSSM(eqx.Module):
     """A state's features are its memory and then its latents. An episode starts with a memory of zeros."""
 

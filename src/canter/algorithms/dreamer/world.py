@@ -18,6 +18,7 @@ from canter.networks import Architecture
 from canter.networks.encoders import OwnEncoder
 from canter.networks.heads import action_features
 from canter.steps import Spec, Tree
+from canter.stored import stored_as
 
 
 class Observed(NamedTuple):
@@ -29,6 +30,7 @@ class Observed(NamedTuple):
     losses: dict[str, jax.Array]
 
 
+@stored_as("encoder", "rssm", "decoder", "reward", "continues", "legality")
 class WorldModel(eqx.Module):
     """`legality` predicts the action mask, if there is one, so that imagined play keeps to it."""
 

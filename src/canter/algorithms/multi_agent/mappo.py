@@ -8,21 +8,24 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.minibatches import merge_leading_axes
 from canter.algorithms.on_policy.clipped import ADAM_EPS, Clipped, clipped_epochs
 from canter.algorithms.on_policy.shared import Samples
 from canter.algorithms.optimize import Trained
+from canter.config.kinds import Count, NonNegative
 from canter.errors import InvalidHyperparameter
 from canter.networks.agents import ActionLayout, AgentEncoder, StateEncoder, TeamPolicy
 from canter.networks.layers import MLP
 from canter.primitives.moments import Moments, masked_moments, merge_moments, no_moments
 from canter.primitives.reductions import masked_mean
-from canter.runs.config import Count, NonNegative
 from canter.steps import Spec, Steps, Tree
+from canter.stored import stored_as
 from canter.team import ACTIVE, ALIVE, REWARDS
 
 
+@stored_as("encoder", "mlp", "log_std")
 class TeamActor(eqx.Module):
     encoder: AgentEncoder
     mlp: MLP
@@ -32,6 +35,7 @@ class TeamActor(eqx.Module):
         return TeamPolicy(ActionLayout(self.encoder.team), self.mlp(self.encoder(obs)), self.log_std, obs)
 
 
+@stored_as("encoder", "mlp")
 class CentralCritic(eqx.Module):
     """Each agent's standardised value, `[..., agent]`."""
 

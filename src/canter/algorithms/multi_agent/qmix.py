@@ -7,18 +7,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.epsilon_greedy import ActsEpsilonGreedily, EpsilonGreedy, epsilon_greedy
 from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors
 from canter.algorithms.off_policy.shared import OffPolicy
 from canter.algorithms.optimize import Trained, polyak
 from canter.arrays import pick
+from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, PositiveFraction, Sizes
 from canter.networks.agents import ActionLayout, AgentEncoder, StateEncoder
 from canter.networks.layers import ACTIVATIONS, MLP, Architecture
 from canter.networks.recurrent import LSTM, Memory
 from canter.primitives.estimators import compute_td_lambda
-from canter.runs.config import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, PositiveFraction, Sizes
 from canter.steps import Seen, Spec, Tree
+from canter.stored import stored_as
 from canter.team import ACTIVE, ALIVE, Team
 
 
@@ -29,6 +31,7 @@ class Recall(NamedTuple):
     action: jax.Array
 
 
+@stored_as("encoder", "torso", "lstm", "head")
 class AgentQ(eqx.Module):
     """One recurrent network for all agents. Its head sees the features beside the memory."""
 
@@ -64,6 +67,7 @@ class AgentQ(eqx.Module):
         return ActionLayout(self.encoder.team).legal(obs)[..., 0, :]
 
 
+@stored_as("encoder", "hypernetwork")
 class Mixer(eqx.Module):
     """Agents' values `[..., agent]` to the team's. The state gives its weights, which are never negative."""
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import jax
 
 from canter.algorithms.actor_critic import ActorCritic, TrainedApart, imitate_advantages
-from canter.algorithms.base import Batch, Feedback, Metrics, Replay
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback, Replay
 from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors
 from canter.algorithms.off_policy.shared import OffPolicy
+from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, Sizes
 from canter.networks import Actor, Critic
 from canter.networks.heads import choose
 from canter.primitives.estimators import compute_td_lambda, normalize_advantages
-from canter.runs.config import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, Sizes
 from canter.steps import Seen, Spec, Tree
 
 

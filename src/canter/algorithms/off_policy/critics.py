@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Feedback
 from canter.algorithms.optimize import Model, Trained, descend
 from canter.arrays import Scalar
 from canter.networks import Architecture, Critic

@@ -6,15 +6,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.critics import Scored, fit_critic
 from canter.algorithms.off_policy.delay import Delay
 from canter.algorithms.off_policy.shared import n_step_transitions
 from canter.algorithms.off_policy.soft import SOFT_ACTOR_METRICS, Soft, SoftActor, improve_soft_actor, soft_td_loss
 from canter.algorithms.optimize import Trained
+from canter.config.kinds import Count, CountOrZero, Fraction, NonNegative, Sizes
 from canter.networks import SquashedActor
 from canter.networks.renormalized import Learning, RenormalizedCritic, Statistics
-from canter.runs.config import Count, CountOrZero, Fraction, NonNegative, Sizes
 from canter.steps import Spec, Tree
 
 _ADAM_MOMENTUM = 0.5

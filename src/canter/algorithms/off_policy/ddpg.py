@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import jax
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors
 from canter.algorithms.off_policy.deterministic import Deterministic, improve_deterministic_actor
 from canter.algorithms.off_policy.shared import n_step_transitions

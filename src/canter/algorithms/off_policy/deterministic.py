@@ -11,11 +11,11 @@ from canter.algorithms.base import Metrics
 from canter.algorithms.off_policy.shared import OffPolicy
 from canter.algorithms.optimize import Trained, descend
 from canter.arrays import Scalar
+from canter.config.kinds import Fraction, NonNegative, PositiveFraction
 from canter.networks import Critic
 from canter.networks.heads import DeterministicActor
 from canter.primitives.exploration import DeterministicPolicy, ornstein_uhlenbeck_step
 from canter.primitives.losses import td3_actor_loss
-from canter.runs.config import Fraction, NonNegative, PositiveFraction
 from canter.steps import Seen, Spec, Tree
 
 ACTOR_METRICS = ("actor_loss", "actor_grad_norm")

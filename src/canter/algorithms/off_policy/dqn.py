@@ -7,14 +7,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.epsilon_greedy import ActsEpsilonGreedily, EpsilonGreedy
 from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
 from canter.algorithms.optimize import Trained, descend, polyak
 from canter.arrays import pick
+from canter.config.kinds import Count, NonNegative, Positive, PositiveFraction, Sizes
 from canter.networks import QNetwork
 from canter.primitives.losses import TdLoss, double_dqn_loss, dqn_loss
-from canter.runs.config import Count, NonNegative, Positive, PositiveFraction, Sizes
 from canter.steps import Spec
 
 

@@ -8,18 +8,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics, Replay
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback, Replay
 from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors
 from canter.algorithms.off_policy.delay import Delay
 from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
 from canter.algorithms.optimize import Optimizer, Trained, descend, polyak
 from canter.arrays import Scalar
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction
 from canter.errors import InvalidHyperparameter
 from canter.networks import Critic
 from canter.networks.heads import GaussianActor, choose
 from canter.primitives.distributions import GaussianPolicy
 from canter.primitives.estimators import compute_retrace
-from canter.runs.config import Count, Fraction, NonNegative, Positive, PositiveFraction
 from canter.steps import Seen, Spec, Steps, Tree
 
 # While a bound is slack its multiplier falls, and without a floor it would be slow to come back.

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import jax
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.critics import Scored, TwinCritic, fit_critic
 from canter.algorithms.off_policy.shared import n_step_transitions
 from canter.algorithms.off_policy.soft import Soft, SoftActor, improve_soft_actor, soft_td_loss
 from canter.algorithms.optimize import Trained, polyak
+from canter.config.kinds import PositiveFraction
 from canter.networks import SquashedActor
-from canter.runs.config import PositiveFraction
 from canter.steps import Spec
 
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Replay, Storage
+from canter.algorithms.data import Replay, Storage
 from canter.algorithms.neural import NeuralAlgorithm
 from canter.arrays import Scalar
+from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Percent, Sizes
+from canter.config.schedule import Schedule
 from canter.primitives.estimators import n_step_return, one_step_target
-from canter.runs.config import Count, CountOrZero, Fraction, LargeCount, NonNegative, Percent, Sizes
-from canter.runs.schedule import Schedule
 from canter.steps import Steps, Tree
 
 _ANNEALED_BETA = Schedule(0.4, 1.0)

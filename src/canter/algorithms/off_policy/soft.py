@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from canter.algorithms.base import Metrics
 from canter.algorithms.off_policy.shared import OffPolicy, Transitions
 from canter.algorithms.optimize import Optimizer, Trained, descend
+from canter.config.kinds import NonNegative
 from canter.networks import SquashedActor
 from canter.primitives.losses import TdLoss, sac_actor_loss, sac_critic_loss, sac_temperature_loss
-from canter.runs.config import NonNegative
 from canter.steps import Seen, Spec, Tree
 
 SOFT_ACTOR_METRICS = ("actor_loss", "actor_grad_norm", "entropy", "ent_coef")

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import jax
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.twin_delayed import TwinDelayed, TwinDelayedState, twin_delayed_update
 
 

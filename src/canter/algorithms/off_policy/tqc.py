@@ -6,16 +6,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.critics import Scored, fit_critic, weighted_mean
 from canter.algorithms.off_policy.shared import n_step_transitions
 from canter.algorithms.off_policy.soft import Soft, SoftActor, improve_soft_actor
 from canter.algorithms.optimize import Trained, polyak
+from canter.config.kinds import Count, CountOrZero, PositiveFraction
 from canter.errors import InvalidHyperparameter
 from canter.networks import Network, SquashedActor
 from canter.primitives.estimators import one_step_target
 from canter.primitives.losses import TdLoss
-from canter.runs.config import Count, CountOrZero, PositiveFraction
 from canter.steps import Spec, Tree
 
 _Pair = tuple[jax.Array, jax.Array]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import jax
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.critics import Scored, TwinCritic, fit_critic
 from canter.algorithms.off_policy.delay import Delay
 from canter.algorithms.off_policy.deterministic import (
@@ -17,10 +18,10 @@ from canter.algorithms.off_policy.deterministic import (
 )
 from canter.algorithms.off_policy.shared import n_step_transitions
 from canter.algorithms.optimize import Trained, polyak
+from canter.config.kinds import Count, NonNegative
 from canter.networks.heads import DeterministicActor
 from canter.primitives.exploration import DeterministicPolicy
 from canter.primitives.losses import td3_critic_loss
-from canter.runs.config import Count, NonNegative
 from canter.steps import Spec
 
 _Targets = tuple[DeterministicActor, TwinCritic]

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Metrics, Recorded
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Recorded
 from canter.algorithms.offline.shared import Imitation, ImitatorState
+from canter.config.kinds import Sizes
 from canter.networks import Actor
 from canter.networks.heads import action_features, choose
-from canter.runs.config import Sizes
 from canter.steps import Seen, Spec, Tree
 
 

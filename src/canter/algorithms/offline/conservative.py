@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.critics import Scored, TwinCritic, fit_critic
 from canter.algorithms.off_policy.shared import Transitions, n_step_transitions
 from canter.algorithms.off_policy.soft import Soft, SoftActor, improve_soft_actor, soft_td_loss
 from canter.algorithms.optimize import Optimizer, Trained, descend, polyak
+from canter.config.kinds import Count, NonNegative, PositiveFraction
 from canter.networks import SquashedActor
 from canter.primitives.losses import TdLoss
-from canter.runs.config import Count, NonNegative, PositiveFraction
 from canter.steps import Spec
 
 _LARGEST_LOG_MULTIPLIER = math.log(1e6)

@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.algorithms.base import Batch, Feedback, Metrics, Recorded
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback, Recorded
 from canter.algorithms.offline.shared import Imitation, shift_in, time_first
 from canter.algorithms.optimize import Trained, polyak
+from canter.config.kinds import Count, Fraction, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks.encoders import Encoder, make_encoder
 from canter.networks.layers import MLP, Activation
 from canter.networks.unet import FilmUNet
-from canter.runs.config import Count, Fraction, Sizes
 from canter.steps import Seen, Spec, Tree
+from canter.stored import stored_as
 
 _N_FREQUENCIES = 8
 # Small, so that the sample is a typical one; and not 0, which would leave it balanced between two equal modes.
@@ -29,6 +31,7 @@ def signal_shares(n_levels: int) -> np.ndarray:
     return np.cumprod(np.maximum(curve[1:] / curve[:-1], 0.001)).astype(np.float32)
 
 
+@stored_as("encoder", "conditioner", "unet")
 class Denoiser(eqx.Module):
     encoder: Encoder
     conditioner: MLP

@@ -7,18 +7,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics, Recorded
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback, Recorded
 from canter.algorithms.offline.shared import Imitation, shift_in, still_wanted, time_first
 from canter.algorithms.optimize import Trained
 from canter.arrays import where_leading
+from canter.config.kinds import Count, NonNegative, Positive, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks.encoders import Network
 from canter.networks.heads import ActionParameters, Distribution, action_features, choose, initial_log_std
 from canter.networks.layers import MLP, Architecture
 from canter.networks.transformer import CausalTransformer
 from canter.primitives.reductions import masked_mean
-from canter.runs.config import Count, NonNegative, Positive, Sizes
 from canter.steps import Seen, Spec, Tree
+from canter.stored import stored_as
 
 
 class Context(NamedTuple):
@@ -31,6 +33,7 @@ class Context(NamedTuple):
     valid: jax.Array
 
 
+@stored_as("of_return", "of_obs", "of_action", "of_timestep", "transformer", "head", "log_std")
 class DecisionNetwork(eqx.Module):
     """A context `[time, batch, ...]`, with returns in [-1, 1], to the distribution of each step's action."""
 

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms.actor_critic import ActorCritic, imitate_advantages
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.critics import Scored, TwinCritic, fit_critic, squared_errors, weighted_mean
 from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
 from canter.algorithms.optimize import Trained, descend, polyak
+from canter.config.kinds import NonNegative, Positive, PositiveFraction
 from canter.networks import Actor, Critic
 from canter.networks.heads import choose
-from canter.runs.config import NonNegative, Positive, PositiveFraction
 from canter.steps import Seen, Spec, Tree
 
 

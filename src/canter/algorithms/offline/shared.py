@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import NeuralAlgorithm
 from canter.algorithms.optimize import Trained, descend
 from canter.arrays import where_leading
-from canter.runs.config import Count, NonNegative, Percent, Positive
+from canter.config.kinds import Count, NonNegative, Percent, Positive
 from canter.steps import Tree
 
 

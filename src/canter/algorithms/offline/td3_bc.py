@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.twin_delayed import TwinDelayed, TwinDelayedState, twin_delayed_update
-from canter.runs.config import NonNegative
+from canter.config.kinds import NonNegative
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from msgspec import Meta
 
-from canter.algorithms.base import Batch, Fitted
+from canter.algorithms.base import Fitted
+from canter.algorithms.data import Batch
 from canter.algorithms.offline.shared import still_wanted
+from canter.config.kinds import Count, NonNegative, PositiveFraction
 from canter.networks.encoders import SpaceEncoder
 from canter.networks.forest import Forest
 from canter.networks.layers import Architecture
-from canter.runs.config import Count, NonNegative, PositiveFraction
 from canter.steps import Seen, Spec, Tree
 
 _Depth = Annotated[int, Meta(ge=1, le=14, description="a whole number from 1 to 14")]

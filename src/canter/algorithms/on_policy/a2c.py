@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import jax
 
 from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import OptimizerChoice
 from canter.algorithms.on_policy.shared import (
     ActorCriticState,
@@ -15,7 +16,7 @@ from canter.algorithms.on_policy.shared import (
     value_loss,
 )
 from canter.algorithms.optimize import descend
-from canter.runs.config import Count, Fraction, NonNegative, Positive
+from canter.config.kinds import Count, Fraction, NonNegative, Positive
 from canter.steps import Spec
 
 

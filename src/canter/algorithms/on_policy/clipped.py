@@ -12,8 +12,8 @@ from canter.algorithms.base import Metrics
 from canter.algorithms.minibatches import minibatch_epochs
 from canter.algorithms.on_policy.shared import OnPolicy, Samples
 from canter.algorithms.optimize import Trained, descend
+from canter.config.kinds import Count, NonNegative, Positive
 from canter.primitives.losses import PpoLoss, ppo_loss
-from canter.runs.config import Count, NonNegative, Positive
 from canter.steps import Tree
 
 ADAM_EPS = 1e-5

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Batch, Feedback, Metrics, Rollouts
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import NeuralAlgorithm, OptimizerChoice
 from canter.algorithms.on_policy.shared import ActorCriticState
 from canter.algorithms.optimize import descend
+from canter.config.kinds import Count, CountOrZero, NonNegative, Positive
 from canter.networks import Architecture
 from canter.networks.heads import choose
 from canter.networks.layers import Activation
 from canter.primitives.estimators import compute_vtrace
-from canter.runs.config import Count, CountOrZero, NonNegative, Positive
 from canter.steps import Seen, Spec, Tree
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import jax
 
 from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.on_policy.clipped import ADAM_EPS, Clipped, clipped_epochs
 from canter.algorithms.on_policy.shared import ActorCriticState, Samples, estimate_advantages
 from canter.networks.heads import Distribution

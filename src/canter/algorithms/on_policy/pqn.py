@@ -6,14 +6,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Batch, Feedback, Metrics, Rollouts
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.epsilon_greedy import ActsEpsilonGreedily, EpsilonGreedy
 from canter.algorithms.minibatches import merge_leading_axes, minibatch_epochs
 from canter.algorithms.optimize import Trained, descend
 from canter.arrays import pick
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction
 from canter.networks import QNetwork
 from canter.primitives.estimators import compute_td_lambda
-from canter.runs.config import Count, Fraction, NonNegative, Positive, PositiveFraction
 from canter.steps import Spec, Steps, Tree
 
 

@@ -9,18 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.minibatches import merge_leading_axes
 from canter.algorithms.on_policy.clipped import ADAM_EPS, Clipped, clipped_epochs
 from canter.algorithms.on_policy.shared import Samples
 from canter.algorithms.optimize import Trained
+from canter.config.kinds import Count, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks.heads import ActionParameters, Distribution, choose, initial_log_std
 from canter.networks.recurrent import Memory, RecurrentNetwork
-from canter.runs.config import Count, Sizes
 from canter.steps import Seen, Spec, Steps, Tree
+from canter.stored import stored_as
 
 
+@stored_as("network", "log_std")
 class RecurrentActor(eqx.Module):
     network: RecurrentNetwork
     log_std: jax.Array | None

@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Metrics, Rollouts
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Rollouts
 from canter.algorithms.minibatches import merge_leading_axes, minibatch_epochs
 from canter.algorithms.neural import NeuralAlgorithm
 from canter.algorithms.optimize import Trained, descend
 from canter.arrays import Scalar
+from canter.config.kinds import Count, Fraction
 from canter.networks import Actor, Architecture, Critic
 from canter.networks.heads import choose
 from canter.networks.layers import Activation
 from canter.primitives.estimators import compute_gae, normalize_advantages
-from canter.runs.config import Count, Fraction
 from canter.steps import Seen, Spec, Steps, Tree
 
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.on_policy.shared import OnPolicy, Samples, estimate_advantages, fit_baseline
 from canter.algorithms.optimize import Trained
+from canter.config.kinds import Count, NonNegative, Positive, PositiveFraction
 from canter.networks import Actor, Critic
 from canter.networks.heads import ActionParameters
-from canter.runs.config import Count, NonNegative, Positive, PositiveFraction
 from canter.steps import Spec, Tree
 
 

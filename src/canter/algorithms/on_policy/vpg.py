@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import jax
 
 from canter.algorithms.actor_critic import TrainedApart
-from canter.algorithms.base import Batch, Feedback, Metrics
+from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.on_policy.shared import OnPolicy, estimate_advantages, fit_baseline, policy_gradient_loss
 from canter.algorithms.optimize import descend
+from canter.config.kinds import Count, Fraction, NonNegative, Positive
 from canter.networks import Actor
-from canter.runs.config import Count, Fraction, NonNegative, Positive
 from canter.steps import Spec
 
 

@@ -7,13 +7,13 @@ import jax
 
 from canter.envs.source import EnvSource
 from canter.steps import Seen, Steps, Tree
-from canter.training.checkpoint import Tensors
-from canter.training.compiling import jit_for
+from canter.training.backend import jit_for
+from canter.training.checkpoint.file import Tensors
 from canter.training.episodes import EpisodeLog
-from canter.training.host_collector import HostCollector, to_numpy
-from canter.training.host_learning import HostLearning
-from canter.training.host_replay import HostReplay
 from canter.training.learner import Learner, LearnerState
+from canter.training.loops.collector import HostCollector, to_numpy
+from canter.training.loops.host_learning import HostLearning
+from canter.training.replay.host import HostReplay
 
 
 class HostLoop:

@@ -9,8 +9,8 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 
+from canter.config.paths import user_path
 from canter.errors import InvalidHyperparameter
-from canter.runs.paths import user_path
 
 MAX_CONFIG_BYTES = 64 * 1024
 _MAX_YAML_DEPTH, _MAX_TOML_DOTS = 8, 200

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from canter.errors import NonFiniteError
-from canter.training.checkpoint import Tensors, from_tensors, to_tensors
+from canter.training.checkpoint.file import Tensors, from_tensors, to_tensors
 from canter.training.learner import Learner, LearnerState
 
 

@@ -12,7 +12,7 @@ from canter.steps import Spec, Tree
 
 if TYPE_CHECKING:
     from canter.envs.vec_env import HostEnvs
-    from canter.training.policy import Policy
+    from canter.inference.policy import Policy
 
 
 class Player:

@@ -15,13 +15,13 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from canter.envs.jax_env import seed_words
 from canter.errors import RlError
+from canter.inference.policy import Inference, Policy
 from canter.runs.folder import check_unused, replacing
 from canter.spaces import MASK, map_space
 from canter.steps import UNMASKED, Seen, Spec, Tree
 from canter.team import ACTIVE, ALIVE
 from canter.training.acting import Memory
 from canter.training.learner import Learner
-from canter.training.policy import Inference, Policy
 
 _CHECKED_ROWS, _CHECKED_STEPS = 16, 4
 
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 def export_onnx(inference: Inference, path: Path, overwrite: bool) -> None:
     check_unused(path, overwrite)
     try:
-        from canter.training import onnx_model
+        from canter.inference import onnx_model
     except ImportError as error:
         raise RlError(f'Exporting needs the onnx extra ({error}): pip install ".[onnx]"') from error
     learner, step = inference.learner, _traced_step(inference.learner)

@@ -12,8 +12,8 @@ import numpy as np
 
 from canter.envs.jax_env import seed_words
 from canter.errors import EnvError, RlError
-from canter.training.cluster import POLL_SECONDS, Cluster
-from canter.training.ray_actor import Briefing, Played, RayActor
+from canter.training.ray.actor import Briefing, Played, RayActor
+from canter.training.ray.cluster import POLL_SECONDS, Cluster
 
 DEATHS_IN_A_ROW = 3
 _CLOSING_SECONDS = 2.0

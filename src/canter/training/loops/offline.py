@@ -10,10 +10,10 @@ import numpy as np
 
 from canter.algorithms import Batch, Fitted
 from canter.envs.jax_env import key_from, seed_words
-from canter.training.compiling import jit_for
-from canter.training.dataset_store import DatasetStore
-from canter.training.feeds import Learning, dataset_batch
+from canter.training.backend import jit_for
 from canter.training.learner import Learner, Report, as_words, count_on
+from canter.training.replay.dataset import DatasetStore
+from canter.training.replay.updates import Learning, dataset_batch
 
 VALIDATION_BATCHES = 4
 

@@ -12,13 +12,13 @@ from canter.algorithms import Algorithm, Recorded, Replay, Rollouts
 from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter
 from canter.steps import Steps
-from canter.training.compiling import jit_for
+from canter.training.backend import jit_for
 from canter.training.episodes import EpisodeLog
-from canter.training.host_learning import HostLearning
-from canter.training.host_replay import HostReplay
 from canter.training.learner import Learner
-from canter.training.ray_actor import Briefing
-from canter.training.ray_collector import Part, RayCollector, Weights
+from canter.training.loops.host_learning import HostLearning
+from canter.training.ray.actor import Briefing
+from canter.training.ray.collector import Part, RayCollector, Weights
+from canter.training.replay.host import HostReplay
 
 # An iteration of an algorithm with replay may be a single step, which costs far less than a message.
 LEAST_REPLAY_STEPS = 32

@@ -11,14 +11,16 @@ import numpy as np
 from canter.envs.jax_env import BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words
 from canter.networks.batch_axis import split_along, unsplit
 from canter.steps import Seen, Spec, Steps
+from canter.stored import stored_as
 from canter.training.acting import Behaviour, Memory
-from canter.training.checkpoint import Tensors, from_tensors, to_tensors
-from canter.training.compiling import jit_for
+from canter.training.backend import jit_for
+from canter.training.checkpoint.file import Tensors, from_tensors, to_tensors
 from canter.training.episodes import EpisodeLog, Finished
 from canter.training.faults import KINDS, fault, not_finite
 from canter.training.learner import Learner, LearnerState, Report
 
 
+@stored_as("envs", "seen", "returns")
 class Playing(NamedTuple):
     """The envs in mid-episode."""
 

@@ -16,9 +16,9 @@ from canter.handle import RlHandle
 from canter.primitives.buffers.prioritized import PrioritizedReplayBuffer
 from canter.primitives.buffers.uniform import UniformReplayBuffer
 from canter.steps import Steps, Tree
-from canter.training.checkpoint import HOST_REPLAY, Tensors
-from canter.training.feeds import Drawn, replayed_windows, steps_before_updates
+from canter.training.checkpoint.file import HOST_REPLAY, Tensors
 from canter.training.learner import Learner, bytes_in
+from canter.training.replay.updates import Drawn, replayed_windows, steps_before_updates
 
 LARGE_BYTES = 2**30
 DRAWN_BYTES = 32 * 2**20

@@ -16,7 +16,7 @@ from canter.runs.folder import replacing
 from canter.spaces import leaves
 from canter.steps import Seen, Tree
 from canter.training.acting import Memory
-from canter.training.compiling import RUNS_ONCE, jit_for
+from canter.training.backend import RUNS_ONCE, jit_for
 from canter.training.learner import Learner
 
 _MOST_FRAMES, _MOST_CURVES, _CURVES_IN_A_ROW = 16, 12, 4

@@ -15,8 +15,8 @@ from canter.envs.masks import guard_masks
 from canter.envs.parallel import TeamEnv
 from canter.envs.vec_env import VecEnv, describe_error
 from canter.errors import EnvError
-from canter.training.checkpoint import checkpoint_path
-from canter.training.policy import Inference, Policy
+from canter.inference.policy import Inference, Policy
+from canter.training.checkpoint.file import checkpoint_path
 from canter.training.run import Run
 
 _NEEDS = 'With render_mode "rgb_array", its render() must return [height, width, 3] bytes of one size.'

@@ -12,13 +12,13 @@ from gymnasium.spaces import Space
 from canter.envs.jax_env import seed_words
 from canter.envs.masks import leaves_no_action, stack_masks
 from canter.errors import DimensionMismatch, InvalidDistribution, InvalidHyperparameter, NonFiniteError
+from canter.inference.team_policy import actions_by_agent, joint_observation
 from canter.spaces import leaves
 from canter.steps import MASK, UNMASKED, Seen, Spec, Tree, with_mask
 from canter.training.acting import Memory
-from canter.training.compiling import jit_for
+from canter.training.backend import jit_for
 from canter.training.faults import not_finite
 from canter.training.learner import Learner
-from canter.training.team_policy import actions_by_agent, joint_observation
 
 
 class Inference:

@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from canter.config.schedule import Schedule
 from canter.errors import InvalidHyperparameter, unknown_name
-from canter.runs.schedule import Schedule
 
 _LARGEST_INT32 = 2**31 - 1
 _brief = reprlib.Repr()

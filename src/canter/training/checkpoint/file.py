@@ -12,10 +12,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from canter.config.paths import user_path
 from canter.errors import CheckpointError
 from canter.runs.folder import CHECKPOINT, replacing
-from canter.runs.paths import user_path
 from canter.steps import Tree
+from canter.training.checkpoint.names import stored_names
 from canter.training.mapped_tensors import MappedTensors
 
 FORMAT_VERSION = 1
@@ -134,16 +135,15 @@ def saved_iterations(path: Path) -> int:
 def to_tensors(tree: Tree, prefix: str) -> Tensors:
     """Each leaf under its path, such as `agent.q.model.network.mlp.layers.0.weight`."""
     return {
-        _name(prefix, path): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        for name, leaf in zip(stored_names(tree, prefix), jax.tree.leaves(tree), strict=True)
     }
 
 
 def from_tensors(shapes: Tree, tensors: Tensors, prefix: str, device: Any) -> Tree:
     """The inverse of `to_tensors`, for a tree of the expected shapes."""
 
-    def load(path: Any, expected: Any) -> jax.Array:
-        name = _name(prefix, path)
+    def load(name: str, expected: Any) -> jax.Array:
         stored = jax.eval_shape(jax.random.key_data, expected) if is_key(expected) else expected
         tensor = tensors.get(name)
         if tensor is None or (tensor.shape, tensor.dtype) != (stored.shape, stored.dtype):
@@ -154,11 +154,8 @@ def from_tensors(shapes: Tree, tensors: Tensors, prefix: str, device: Any) -> Tr
         array = jax.device_put(tensor, device, may_alias=False)
         return jax.random.wrap_key_data(array, dtype=expected.dtype) if is_key(expected) else array
 
-    return jax.tree.map_with_path(load, shapes)
-
-
-def _name(prefix: str, path: Any) -> str:
-    return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".rstrip(".")
+    leaves, structure = jax.tree.flatten(shapes)
+    return jax.tree.unflatten(structure, map(load, stored_names(shapes, prefix), leaves))
 
 
 def is_key(leaf: Any) -> bool:

@@ -18,7 +18,7 @@ import jax
 
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, InvalidHyperparameter
-from canter.training.local_ray import local_ray
+from canter.training.ray.local import local_ray
 
 POLL_SECONDS = 0.1
 _CONNECT_SECONDS = 5.0

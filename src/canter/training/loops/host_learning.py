@@ -7,10 +7,10 @@ import numpy as np
 
 from canter.algorithms import Replay
 from canter.steps import Steps
-from canter.training.compiling import jit_for
-from canter.training.feeds import Drawn
-from canter.training.host_replay import HostReplay
+from canter.training.backend import jit_for
 from canter.training.learner import Learner, Report
+from canter.training.replay.host import HostReplay
+from canter.training.replay.updates import Drawn
 
 
 class HostLearning:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from canter.errors import EnvError, RlError
-from canter.training.cluster import POLL_SECONDS, Cluster, Parcel
-from canter.training.interrupts import Interrupts
+from canter.runs.signals import Interrupts
+from canter.training.ray.cluster import POLL_SECONDS, Cluster, Parcel
 
 _SAVING_SECONDS = 30.0
 

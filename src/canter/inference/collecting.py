@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from canter.data.minari_folder import write_minari
-from canter.data.recording import Player
 from canter.envs.source import EnvSource
-from canter.training.checkpoint import checkpoint_path
-from canter.training.policy import Inference, Policy
+from canter.inference.policy import Inference, Policy
+from canter.inference.recording import Player
+from canter.training.checkpoint.file import checkpoint_path
 from canter.training.run import Run
 
 _ENVS = 8

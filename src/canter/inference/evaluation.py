@@ -8,7 +8,7 @@ import numpy as np
 
 from canter.envs.vec_env import HostEnvs
 from canter.errors import NonFiniteError
-from canter.training.policy import Policy
+from canter.inference.policy import Policy
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,14 @@ from canter.arrays import Array
 from canter.primitives.estimators import compute_returns
 from canter.primitives.moments import Moments, advance_returns, no_moments, rescale, standardize, update_moments
 from canter.steps import Spec, Steps, Tree
+from canter.stored import stored_as
 from canter.team import REWARDS
-from canter.training.dataset_store import DatasetStore
+from canter.training.replay.dataset import DatasetStore
 
 CLIP = 10.0
 
 
+@stored_as("obs", "reward", "running_returns")
 class Scaling(NamedTuple):
     """`obs` has an entry for each leaf of the observation: None unless it is real-valued and to be normalized."""
 

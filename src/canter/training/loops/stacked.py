@@ -12,11 +12,11 @@ import numpy as np
 
 from canter.errors import NonFiniteError
 from canter.steps import Tree
-from canter.training.checkpoint import is_key, to_tensors
-from canter.training.compiled_loop import CompiledLoop, Progress
-from canter.training.compiling import side_by_side
+from canter.training.backend import side_by_side
+from canter.training.checkpoint.file import is_key, to_tensors
 from canter.training.learner import Learner, as_words, check_memory
-from canter.training.offline_loop import OfflineLoop, Updates
+from canter.training.loops.compiled import CompiledLoop, Progress
+from canter.training.loops.offline import OfflineLoop, Updates
 from canter.training.run import Run
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from canter.algorithms import Algorithm
 from canter.algorithms.registry import algorithm_class, algorithm_named
+from canter.config.kinds import check_keys, field_kinds, holds_own_code, own_keys
+from canter.config.schedule import Schedule
 from canter.errors import CheckpointError, InvalidHyperparameter, RlError
-from canter.runs.config import check_keys, field_kinds, holds_own_code, own_keys
-from canter.runs.schedule import Schedule
-from canter.training.checkpoint import Header
+from canter.training.checkpoint.file import Header
 
 
 def retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:

@@ -12,10 +12,10 @@ from canter.envs.vec_env import HostEnvs
 from canter.errors import RlError
 from canter.steps import Seen, Spec, Steps, Tree
 from canter.training.acting import Behaviour, Memory
-from canter.training.cluster import Parcel
-from canter.training.compiling import fastest_for, find_device, jit_for, use_persistent_cache
+from canter.training.backend import fastest_for, find_device, jit_for, use_persistent_cache
 from canter.training.episodes import EpisodeLog
-from canter.training.host_collector import HostCollector, to_numpy
+from canter.training.loops.collector import HostCollector, to_numpy
+from canter.training.ray.cluster import Parcel
 
 
 class Briefing(NamedTuple):

@@ -12,8 +12,8 @@ from canter.errors import DimensionMismatch, InvalidHyperparameter
 from canter.networks.batch_axis import split_along, unsplit
 from canter.primitives.buffers.jax_replay import JaxReplay, ReplayState
 from canter.steps import Steps
-from canter.training.dataset_store import DatasetStore
-from canter.training.scaling import Scaling
+from canter.training.normalization import Scaling
+from canter.training.replay.dataset import DatasetStore
 
 MAX_METRICS = 32
 

@@ -1,0 +1,104 @@
+"""The data that an algorithm declares that it learns from, and what one update is given and sends back."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
+
+import jax
+
+from canter.arrays import Scalar
+from canter.steps import Steps
+
+Storage: TypeAlias = Literal["auto", "device", "host"]
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Each update gets the `n_steps` that every env has just played, as `[n_steps, n_envs, ...]`.
+
+    With a `queue_size`, each Ray actor may play that many rollouts ahead of the learner. The steps then come from an
+    older policy, and a column need not go on from that of the update before.
+    """
+
+    n_steps: int
+    queue_size: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay:
+    """After every `n_steps` of each env come `gradient_steps` updates, each on `[window, batch_size, ...]` from replay.
+
+    They begin once `learning_starts` env steps are done. Until then, with `random_warmup`, continuous actions are
+    uniform. `alpha`, `beta` and `eps` are those of `JaxReplay`. `storage` says in whose memory the steps are kept.
+    `whole_windows` says that networks are run on every step of a window, which decides how many threads pay.
+
+    Given a dataset, it can also learn from that alone; and in an env, `dataset_percent` of each batch comes from it.
+    """
+
+    n_steps: int
+    capacity: int
+    batch_size: int
+    window: int = 1
+    gradient_steps: int = 1
+    learning_starts: int = 0
+    random_warmup: bool = False
+    prioritized: bool = False
+    alpha: Scalar = 0.6
+    beta: Scalar = 0.4
+    eps: Scalar = 1e-6
+    storage: Storage = "auto"
+    whole_windows: bool = False
+    dataset_percent: int = 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recorded:
+    """Each update gets `[window, batch_size, ...]` from a dataset. No env is ever learned from.
+
+    A window starts `history` steps before one drawn at random. Where it reaches outside that step's episode, it repeats
+    the nearest step inside. `next_obs` is not to be relied on. `validation_percent` of the episodes are held out.
+    """
+
+    n_steps: ClassVar[int] = 1
+
+    batch_size: int = 1
+    window: int = 1
+    history: int = 0
+    validation_percent: int = 0
+    needs_rewards: bool = True
+
+
+class Hindsight(NamedTuple):
+    """What a dataset knows of its steps, `[window, batch]`, beyond what an env could tell at the time.
+
+    `returns` sum the env's own rewards to the episode's end. `values` are discounted, scaled as rewards are, and
+    estimate what a time limit cut off. `valid` is false on a window's padding. The last two are of the whole dataset:
+    the least and greatest of `returns`, and the best episode's return.
+    """
+
+    returns: jax.Array
+    values: jax.Array
+    timesteps: jax.Array
+    valid: jax.Array
+    return_range: jax.Array
+    best_return: jax.Array
+
+
+class Batch(NamedTuple):
+    """What one update learns from. Observations and rewards are already clipped and normalized as configured.
+
+    `weights` are prioritized replay's, `[batch_size]`, or None. `new_steps` counts the env steps since the update
+    before, and `progress` is the share of `schedule_steps` that is done. `hindsight` is for the leading columns of
+    `steps`, which came from a dataset; None if none did.
+    """
+
+    steps: Steps
+    weights: jax.Array | None
+    new_steps: jax.Array
+    progress: jax.Array
+    hindsight: Hindsight | None = None
+
+
+class Feedback(NamedTuple):
+    """What an update sends back to replay. `td_errors`, `[batch_size]`, become the batch's priorities."""
+
+    td_errors: jax.Array | None = None

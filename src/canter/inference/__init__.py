@@ -1,0 +1,1 @@
+"""Using a trained policy: acting, playing episodes, evaluation, video, recording and ONNX."""

@@ -1,0 +1,1 @@
+"""The loops that alternate collecting and learning."""

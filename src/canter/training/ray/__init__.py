@@ -1,0 +1,1 @@
+"""Ray: the connection, actors that step envs, and tasks that train."""
