@@ -19,8 +19,8 @@ def stored_names(tree: Tree, prefix: str) -> list[str]:
 
 
 def _paths(node: Any, path: str) -> Iterator[str]:
-    children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    if structure.node_data() is None:
+    children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    if jax.tree_util.all_leaves([node]):
         yield path
         return
     names = STORED_NAMES.get(type(node)) or [jax.tree_util.keystr(key, simple=True) for key, _ in children]
