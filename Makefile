@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-gpu test-defaults lint docs bench bench-gpu
+.PHONY: demo test test-extended test-gpu test-defaults lint docs bench bench-gpu
 
 demo: .venv/.core
 	$(BIN)/canter train ppo CartPole-v1
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+test-extended: .venv/.dev
+	$(PYTEST) -m extended
+	XLA_FLAGS= $(PYTEST) -m optimized
 
 test-gpu: .venv/.dev
 	XLA_FLAGS= $(BIN)/pytest -m gpu

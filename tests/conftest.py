@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 import sys
 from importlib.metadata import version
@@ -12,6 +13,13 @@ from canter.cli import main
 # `tests.support.run_python(..., optimized=True)` runs as users do, and so does `XLA_FLAGS= pytest`.
 _OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLDER_EMITTERS)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without NVIDIA's driver, GPU tests are left out unless `-m` asks for them. With it, a CPU build skips them."""
+    if not shutil.which("nvidia-smi") and "gpu" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 def pytest_collection_finish():

@@ -30,8 +30,8 @@ TINY_REPLAY = {
 
 
 def slow(*values):
-    """A case that trains for long and adds little to the others. `make test-defaults` runs it."""
-    return pytest.param(*values, marks=pytest.mark.convergence)
+    """A case that adds little to the others, for its time. `make test-extended` runs it."""
+    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 def saved(trainer, folder):

@@ -198,7 +198,7 @@ def test_a_compiled_run_is_traced_once_learns_true_values_and_resumes_bit_for_bi
     assert resumed_header.recent_episodes == header.recent_episodes != []
 
 
-# Both loops feed one update, so `make test` takes one algorithm of each kind, and `make test-defaults` the rest.
+# Both loops feed one update, so `make test` takes one algorithm of each kind, and `make test-extended` the rest.
 ON_THE_HOST = ("ppo", "recurrent_ppo", "dqn", "sac")
 
 

@@ -148,7 +148,7 @@ def test_a_signalled_run_resumes_to_the_same_weights(number, status, tmp_path):
     assert not list((tmp_path / "my run").glob("*partial*"))
 
 
-@pytest.mark.convergence
+@pytest.mark.extended
 def test_twenty_kills_each_leave_a_checkpoint_that_resumes_to_the_same_weights(tmp_path):
     """One run, killed again after each resume: half of the time during a save, and otherwise at a random moment."""
     folder, rng, steps, cut_saves = tmp_path / "run", random.Random(0), [], 0

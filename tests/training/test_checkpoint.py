@@ -190,6 +190,7 @@ def test_every_format_version_has_samples():
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("v*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.optimized
 def test_stored_runs_still_open_whole(sample, tmp_path):
     folder = shutil.copytree(sample, tmp_path / "run")
     expected = json.loads((folder / "expected.json").read_text())

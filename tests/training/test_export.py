@@ -25,7 +25,7 @@ CONFIGS = datasets.CONFIGS | {name: profile.tiny for name, profile in PROFILES.i
 ROW_BY_ROW = ("diffusion", "rcdtp", "rwdtp")
 QUICK = [("ppo", "composite"), ("recurrent_ppo", "discrete"), ("rcdtp", "continuous")]
 CASES = [
-    pytest.param(name, kind, marks=() if (name, kind) in QUICK else pytest.mark.convergence)
+    pytest.param(name, kind, marks=() if (name, kind) in QUICK else pytest.mark.extended)
     for name, cls in ALGORITHMS.items()
     for kind in cls.action_kinds
     if not cls.multi_agent
@@ -108,7 +108,7 @@ def test_it_acts_as_the_policy_does_through_two_episodes(name, kind, tmp_path, c
             memory, reward = found.get("next_memory"), rng.random(n)
 
 
-@pytest.mark.parametrize("name", ["mappo", pytest.param("qmix", marks=pytest.mark.convergence)])
+@pytest.mark.parametrize("name", ["mappo", pytest.param("qmix", marks=pytest.mark.extended)])
 def test_a_team_is_given_its_agents_observations_stacked(name, tmp_path):
     from mpe2 import simple_speaker_listener_v4
 
