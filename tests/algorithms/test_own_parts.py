@@ -1,3 +1,8 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -96,3 +101,69 @@ def test_an_optimizers_first_step(choice, step):
 def test_what_is_not_an_encoder_or_an_optimizer_is_refused(config, message):
     with pytest.raises(InvalidHyperparameter, match=message):
         Trainer("ppo", "CartPole-v1", config)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shaped(PPO):
+    activation: Callable[[jax.Array], jax.Array] = jax.nn.relu
+    shape_reward: Any = lambda reward: reward
+    unused: Callable | None = None
+
+    def update(self, state, batch, key):
+        steps = batch.steps._replace(reward=self.shape_reward(batch.steps.reward))
+        state, feedback, metrics = super().update(state, batch._replace(steps=steps), key)
+        return state, feedback, metrics | {"shaped": steps.reward.mean()}
+
+
+def test_functions_in_fields_are_used_and_resume_bit_for_bit(tmp_path):
+    own, file = {"activation": jnp.sin, "shape_reward": jnp.negative}, tmp_path / "half.safetensors"
+    trainer = Trainer(Shaped, "CartPole-v1", TINY_PPO | own | {"hidden_sizes": [3], "schedule_steps": 64})
+    assert trainer.train(32)["shaped"] == -1
+    mlp, x = trainer.state.policy.network.mlp, np.arange(4.0)
+    first, last = mlp.layers
+    np.testing.assert_allclose(mlp(x), last.weight @ np.sin(first.weight @ x + first.bias) + last.bias, atol=1e-6)
+    assert [trainer.config[key] for key in (*own, "unused")] == [{"own": "sin"}, {"own": "negative"}, None]
+    trainer.save(file)
+
+    assert Trainer.from_checkpoint(file, algorithm=Shaped, config=own).config == trainer.config
+    resumed = Trainer.from_checkpoint(file, algorithm=Shaped(**own))
+    for each in (trainer, resumed):
+        each.train(32)
+    assert_same_tensors(saved(resumed, tmp_path)[1], saved(trainer, tmp_path)[1])
+
+
+@pytest.mark.parametrize(
+    ("used", "given", "message"),
+    [
+        ({"activation": jnp.sin}, Shaped, r"activation was your own \(sin\).*is now relu.*config=\{'activation'"),
+        ({}, Shaped(activation=jnp.sin), r"\(relu\).*is now sin"),
+        ({"shape_reward": lambda reward: -reward}, Shaped(), r"\(<lambda>\).*is now Shaped.<lambda>"),
+        ({"activation": partial(jnp.sin)}, Shaped(activation=partial(jnp.cos)), r"is now partial\(cos\)"),
+        ({"unused": jnp.sin}, Shaped, r"unused was your own \(sin\), which a checkpoint does not hold\. Pass"),
+    ],
+)
+def test_another_function_is_taken_only_when_the_config_asks_for_it(tmp_path, used, given, message):
+    trainer, file = Trainer(Shaped, "CartPole-v1", TINY_PPO | used), tmp_path / "new.safetensors"
+    trainer.save(file)
+    with pytest.raises(CheckpointError, match=message):
+        Trainer.from_checkpoint(file, algorithm=given)
+    key = next(iter(used), "activation")
+    assert Trainer.from_checkpoint(file, algorithm=given, config={key: jnp.tanh}).config[key] == {"own": "tanh"}
+
+
+def test_a_function_comes_back_from_its_default_and_one_without_is_asked_for(tmp_path):
+    @dataclass(frozen=True, kw_only=True)
+    class Needy(Shaped):
+        needed: Callable
+
+    trainer, file = Trainer(Needy(needed=jnp.sin), "CartPole-v1", TINY_PPO), tmp_path / "new.safetensors"
+    trainer.save(file)
+    with pytest.raises(CheckpointError, match="needed was your own"):
+        Trainer.from_checkpoint(file, algorithm=Needy)
+    assert Trainer.from_checkpoint(file, algorithm=Needy, config={"needed": jnp.sin}).config == trainer.config
+
+
+@pytest.mark.parametrize(("key", "takes"), [("activation", "a function"), ("unused", "a function, or null")])
+def test_a_field_for_a_function_takes_nothing_else(key, takes):
+    with pytest.raises(InvalidHyperparameter, match=f"{key} must be {takes}, got 'relu'"):
+        Shaped(**{key: "relu"})

@@ -1,11 +1,13 @@
 """Config values: their kinds, and checking them against a dataclass's annotations."""
 
+import contextlib
 import dataclasses
 import functools
 import math
+import operator
 import reprlib
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -48,20 +50,31 @@ def own_keys(plain: Mapping[str, Any]) -> list[str]:
 
 
 def holds_own_code(config: Any, key: str) -> bool:
-    marks = getattr(field_kinds(config.__class__).get(key), "__metadata__", ())
-    return any(isinstance(mark, Own) and mark.accepts(getattr(config, key)) for mark in marks)
+    """Whether a field holds a function, where its annotation is `Callable` or `Any`; or whatever its `Own` accepts."""
+    kind, value = field_kinds(config.__class__)[key], getattr(config, key)
+    if callable(value) and any(option is Any or _is_function(option) for option in _options(kind)):
+        return True
+    return any(isinstance(mark, Own) and mark.accepts(value) for mark in getattr(kind, "__metadata__", ()))
+
+
+def own_name(code: Any) -> str:
+    """What a stored config holds in place of the user's code."""
+    if isinstance(code, functools.partial):
+        return f"partial({own_name(code.func)})"
+    name = getattr(code, "__name__", type(code).__name__)
+    # A lambda that is a class's default is told from others by that class.
+    return code.__qualname__.rpartition("<locals>.")[2] if name == "<lambda>" else name
 
 
 def parse(name: str, value: Any, kind: Any) -> Any:
     """`value` as the annotation `kind`. A whole number may be written as a float, such as 1e6."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
-    try:
-        parsed = msgspec.convert(value, kind, strict=False)
-        if not isinstance(parsed, float) or math.isfinite(parsed):
-            return parsed
-    except (msgspec.ValidationError, OverflowError):
-        pass
+    if plain := [option for option in _options(kind) if not _is_function(option)]:
+        with contextlib.suppress(msgspec.ValidationError, OverflowError):
+            parsed = msgspec.convert(value, functools.reduce(operator.or_, plain), strict=False)
+            if not isinstance(parsed, float) or math.isfinite(parsed):
+                return parsed
     raise InvalidHyperparameter(f"{name} must be {describe(kind)}, got {_brief.repr(value)}.")
 
 
@@ -76,7 +89,7 @@ def describe(kind: Any) -> str:
     if len(options := _options(kind)) > 1:
         return ", or ".join(map(describe, options))
     plain = {bool: "true or false", int: "a whole number", float: "a finite number", type(None): "null", str: "text"}
-    return plain.get(kind, f"of type {kind}")
+    return "a function" if _is_function(kind) else plain.get(kind, f"of type {kind}")
 
 
 @functools.cache
@@ -110,7 +123,7 @@ def as_plain(config: Any) -> dict[str, Any]:
     values = {name: getattr(config, name) for name in field_kinds(config.__class__)}
     for name, value in values.items():
         if holds_own_code(config, name):
-            values[name] = {"own": getattr(value, "__name__", type(value).__name__)}
+            values[name] = {"own": own_name(value)}
     return msgspec.json.decode(msgspec.json.encode(values))
 
 
@@ -125,6 +138,10 @@ def _parse_schedule(name: str, value: Schedule | Mapping[str, Any], kind: Any) -
 
 def _options(kind: Any) -> tuple[Any, ...]:
     return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, type(int | str)) else (kind,)
+
+
+def _is_function(kind: Any) -> bool:
+    return (typing.get_origin(_bare(kind)) or _bare(kind)) is Callable
 
 
 def _bare(kind: Any) -> Any:

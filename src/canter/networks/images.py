@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gymnasium import spaces
 from gymnasium.spaces import Space
 
-from canter.networks.layers import ACTIVATIONS, Activation, Architecture, Dense, LayerNorm
+from canter.networks.layers import Activation, Architecture, Dense, LayerNorm, activate
 from canter.stored import stored_as
 
 # Each layer's channels, kernel size and stride, by the shortest side that it needs. The first is from the Nature DQN
@@ -87,5 +87,5 @@ class ImageEncoder(eqx.Module):
             x = layer(x)
             if self.norms:
                 x = self.norms[index](x.reshape(len(x), -1)).reshape(x.shape)
-            x = ACTIVATIONS[self.activation](x)
+            x = activate(self.activation, x)
         return x.reshape(self.size, -1).T

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import equinox as eqx
@@ -17,7 +18,8 @@ Activation: TypeAlias = Literal["tanh", "relu", "elu", "silu"]
 class Architecture(NamedTuple):
     """With `orthogonal`, weights start orthogonal and biases at 0; otherwise both start as PyTorch's do.
 
-    `layer_norm` normalizes each hidden layer before its activation. `encoder` is the config key of that name.
+    `activation` is a name or an elementwise function. `layer_norm` normalizes each hidden layer before it. `encoder`
+    is the config key of that name.
     """
 
     hidden_sizes: tuple[int, ...]
@@ -51,7 +53,12 @@ def _relu(x: jax.Array) -> jax.Array:
 
 # Reading the slope off the output lets the input be freed, which keeps wide layers in the cache.
 _relu.defjvps(lambda tangent, output, x: tangent * jnp.sign(output))
-ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": _relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
+_ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": _relu, "elu": jax.nn.elu, "silu": jax.nn.silu}
+
+
+def activate(activation: Activation | Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """Applies an activation given by name, or as an elementwise function."""
+    return activation(x) if callable(activation) else _ACTIVATIONS[activation](x)
 
 
 @stored_as("weight", "bias")
@@ -139,5 +146,5 @@ class MLP(eqx.Module):
         columns = split_along(x.reshape(-1, x.shape[-1]), 0).T
         for index, layer in enumerate(self.layers[:-1]):
             columns = self.norms[index].after(layer, columns) if self.norms else layer(columns)
-            columns = ACTIVATIONS[self.activation](columns)
+            columns = activate(self.activation, columns)
         return self.layers[-1](columns).T.reshape(*x.shape[:-1], -1)

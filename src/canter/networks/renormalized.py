@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from canter.arrays import Scalar
 from canter.networks.encoders import Encoder, joined, make_encoder
-from canter.networks.layers import ACTIVATIONS, MLP, Architecture
+from canter.networks.layers import MLP, Architecture, activate
 from canter.steps import Spec, Tree
 from canter.stored import stored_as
 
@@ -78,7 +78,7 @@ class RenormalizedCritic(eqx.Module):
         after: list[Statistics] = []
         x = joined(self.encoder(obs), action).T
         for layer, norm, running in zip(self.mlp.layers, self.norms, statistics, strict=True):
-            x, moved = norm(ACTIVATIONS[self.mlp.activation](x) if after else x, running, learning)
+            x, moved = norm(activate(self.mlp.activation, x) if after else x, running, learning)
             x = layer(x)
             after.append(moved)
         return x[0], tuple(after)

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.networks.layers import ACTIVATIONS, Activation, Dense, LayerNorm
+from canter.networks.layers import Activation, Dense, LayerNorm, activate
 from canter.stored import stored_as
 
 
@@ -33,7 +33,7 @@ class _Block(eqx.Module):
         scores = jnp.einsum("hdtb,hdsb->hbts", query, key) / math.sqrt(query.shape[1])
         shares = jax.nn.softmax(jnp.where(visible[None], scores, -jnp.inf), axis=-1)
         columns += self.mix(jnp.einsum("hbts,hdsb->hdtb", shares, value).reshape(columns.shape))
-        columns += self.narrow(ACTIVATIONS[self.activation](self.widen(self.norms[1](columns))))
+        columns += self.narrow(activate(self.activation, self.widen(self.norms[1](columns))))
         return columns.reshape(x.shape)
 
 

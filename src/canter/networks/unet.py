@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.networks.layers import ACTIVATIONS, Activation, Dense, LayerNorm
+from canter.networks.layers import Activation, Dense, LayerNorm, activate
 from canter.stored import stored_as
 
 
@@ -39,7 +39,7 @@ class _Block(eqx.Module):
     def __call__(self, x: jax.Array, condition: jax.Array) -> jax.Array:
         scale, shift = jnp.split(self.film(condition)[:, None], 2)
         hidden = _pointwise(self.norm, _pointwise(self.first, _with_neighbours(x)))
-        hidden = ACTIVATIONS[self.activation](hidden * (1 + scale) + shift)
+        hidden = activate(self.activation, hidden * (1 + scale) + shift)
         return _pointwise(self.second, _with_neighbours(hidden)) + _pointwise(self.shortcut, x)
 
 

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.networks.layers import ACTIVATIONS, Activation, Dense, draw_at_once
+from canter.networks.layers import Activation, Dense, activate, draw_at_once
 from canter.stored import stored_as
 
 Module = TypeVar("Module")
@@ -49,7 +49,7 @@ class Activate(eqx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         columns = x.reshape(len(x), -1)
         normal = columns * jax.lax.rsqrt((columns * columns).mean(axis=0, keepdims=True) + 1e-4)
-        return ACTIVATIONS[self.activation](normal * self.scale[:, None]).reshape(x.shape)
+        return activate(self.activation, normal * self.scale[:, None]).reshape(x.shape)
 
 
 @stored_as("layers")

@@ -16,7 +16,7 @@ from canter.algorithms.optimize import Trained, polyak
 from canter.arrays import pick
 from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, PositiveFraction, Sizes
 from canter.networks.agents import ActionLayout, AgentEncoder, StateEncoder
-from canter.networks.layers import ACTIVATIONS, MLP, Architecture
+from canter.networks.layers import MLP, Architecture, activate
 from canter.networks.recurrent import LSTM, Memory
 from canter.primitives.estimators import compute_td_lambda
 from canter.steps import Seen, Spec, Tree
@@ -53,7 +53,7 @@ class AgentQ(eqx.Module):
     def __call__(self, memory: Memory, obs: Tree, last: jax.Array, first: jax.Array) -> tuple[jax.Array, Memory]:
         """Values `[time, batch, agent, action]`, and the memory after each step. `first` is `[time, batch, agent]`."""
         last = jax.nn.one_hot(jnp.where(first, -1, last), len(self.head.layers[-1].bias), dtype=jnp.float32)
-        features = ACTIVATIONS[self.torso.activation](self.torso(jnp.concatenate([self.encoder(obs), last], axis=-1)))
+        features = activate(self.torso.activation, self.torso(jnp.concatenate([self.encoder(obs), last], axis=-1)))
         start = Memory(*(x.reshape(-1, x.shape[-1]) for x in memory))
         after = self.lstm(start, features.reshape(len(first), -1, features.shape[-1]), first.reshape(len(first), -1))
         after = Memory(*(x.reshape(*first.shape, -1) for x in after))

@@ -6,7 +6,7 @@ from typing import Any
 
 from canter.algorithms import Algorithm
 from canter.algorithms.registry import algorithm_class, algorithm_named
-from canter.config.kinds import check_keys, field_kinds, holds_own_code, own_keys
+from canter.config.kinds import check_keys, field_kinds, holds_own_code, own_keys, own_name
 from canter.config.schedule import Schedule
 from canter.errors import CheckpointError, InvalidHyperparameter, RlError
 from canter.training.checkpoint.file import Header
@@ -36,15 +36,29 @@ def stored_algorithm(header: Header, given: Any, config: Mapping[str, Any]) -> A
         if cls.name != header.algorithm:
             raise InvalidHyperparameter(f"it was made by {header.algorithm}, not {cls.name}.")
         check_keys(header.config, field_kinds(cls), cls.name)
-        own = own_keys(header.config)
-        keys = {key: value for key, value in header.config.items() if key not in own}
-        keys |= {key: config[key] for key in own if key in config}
+        own = {key: _own_code(key, header.config[key]["own"], given, cls, config) for key in own_keys(header.config)}
+        keys = {**header.config, **own}
         rebuilt = dataclasses.replace(given, **keys) if isinstance(given, Algorithm) else cls(**keys)
         for key in (key for key in own if not holds_own_code(rebuilt, key)):
-            raise InvalidHyperparameter(
-                f"its {key} was your own ({header.config[key]['own']}), which a checkpoint does not hold. "
-                f"Pass it again: config={{{key!r}: ...}}."
-            )
+            raise _not_passed(key, header.config[key]["own"])
         return rebuilt
     except RlError as error:
         raise CheckpointError(f"The checkpoint's algorithm cannot be rebuilt: {error}") from error
+
+
+def _own_code(key: str, stored_name: str, given: Any, cls: type[Algorithm], config: Mapping[str, Any]) -> Any:
+    """What `config` gives, whatever its name. Otherwise the algorithm's own, which must have the stored name."""
+    if key in config:
+        return config[key]
+    found = getattr(given if isinstance(given, Algorithm) else cls, key, None)
+    # Version 1 named a partial by its type alone.
+    if stored_name not in (own_name(found), type(found).__name__):
+        raise _not_passed(key, stored_name, f", and {cls.name}'s is now {own_name(found)}" if callable(found) else "")
+    return found
+
+
+def _not_passed(key: str, name: str, instead: str = "") -> InvalidHyperparameter:
+    return InvalidHyperparameter(
+        f"its {key} was your own ({name}), which a checkpoint does not hold{instead}. "
+        f"Pass it again: config={{{key!r}: ...}}."
+    )
