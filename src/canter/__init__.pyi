@@ -7,7 +7,7 @@ from . import trainer as trainer
 from .config.schedule import Schedule as Schedule
 from .data.dataset import Dataset as Dataset
 from .data.loading import load_dataset as load_dataset
-from .envs.linear_quadratic import LinearQuadraticEnv as LinearQuadraticEnv
+from .envs.builtin.linear_quadratic import LinearQuadraticEnv as LinearQuadraticEnv
 from .envs.vec_env import Env as Env
 from .envs.vec_env import VecEnv as VecEnv
 from .errors import BufferStateError as BufferStateError

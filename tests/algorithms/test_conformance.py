@@ -16,7 +16,7 @@ from tests.probe_envs import AnySpaces, FollowTheCue, Picky, Values
 from tests.support import FADING, assert_same_tensors, run_python, saved, slow, weights
 
 EVERYTHING_ON = {"normalize_obs": True, "normalize_reward": True, "learning_rate": FADING, "schedule_steps": 480}
-TWINS = {"discrete": "CartPole-v1", "continuous": "Pendulum-v1"}
+PORTS = {"discrete": "CartPole-v1", "continuous": "Pendulum-v1"}
 PAIRS = [(name, kind) for name in PROFILES for kind in ALGORITHMS[name].action_kinds]
 # The composite space has the continuous one as a part.
 AWKWARD = [
@@ -36,7 +36,7 @@ def tiny_config(name):
 
 
 def tiny(name, seed=0, **options):
-    return Trainer(name, TWINS[first_kind(name)], tiny_config(name), seed, **options)
+    return Trainer(name, PORTS[first_kind(name)], tiny_config(name), seed, **options)
 
 
 def assert_trains(trainer, steps):
@@ -69,7 +69,7 @@ resumed = Trainer.from_checkpoint({str(tmp_path / "half.safetensors")!r})
 resumed.train(240)
 resumed.save({str(tmp_path / "resumed.safetensors")!r})
 for loop in ("compiled", "host"):
-    repeated = Trainer({name!r}, {TWINS[first_kind(name)]!r}, {tiny_config(name)!r}, loop=loop)
+    repeated = Trainer({name!r}, {PORTS[first_kind(name)]!r}, {tiny_config(name)!r}, loop=loop)
     repeated.train(480)
     repeated.save({str(tmp_path)!r} + f"/{{loop}}.safetensors")
 """)
@@ -127,7 +127,7 @@ def test_the_program_lowers_for_cuda_with_no_host_callback_and_does_not_grow_wit
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # Takes the branches meant for an accelerator.
 
     def lowered(config):
-        return assert_lowers_for_cuda(Trainer(name, TWINS[first_kind(name)], tiny_config(name) | config))
+        return assert_lowers_for_cuda(Trainer(name, PORTS[first_kind(name)], tiny_config(name) | config))
 
     text = lowered({})
     if PROFILES[name].more_updates:
@@ -167,7 +167,7 @@ def test_unfit_action_spaces_are_refused_with_the_algorithms_that_fit(name):
 @pytest.mark.parametrize("name", [name for name in PROFILES if isinstance(ALGORITHMS[name]().data(), Replay)])
 def test_a_replay_that_cannot_fit_is_refused_with_its_bytes(name):
     with pytest.raises(InvalidHyperparameter, match=r"\d\d,000,000,000,000 bytes"):
-        Trainer(name, TWINS[first_kind(name)], {"buffer_size": 1e12})
+        Trainer(name, PORTS[first_kind(name)], {"buffer_size": 1e12})
 
 
 def value_learner(name, loop):

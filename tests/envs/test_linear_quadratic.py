@@ -43,13 +43,13 @@ def test_misuse_is_refused():
         env.step([0])
 
 
-def test_the_jax_twin_agrees_step_for_step():
+def test_the_jax_port_agrees_step_for_step():
     envs = VecEnv([LinearQuadraticEnv(3, 6, max_action=60) for _ in range(4)])
-    twins, ends = HostedJaxEnvs(envs.envs[0].jax_twin(), 4), np.zeros(2)
-    assert (twins.observation_space, twins.action_space) == (envs.observation_space, envs.action_space)
-    np.testing.assert_array_equal(twins.reset_all(0), envs.reset_all(0))
+    ports, ends = HostedJaxEnvs(envs.envs[0].jax_twin(), 4), np.zeros(2)
+    assert (ports.observation_space, ports.action_space) == (envs.observation_space, envs.action_space)
+    np.testing.assert_array_equal(ports.reset_all(0), envs.reset_all(0))
     for actions in np.float32(np.random.default_rng(0).uniform(-60, 60, (100, 4, 3))):
-        expected, found = envs.step(actions), jax.device_get(twins.step(actions))
+        expected, found = envs.step(actions), jax.device_get(ports.step(actions))
         for name in ("obs", "final_obs", "rewards", "terminated", "truncated"):
             np.testing.assert_allclose(getattr(found, name), getattr(expected, name), rtol=1e-5, atol=1e-5)
         ends += expected.terminated.sum(), expected.truncated.sum()

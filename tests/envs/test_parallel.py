@@ -4,16 +4,16 @@ import pytest
 from mpe2 import simple_spread_v4
 
 from canter import DimensionMismatch, EnvError, InvalidHyperparameter, Trainer
-from canter.envs.parallel import TeamEnv
-from canter.envs.simple_spread import SimpleSpread, World
+from canter.envs.adapters.pettingzoo_parallel import TeamEnv
+from canter.envs.builtin.simple_spread import SimpleSpread, World
 from canter.envs.source import EnvSource
 from tests.algorithms.multi_agent.team_envs import ComeAndGo
 
 
-def test_the_twin_follows_mpe_step_for_step():
-    real, twin, rng = TeamEnv(simple_spread_v4.parallel_env()), SimpleSpread(), np.random.default_rng(0)
-    assert real.team.to_json() == twin.team.to_json()
-    step, collisions = jax.jit(twin.step), 0
+def test_the_port_follows_mpe_step_for_step():
+    real, port, rng = TeamEnv(simple_spread_v4.parallel_env()), SimpleSpread(), np.random.default_rng(0)
+    assert real.team.to_json() == port.team.to_json()
+    step, collisions = jax.jit(port.step), 0
     for seed in range(20):
         real.reset(seed=seed)
         for time in range(1, 26):
@@ -25,10 +25,10 @@ def test_the_twin_follows_mpe_step_for_step():
             for key in expected.keys() - ({"active"} if truncated else set()):
                 np.testing.assert_allclose(obs[key], expected[key], atol=1e-5)
             assert (reward, terminated) == (pytest.approx(real_reward, abs=1e-5), real_terminated)
-            assert truncated == (time == twin.max_episode_steps)
+            assert truncated == (time == port.max_episode_steps)
             collisions += np.ptp(expected["rewards"]) > 0
     assert collisions > 10
-    starts = jax.jit(jax.vmap(twin.reset))(jax.random.split(jax.random.key(0), 2000))[0]
+    starts = jax.jit(jax.vmap(port.reset))(jax.random.split(jax.random.key(0), 2000))[0]
     for places in (starts.positions, starts.landmarks):
         assert (places.min(), places.max(), places.var()) == pytest.approx((-1, 1, 1 / 3), abs=0.01)
 

@@ -94,7 +94,7 @@ assert made[0].closed
 """)
 
 
-def test_the_linear_quadratic_env_has_its_twin_unless_it_is_changed():
+def test_the_linear_quadratic_env_has_its_port_unless_it_is_changed():
     env = LinearQuadraticEnv(2, 7)
     for source in (EnvSource(env), EnvSource(lambda: LinearQuadraticEnv(2, 7))):
         assert (source.name, source.jax_env.max_episode_steps, source.fixed_n_envs) == ("LinearQuadraticEnv", 7, None)

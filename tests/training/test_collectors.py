@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from canter import Trainer, VecEnv
-from canter.envs.classic_control import CartPole
+from canter.envs.builtin.classic_control import CartPole
 from canter.training.episodes import EpisodeLog, Finished
 from tests.probe_envs import Corridor, Counter, OneState
 from tests.support import Recorder, last_batch

@@ -1,4 +1,4 @@
+from .builtin.linear_quadratic import LinearQuadraticEnv as LinearQuadraticEnv
 from .jax_env import JaxEnv as JaxEnv
-from .linear_quadratic import LinearQuadraticEnv as LinearQuadraticEnv
 from .vec_env import Env as Env
 from .vec_env import VecEnv as VecEnv

@@ -15,10 +15,7 @@ from gymnasium.envs.registration import load_env_creator
 from canter.config.paths import user_path
 from canter.config.python_files import names_in
 from canter.envs.atari import make_atari
-from canter.envs.classic_control import Acrobot, CartPole, MountainCar, MountainCarContinuous, Pendulum
-from canter.envs.jax_env import JaxEnv
-from canter.envs.no_velocity import NO_VELOCITY_ID, CartPoleNoVelocity
-from canter.envs.simple_spread import SPREAD_ID, SimpleSpread
+from canter.envs.builtin.simple_spread import SPREAD_ID
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, unknown_name
 
@@ -29,15 +26,6 @@ _NAMESPACES = {
     "dm_control": (["shimmy", "dm_control"], ".[dm-control]"),
     "gymnax": (["gymnax"], ".[gymnax]"),
     "mpe2": (["mpe2"], ".[multi-agent]"),
-}
-TWINS: dict[str, type[JaxEnv]] = {
-    "CartPole-v1": CartPole,
-    "Acrobot-v1": Acrobot,
-    "MountainCar-v0": MountainCar,
-    "MountainCarContinuous-v0": MountainCarContinuous,
-    "Pendulum-v1": Pendulum,
-    NO_VELOCITY_ID: CartPoleNoVelocity,
-    SPREAD_ID: SimpleSpread,
 }
 
 
@@ -93,19 +81,6 @@ def env_named(name: str) -> Any:
         creator: Any = load_env_creator(str(spec.entry_point))
         spec = dataclasses.replace(spec, entry_point=creator)
     return functools.partial(gymnasium.make, spec)
-
-
-def twin_named(name: str) -> JaxEnv | None:
-    """The JAX twin of an id, unless someone has registered another env under it."""
-    if name not in TWINS:
-        return None
-    if name == SPREAD_ID:
-        return SimpleSpread()
-    spec, twin = gymnasium.spec(name), TWINS[name]()
-    is_original = (
-        str(spec.entry_point).startswith(("gymnasium.envs.classic_control.", "canter.envs.")) and not spec.kwargs
-    )
-    return twin if is_original and spec.max_episode_steps == twin.max_episode_steps else None
 
 
 def _import_namespace(namespace: str, name: str) -> None:

@@ -14,15 +14,16 @@ from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from canter.envs.by_name import env_named, is_maker, is_packaged, names_code, twin_named
-from canter.envs.env_pool import Pool, is_pool
+from canter.envs.adapters.env_pool import Pool, is_pool
+from canter.envs.adapters.gymnasium_vector import adapt_vector_env, forks_workers
+from canter.envs.adapters.gymnax_env import GymnaxEnv, is_gymnax
+from canter.envs.adapters.pettingzoo_parallel import TeamEnv, as_one_env, make_as_one_env
+from canter.envs.builtin.linear_quadratic import LinearQuadraticEnv
+from canter.envs.builtin.ports import port_named
+from canter.envs.by_name import env_named, is_maker, is_packaged, names_code
 from canter.envs.frame_stacks import frame_stack_of
-from canter.envs.gymnasium_vector import adapt_vector_env, forks_workers
-from canter.envs.gymnax_env import GymnaxEnv, is_gymnax
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv
-from canter.envs.linear_quadratic import LinearQuadraticEnv
 from canter.envs.masks import gives_mask_in_info, guard_masks, spec_of
-from canter.envs.parallel import TeamEnv, as_one_env, make_as_one_env
 from canter.envs.vec_env import Env, HostEnvs, VecEnv, describe_error
 from canter.envs.workers import WorkerEnvs
 from canter.errors import EnvError, RlError
@@ -45,13 +46,13 @@ class EnvSource:
     def __init__(self, env: Any, mask_in_info: bool | None = None) -> None:
         self.id = env if isinstance(env, str) and not names_code(env) else None
         env = env_named(env) if isinstance(env, str) else env
-        if type(env) is LinearQuadraticEnv:  # Its twin can be had in any number, and so must it.
+        if type(env) is LinearQuadraticEnv:  # Its port can be had in any number, and so must it.
             env = functools.partial(copy.deepcopy, env)
         self._make: Callable[[], Any] | None = functools.partial(make_as_one_env, env) if is_maker(env) else None
         first: Any = self._new() if self._make else as_one_env(env)
         first = GymnaxEnv(first) if is_gymnax(first) else first
         self.name = self.id or _name_of(first)
-        self.jax_env: JaxEnv | None = _as_jax_env(first) or twin_named(self.id or "")
+        self.jax_env: JaxEnv | None = _as_jax_env(first) or port_named(self.id or "")
         self._is_native_jax = isinstance(first, JaxEnv)
         self._can_make_more = self._make is not None and not forks_workers(first)  # JAX would not survive a fork.
         self._given: HostEnvs | None = None
@@ -190,7 +191,7 @@ def _seconds_per_step(probe: VecEnv) -> float:
 
 
 def _as_jax_env(env: Any) -> JaxEnv | None:
-    if type(env) is LinearQuadraticEnv:  # A subclass may move otherwise than the twin does.
+    if type(env) is LinearQuadraticEnv:  # A subclass may move otherwise than the port does.
         return env.jax_twin()
     return env if isinstance(env, JaxEnv) else None
 

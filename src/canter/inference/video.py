@@ -11,8 +11,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from canter.envs.adapters.pettingzoo_parallel import TeamEnv
 from canter.envs.masks import guard_masks
-from canter.envs.parallel import TeamEnv
 from canter.envs.vec_env import VecEnv, describe_error
 from canter.errors import EnvError
 from canter.inference.policy import Inference, Policy

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from canter.envs.builtin.simple_spread import SPREAD_ID
 from canter.envs.no_velocity import NO_VELOCITY_ID
-from canter.envs.simple_spread import SPREAD_ID
 
 
 class Task(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from canter.envs.gymnasium_vector import GymnasiumVector
+from canter.envs.adapters.gymnasium_vector import GymnasiumVector
 from canter.errors import EnvError
 from canter.spaces import leaves
 from canter.steps import MASK, Tree

@@ -62,6 +62,6 @@ class LinearQuadraticEnv(gymnasium.Env):
 
     def jax_twin(self) -> "JaxEnv":
         """The same env as pure JAX functions, which trains compiled."""
-        from canter.envs.linear_quadratic_jax import LinearQuadraticJaxEnv
+        from canter.envs.builtin.linear_quadratic_jax import LinearQuadraticJaxEnv
 
         return LinearQuadraticJaxEnv(self)

@@ -1,4 +1,4 @@
-"""JAX twins of Gymnasium's classic control envs. Each keeps the same state vector as its original."""
+"""JAX ports of Gymnasium's classic control envs. Each keeps the same state vector as its original."""
 
 import math
 from typing import Any
@@ -23,11 +23,11 @@ def _wrap(angle: jax.Array) -> jax.Array:
     return (angle + math.pi) % (2 * math.pi) - math.pi
 
 
-class _Twin(JaxEnv):
+class _Port(JaxEnv):
     key_impl = "philox4x32"
 
 
-class CartPole(_Twin):
+class CartPole(_Port):
     """State: position, speed, pole angle, pole spin."""
 
     MAX_POSITION, MAX_ANGLE = 2.4, math.radians(12)
@@ -51,7 +51,22 @@ class CartPole(_Twin):
         return state, state, 1.0, fallen, False
 
 
-class Acrobot(_Twin):
+class CartPoleNoVelocity(CartPole):
+    """Shows the position and the pole angle alone."""
+
+    POSITIONS = slice(None, None, 2)
+    observation_space = _symmetric(2 * CartPole.MAX_POSITION, 2 * CartPole.MAX_ANGLE)
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        state, obs = super().reset(key)
+        return state, obs[self.POSITIONS]
+
+    def step(self, key: jax.Array, state: jax.Array, action: jax.Array) -> tuple[Any, ...]:
+        state, obs, *rest = super().step(key, state, action)
+        return state, obs[self.POSITIONS], *rest
+
+
+class Acrobot(_Port):
     """State: the two joint angles, then their speeds. Both links have unit mass, length and inertia."""
 
     MAX_SPEEDS = (4 * math.pi, 9 * math.pi)
@@ -94,7 +109,7 @@ class Acrobot(_Twin):
         return jnp.stack([cos[0], sin[0], cos[1], sin[1], state[2], state[3]])
 
 
-class _Valley(_Twin):
+class _Valley(_Port):
     """State: position, speed."""
 
     LEFT, RIGHT, MAX_SPEED = -1.2, 0.6, 0.07
@@ -129,7 +144,7 @@ class MountainCarContinuous(_Valley):
         return state, state, jnp.where(arrived, 100.0, 0.0) - 0.1 * action[0] ** 2, arrived, False
 
 
-class Pendulum(_Twin):
+class Pendulum(_Port):
     """State: angle from upright, speed."""
 
     MAX_SPEED, MAX_TORQUE = 8.0, 2.0

@@ -1,4 +1,4 @@
-"""The JAX twin of MPE's `simple_spread_v4`: three agents are to cover three landmarks without colliding."""
+"""The JAX port of MPE's `simple_spread_v4`: three agents are to cover three landmarks without colliding."""
 
 from typing import Any, NamedTuple
 

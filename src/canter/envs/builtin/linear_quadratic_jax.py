@@ -1,12 +1,12 @@
-"""The JAX twin of `LinearQuadraticEnv`."""
+"""The JAX port of `LinearQuadraticEnv`."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from canter.envs.builtin.linear_quadratic import LinearQuadraticEnv, move, start_state
 from canter.envs.jax_env import JaxEnv
-from canter.envs.linear_quadratic import LinearQuadraticEnv, move, start_state
 
 
 class LinearQuadraticJaxEnv(JaxEnv):

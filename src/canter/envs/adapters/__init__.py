@@ -1,0 +1,1 @@
+"""The kinds of env that Canter takes, one to a file."""

@@ -1,0 +1,1 @@
+"""Canter's own envs: JAX ports of well-known ones, and a linear system with a known optimum."""
