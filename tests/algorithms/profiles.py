@@ -1,34 +1,34 @@
 """How the conformance tests run each algorithm. A new one joins them by adding its line to PROFILES."""
 
-import re
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
+from canter.algorithms import QMIX
 from canter.algorithms.off_policy.crossq import twin_values
+from canter.algorithms.registry import ALGORITHMS
+from canter.envs.source import EnvSource
 from tests.algorithms.dreamer import profile as dreamer
+from tests.algorithms.multi_agent.team_envs import Twice
+from tests.probe_envs import Values
 from tests.support import FADING, TINY_PPO, TINY_REPLAY
 
 
 class Profile(NamedTuple):
     tiny: dict
     """Runs in a moment, with as many options on as can be."""
-    learning: dict
-    """Learns the probe envs in LEARNING_STEPS."""
-    value: object
-    """(state, obs) -> what the critic thinks obs is worth."""
-    lengths: list
-    """Two rollout or n-step lengths, which must not change a value."""
-    more_updates: dict
+    learning: dict | None = None
+    """Learns the probe envs in LEARNING_STEPS. None for an algorithm that needs a dataset."""
+    value: object = None
+    """(state, obs) -> what the critic thinks obs is worth. None for an algorithm that has no critic."""
+    lengths: list | None = None
+    """For the compiled and the host loop: two rollout or n-step lengths, which must not change a value."""
+    more_updates: dict = {}  # noqa: RUF012
     unpenalised: dict = {}  # noqa: RUF012
     """Turns off whatever is added to the value."""
-
-
-def assert_lowers_for_cuda(trainer):
-    text = trainer._run.loop(None).program.lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.while" in text
-    assert not re.findall(r"custom_call @\w*(?:callback|lapack)\w*|stablehlo\.(?:send|outfeed)", text)
-    return text
+    offline: dict | None = None
+    """Learns the probe datasets in OFFLINE_UPDATES, for an algorithm that starts offline."""
 
 
 def on_policy(tiny, learning, value, lambda_key="gae_lambda"):
@@ -37,11 +37,22 @@ def on_policy(tiny, learning, value, lambda_key="gae_lambda"):
     return Profile(tiny, shared | learning, value, lengths, {"n_epochs": 50} if "n_epochs" in tiny else {})
 
 
-def off_policy(tiny, learning, value, unpenalised={}, longer={}):  # noqa: B006
+def off_policy(tiny, learning, value, unpenalised={}, longer={}, offline=None):  # noqa: B006
     options = {"n_steps": 3, "prioritized": True, "gradient_steps": 2}
     shared = {"n_envs": 4, "train_freq": 1, "batch_size": 32, "hidden_sizes": [32], "learning_rate": FADING}
     lengths = [{"n_steps": 4, "prioritized": True} | longer, {"n_steps": 1}]
-    return Profile(TINY_REPLAY | options | tiny, shared | learning, value, lengths, {"gradient_steps": 50}, unpenalised)
+    more_updates = {"gradient_steps": 50}
+    return Profile(TINY_REPLAY | options | tiny, shared | learning, value, lengths, more_updates, unpenalised, offline)
+
+
+def team(config, value, compiled={}):  # noqa: B006
+    shared = {"n_envs": 4, "hidden_sizes": [16], "learning_rate": FADING, "gamma": 0.9}
+    config = shared | {"schedule_steps": LEARNING_STEPS} | config
+    return Profile(config, config, value, [compiled, {}])
+
+
+def offline(config, value=None, unpenalised={}):  # noqa: B006
+    return Profile(config, value=value, unpenalised=unpenalised, offline=config)
 
 
 def joint_critic(state, obs):
@@ -73,9 +84,27 @@ def recurrent_critic(state, obs):
     return state.networks.model.critic(memory, obs[:, None], first)[0].ravel()
 
 
-LEARNING_STEPS = 16_000
+def central_critic(state, obs):
+    return state.values(obs).mean(axis=-1)
+
+
+def mixed_q(state, obs):
+    """The last observation is the corridor's second, and the others start an episode."""
+    model, last = state.q.model, jnp.array([[[-1, -1]], [[-1, -1]], [[0, 0]]])
+    obs = jax.tree.map(lambda x: x[:, None], obs)
+    memory = QMIX(**PROFILES["qmix"].learning).initial_carry(EnvSource(Twice(Values("discrete"))).spec, 1).memory
+    q, _ = model.agents(memory, obs, last, last < 0)
+    return model.total(q, q.argmax(axis=-1), obs, "alive")[:, 0]
+
+
+LEARNING_STEPS, OFFLINE_UPDATES = 16_000, 1500
 EPOCHS = {"batch_size": 32, "n_epochs": 4}
 QUICK_TARGETS, NO_ENTROPY = {"tau": 0.05}, {"ent_coef": 0}
+NETWORKS = {"hidden_sizes": [32], "batch_size": 64, "learning_rate": FADING}
+CRITICS = NETWORKS | QUICK_TARGETS | {"buffer_size": 1000}
+CONSERVATIVE = CRITICS | {"n_action_samples": 2, "conservative_weight": 0.5}
+NOT_CONSERVATIVE = {"n_action_samples": 1, "conservative_weight": 0}
+TREES = {"n_estimators": 40, "max_depth": 4, "learning_rate": 0.3}
 PROFILES = {
     "vpg": on_policy(TINY_PPO | {"ent_coef": 0.1}, EPOCHS | {"critic_learning_rate": FADING}, lone_critic),
     "a2c": on_policy(
@@ -115,7 +144,12 @@ PROFILES = {
         mean_critic,
         longer={"retrace": True, "batch_size": 16},
     ),
-    "awr": off_policy({}, {"n_steps": 2, "buffer_size": 2000, "learning_starts": 100}, lone_critic),
+    "awr": off_policy(
+        {},
+        {"n_steps": 2, "buffer_size": 2000, "learning_starts": 100},
+        lone_critic,
+        offline=NETWORKS | {"n_steps": 2, "beta": 0.1, "buffer_size": 1000},
+    ),
     "impala": Profile(
         {"n_envs": 2, "n_steps": 8, "hidden_sizes": [8]},
         {"n_envs": 4, "n_steps": 5, "hidden_sizes": [32], "learning_rate": FADING, "optimizer": "adam"},
@@ -124,4 +158,33 @@ PROFILES = {
         {},
     ),
     "dreamer": Profile(**dreamer.PROFILE),
+    "mappo": team(EPOCHS | {"n_steps": 16}, central_critic),
+    "qmix": team(
+        QUICK_TARGETS
+        | {
+            "n_steps": 3,
+            "train_freq": 1,
+            "lstm_hidden_size": 4,
+            "mixer_size": 4,
+            "learning_starts": 40,
+            "buffer_size": 2000,
+        },
+        mixed_q,
+        compiled={"td_lambda": 0.5, "prioritized": True},
+    ),
+    "bc": offline(NETWORKS),
+    "td3_bc": offline(CRITICS | {"alpha": 50}, mean_critic),
+    "iql": offline(CRITICS | {"beta": 10}, mean_critic),
+    "cql": offline(CONSERVATIVE, mean_critic, NOT_CONSERVATIVE),
+    "calql": offline(CONSERVATIVE, mean_critic, NOT_CONSERVATIVE),
+    "dt": offline(
+        NETWORKS | {"hidden_sizes": [], "embedding_size": 16, "n_layers": 1, "n_heads": 2, "context_length": 2}
+    ),
+    "rwdtp": offline(TREES | {"weight_power": 20}),
+    "rcdtp": offline(TREES),
+    "diffusion": offline(NETWORKS | {"channels": [16], "horizon": 2, "n_action_steps": 2, "n_obs_steps": 1}),
 }
+IN_AN_ENV = [name for name, profile in PROFILES.items() if profile.learning]
+TEAMS = [name for name in IN_AN_ENV if ALGORITHMS[name].multi_agent]
+ONE_AGENT = [name for name in IN_AN_ENV if name not in TEAMS]
+OFFLINE = [name for name, profile in PROFILES.items() if profile.offline]

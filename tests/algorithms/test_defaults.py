@@ -8,7 +8,7 @@ from gymnasium import spaces
 from canter import Trainer
 from canter.algorithms.registry import ALGORITHMS
 from canter.envs import JaxEnv
-from tests.algorithms.profiles import PROFILES
+from tests.algorithms.profiles import ONE_AGENT
 
 # An update for each step, on 256x256 networks, needs far fewer than the default 100,000. A temperature that starts at 1
 # takes a few thousand to fall.
@@ -37,7 +37,7 @@ class WalkHome(JaxEnv):
 @pytest.mark.convergence
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [(name, kind) for name in PROFILES for kind in ALGORITHMS[name].action_kinds if kind != "composite"],
+    [(name, kind) for name in ONE_AGENT for kind in ALGORITHMS[name].action_kinds if kind != "composite"],
 )
 def test_defaults_learn(name, kind):
     trainer = Trainer(name, WalkHome(kind))

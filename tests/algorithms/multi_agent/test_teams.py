@@ -1,4 +1,4 @@
-"""Conformance and telling tests of MAPPO and QMIX."""
+"""What sets MAPPO and QMIX apart from simpler versions of them."""
 
 from types import SimpleNamespace
 
@@ -7,111 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from canter import DimensionMismatch, InvalidHyperparameter, Trainer
+from canter import Trainer
 from canter.algorithms import MAPPO, QMIX
 from canter.algorithms.registry import ALGORITHMS
 from canter.envs.source import EnvSource
 from canter.networks.agents import ActionLayout, TeamPolicy
 from canter.steps import Seen, Steps
 from tests.algorithms.batches import started, updated
-from tests.algorithms.multi_agent.team_envs import ComeAndGo, HiddenBit, Twice, TwoStepGame
-from tests.algorithms.profiles import assert_lowers_for_cuda
-from tests.probe_envs import FollowTheCue, Values
-from tests.support import FADING, assert_same_tensors, saved, slow, weights
+from tests.algorithms.multi_agent.team_envs import ComeAndGo, HiddenBit, TwoStepGame
+from tests.algorithms.profiles import PROFILES, TEAMS
 
-SHARED = {"n_envs": 4, "hidden_sizes": [16], "learning_rate": FADING, "gamma": 0.9, "schedule_steps": 16_000}
-CONFIGS = {
-    "mappo": SHARED | {"n_steps": 16, "batch_size": 32, "n_epochs": 4},
-    "qmix": SHARED | {"n_steps": 3, "train_freq": 1, "lstm_hidden_size": 4, "mixer_size": 4, "tau": 0.05},
-}
-CONFIGS["qmix"] |= {"learning_starts": 40, "buffer_size": 2000}
-each_algorithm = pytest.mark.parametrize("name", CONFIGS)
-
-
-def test_every_team_algorithm_has_a_config():
-    assert CONFIGS.keys() == {name for name, cls in ALGORITHMS.items() if cls.multi_agent}
-
-
-@jax.jit
-def team_values(state, obs):
-    """Of three observations, of which the last follows the second."""
-    if hasattr(state, "returns"):
-        return state.values(obs).mean(axis=-1)
-    model, last = state.q.model, jnp.array([[[-1, -1]], [[-1, -1]], [[0, 0]]])
-    obs = jax.tree.map(lambda x: x[:, None], obs)
-    memory = QMIX(**CONFIGS["qmix"]).initial_carry(EnvSource(Twice(Values("discrete"))).spec, 1).memory
-    q, _ = model.agents(memory, obs, last, last < 0)
-    return model.total(q, q.argmax(axis=-1), obs, "alive")[:, 0]
-
-
-@pytest.mark.parametrize(
-    ("name", "loop"), [("mappo", "compiled"), ("mappo", "host"), ("qmix", "compiled"), slow("qmix", "host")]
-)
-def test_it_is_traced_once_learns_true_values_and_resumes(name, loop, traces, tmp_path):
-    env = Twice(Values("discrete"))
-    options = {"td_lambda": 0.5, "prioritized": True} if (name, loop) == ("qmix", "compiled") else {}
-    trainer = Trainer(name, env, CONFIGS[name] | options, loop=loop)
-    trainer.train(15_000)
-    trainer.save(tmp_path / "nearly.safetensors")
-    trainer.train(1000)
-    obs = jax.vmap(lambda row: env.joint(jnp.stack([row, row])))(jnp.eye(3))
-    endless, *corridor = np.asarray(team_values(trainer.state, obs))
-    assert endless == pytest.approx(10, abs=0.1) and corridor == pytest.approx([0.9, 1], abs=0.03)
-    assert len(traces) == 1
-    if loop == "compiled":
-        resumed = Trainer.from_checkpoint(tmp_path / "nearly.safetensors", env)
-        resumed.train(1000)
-        assert_same_tensors(saved(resumed, tmp_path)[1], saved(trainer, tmp_path)[1])
-
-
-def assert_follows_the_cue(trainer, centre):
-    chosen = trainer.predict({"a": [[-1], [1]], "b": [[1], [-1]]})
-    assert np.ravel([chosen["a"], chosen["b"]]) == pytest.approx(centre + np.array([-1, 1, 1, -1]), abs=0.2)
-
-
-def test_mappo_follows_a_cue_with_real_actions():
-    trainer = Trainer("mappo", Twice(FollowTheCue("continuous")), CONFIGS["mappo"] | {"shared_reward": True})
-    trainer.train(16_000)
-    assert_follows_the_cue(trainer, 2)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX has no GPU")
-@each_algorithm
-def test_learns_on_a_gpu(name):
-    trainer = Trainer(name, Twice(FollowTheCue("discrete")), CONFIGS[name], device="cuda")
-    trainer.train(16_000)
-    assert_follows_the_cue(trainer, 6)
-
-
-@each_algorithm
-def test_the_twins_program_lowers_for_cuda(name, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert_lowers_for_cuda(Trainer(name, "mpe2/simple_spread_v4", CONFIGS[name]))
-
-
-@pytest.mark.parametrize(("name", "kind", "mask_in_info"), [("mappo", "mixed", False), ("qmix", "discrete", True)])
-def test_unlike_agents_that_come_and_go_keep_to_their_spaces(name, kind, mask_in_info, traces, tmp_path):
-    env = ComeAndGo(kind, mask_in_info)
-    trainer = Trainer(name, env, CONFIGS[name] | {"n_envs": 1, "normalize_obs": True})
-    before, metrics = weights(trainer), trainer.train(64)
-    assert (env.steps, metrics["mean_length"]) == (trainer.num_timesteps, 4)
-    assert metrics["mean_reward"] == pytest.approx((4 * 1 + 2 * 2 + 2 * 3) / 3)
-    assert (weights(trainer) != before).mean() > 0.5
-
-    tensors = saved(trainer, tmp_path)[1]
-    loaded = Trainer.from_checkpoint(tmp_path / "compared.safetensors")
-    assert_same_tensors(saved(loaded, tmp_path)[1], tensors)
-    policy, (obs, infos), rewards = loaded.policy(deterministic=False), env.reset(), 0.0
-    while env.agents:
-        masks = {"action_mask": {"steady": infos["steady"]["action_mask"]}} if mask_in_info else {}
-        obs, rewards, _, _, infos = env.step(policy.act({name: obs[name] for name in env.agents}, rewards, **masks))
-    with pytest.raises(DimensionMismatch, match="obs must be a dict by agent"):
-        loaded.predict({"nobody": 0}, **masks)
-    with pytest.raises(
-        InvalidHyperparameter if mask_in_info else DimensionMismatch, match=r"action_mask=|shape \(5,\)"
-    ):
-        loaded.predict({"early": np.zeros(5)})
+CONFIGS = {name: PROFILES[name].learning for name in TEAMS}
 
 
 def played(algorithm, kind):

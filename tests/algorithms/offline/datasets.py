@@ -1,25 +1,19 @@
-"""Small datasets whose lessons are known, and how the tests run each offline algorithm."""
+"""Small datasets whose lessons are known."""
 
 import numpy as np
+from gymnasium import spaces
 
 from canter import Dataset, Trainer
-from tests.support import FADING
+from canter.envs.jax_env import HostedJaxEnvs
+from tests.algorithms.profiles import CRITICS, OFFLINE, PROFILES
+from tests.probe_envs import AWKWARD_ACTIONS, HIGH, LOW, AnySpaces, Values
 
-NETWORKS = {"hidden_sizes": [32], "batch_size": 64, "learning_rate": FADING}
-CRITICS = NETWORKS | {"tau": 0.05, "buffer_size": 1000}
-TREES = {"n_estimators": 40, "max_depth": 4, "learning_rate": 0.3}
-CONFIGS = {
-    "awr": NETWORKS | {"n_steps": 2, "beta": 0.1, "buffer_size": 1000},
-    "bc": NETWORKS,
-    "td3_bc": CRITICS | {"alpha": 50},
-    "iql": CRITICS | {"beta": 10},
-    "cql": CRITICS | {"n_action_samples": 2, "conservative_weight": 0.5},
-    "calql": CRITICS | {"n_action_samples": 2, "conservative_weight": 0.5},
-    "dt": NETWORKS | {"hidden_sizes": [], "embedding_size": 16, "n_layers": 1, "n_heads": 2, "context_length": 2},
-    "rwdtp": TREES | {"weight_power": 20},
-    "rcdtp": TREES,
-    "diffusion": NETWORKS | {"channels": [16], "horizon": 2, "n_action_steps": 2, "n_obs_steps": 1},
-}
+CONFIGS = {name: PROFILES[name].offline for name in OFFLINE}
+SEEN = {"cue": spaces.Box(90, 110, (1,), np.float64), "parts": spaces.Dict(kind=spaces.Discrete(3, start=2))}
+# Arrays can be nested only in dicts.
+SLOTS, LAMPS = AWKWARD_ACTIONS["composite"]["tools"]
+ACTIONS = AWKWARD_ACTIONS | {"composite": spaces.Dict(move=AWKWARD_ACTIONS["continuous"], slots=SLOTS, lamps=LAMPS)}
+BEST = {"discrete": np.array([5, 7]), "continuous": LOW + np.array([[0.25], [0.75]]) * (HIGH - LOW)}
 
 
 def trained(name, dataset, updates=1000, **config):
@@ -37,3 +31,41 @@ def episodes(observations, actions, rewards):
     """From arrays `[episode, time, ...]`. Each episode terminates."""
     ends = np.broadcast_to(np.arange(np.shape(rewards)[1]) == np.shape(rewards)[1] - 1, np.shape(rewards))
     return Dataset.from_arrays(*(np.concatenate(x) for x in (observations, actions, rewards, ends)))
+
+
+def cue_env(kind):
+    mask = {"action_mask": spaces.MultiBinary(3)} if kind == "discrete" else {}
+    return AnySpaces(spaces.Dict(SEEN | mask), ACTIONS[kind])
+
+
+def cue_observations(kind, cues):
+    mask = {"action_mask": np.ones((len(cues), 3), np.int8)} if kind == "discrete" else {}
+    return {"parts": {"kind": np.full(len(cues), 3)}, "cue": 100 + 2.0 * cues[:, None], **mask}
+
+
+def cue_dataset(kind, is_expert):
+    """One step. The best action is one of two, as the cue says. Unless it is expert, half of the play is random."""
+    rng, n = np.random.default_rng(0), 2000
+    cues, at_random = rng.integers(2, size=n), rng.random(n) < (0 if is_expert else 0.5)
+    if kind == "discrete":
+        actions = np.where(at_random, rng.integers(5, 8, n), BEST[kind][cues])
+        rewards = 1.0 * (actions == BEST[kind][cues])
+    else:
+        best = BEST["continuous"][cues]
+        actions = np.where(at_random[:, None], rng.uniform(LOW, HIGH, (n, 3)), best)
+        rewards = 1 - 4 * np.abs((actions - best) / (HIGH - LOW)).sum(axis=1)
+    if kind == "composite":
+        slots, lamps = np.tile(cues[:, None, None], (2, 2)), np.tile(1 - cues[:, None, None], (2, 3))
+        actions = {"move": actions, "slots": slots, "lamps": lamps}
+    return Dataset.from_arrays(cue_observations(kind, cues), actions, rewards, np.ones(n, bool))
+
+
+def values_dataset(has_finals):
+    """Random play in `Values`, with or without the observations that end its episodes."""
+    envs, rng = HostedJaxEnvs(Values("continuous"), 1), np.random.default_rng(0)
+    obs, rows = envs.reset_all(0), []
+    while len(rows) < 1000 or not any(rows[-1][3:5]):
+        step = envs.step(action := rng.uniform(-1, 1, (1, 1)).astype(np.float32))
+        rows.append((obs, action, step.rewards, step.terminated, step.truncated, step.final_obs))
+        obs = step.obs
+    return Dataset.from_arrays(*[np.concatenate(part) for part in zip(*rows, strict=True)][: 5 + has_finals])

@@ -11,7 +11,8 @@ from canter.algorithms import CQL, Batch, CalQL, Hindsight
 from canter.algorithms.off_policy.shared import n_step_transitions
 from canter.algorithms.offline.conservative import proposals, soft_maximum
 from tests.algorithms.batches import CONTINUOUS, DISCRETE, constant, started, steps_of
-from tests.algorithms.offline.datasets import CONFIGS, CRITICS, bandit, episodes, trained
+from tests.algorithms.offline.datasets import CONFIGS, bandit, episodes, trained
+from tests.algorithms.profiles import CRITICS
 from tests.probe_envs import AnySpaces
 
 
