@@ -103,6 +103,8 @@ def test_a_byte_order_mark_and_crlf_change_nothing(kind, tmp_path):
         ("c.toml", b"a." * 30_000 + b"a = 1", "nested too deeply"),
         ("c.yaml", b"[[1]]: 2", "YAML cannot build"),
         ("c.yaml", b"a: !!bool maybe", "YAML cannot build.*maybe"),
+        ("c.yaml", b"a: !!int ''", "YAML cannot build"),
+        ("c.yaml", b"a: !!omap [b: 1, b: 2]", "YAML cannot build"),
         ("c.json", b"[" * 30_000, "nested too deeply"),
         ("c.toml", b"a = " + b"[" * 30_000, "nested too deeply"),
     ],
@@ -126,8 +128,54 @@ def test_a_file_without_an_end_is_too_large(tmp_path):
         read_config(tmp_path / "c.yaml")
 
 
-def test_aliases_that_expand_without_bound_get_a_short_message():
-    lists = [f"&a{n} [{', '.join([f'*a{n - 1}' if n else '1'] * 9)}]" for n in range(12)]
+def chain(first, link, length, width=9):
+    """A YAML map in which each entry names the one before it `width` times."""
+    rest = (f"a{n}: &a{n} " + link % ", ".join([f"*a{n - 1}"] * width) for n in range(1, length))
+    return "{" + ", ".join([f"a0: &a0 {first}", *rest]) + "}"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (chain("{k: 1}", "{<<: [%s]}", 11), "expand to more than"),
+        (chain("{k: 1}", "{<<: [%s]}", 28, width=2), "expand to more than"),
+        (chain("{}", "{<<: [%s]}", 11), "expand to more than"),
+        (chain("1", "[%s]", 12), "expand to more than"),
+        (chain("1", "{? [%s] : 1}", 12), "expand to more than"),
+        (chain("x" * 10_000, "[%s]", 2, width=1000), "expand to more than"),
+        (chain("1", "[%s]", 200, width=1), "nested too deeply"),
+        ("{a: &a [*a]}", "nested too deeply"),
+        ("&a {<<: *a}", "nested too deeply"),
+    ],
+    ids=["merges", "pairs", "empty", "lists", "keys", "long text", "deep", "cycle", "merges itself"],
+)
+def test_aliases_that_expand_without_bound_are_refused(text, message, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InvalidHyperparameter, match=message):
+        read_config(tmp_path / "c.yaml")
+    with pytest.raises(InvalidHyperparameter, match=message) as error:
+        parse_assignments([f"hidden_sizes={text}"])
+    assert len(str(error.value)) < 500
+
+
+def test_ordinary_anchors_and_merges_are_read(tmp_path):
+    (tmp_path / "c.yaml").write_text("""
+learning_rate: &fading {start: &rate 3e-4, end: 0}
+clip_range: &clip {<<: *fading, start: 0.2}
+ent_coef: {<<: [{shape: cosine}, *clip], end: *rate}
+""")
+    assert read_config(tmp_path / "c.yaml") == {
+        "learning_rate": {"start": 3e-4, "end": 0},
+        "clip_range": {"start": 0.2, "end": 0},
+        "ent_coef": {"start": 0.2, "end": 3e-4, "shape": "cosine"},
+    }
+    assert parse_assignments(["x=" + chain("{k: 1}", "{<<: %s}", 20, width=1)])["x"]["a19"] == {"k": 1}
+
+
+def test_a_huge_value_gets_a_short_message():
+    value = 1
+    for _ in range(12):
+        value = [value] * 9
     with pytest.raises(InvalidHyperparameter, match="hidden_sizes must be") as error:
-        PPO(**parse_assignments([f"hidden_sizes=[{', '.join(lists)}]"]))
+        PPO(hidden_sizes=value)
     assert len(str(error.value)) < 500

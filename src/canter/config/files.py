@@ -1,6 +1,7 @@
 """Configs as people write them: YAML, TOML or JSON files, and KEY=VALUE on the command line."""
 
 import json
+import reprlib
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -8,12 +9,16 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from canter.config.paths import user_path
 from canter.errors import InvalidHyperparameter
 
 MAX_CONFIG_BYTES = 64 * 1024
 _MAX_YAML_DEPTH, _MAX_TOML_DOTS = 8, 200
+# For a document with its aliases written out. A merge counts as a level, so this depth is the more generous.
+_MAX_EXPANDED_SIZE, _MAX_EXPANDED_DEPTH = 4 * MAX_CONFIG_BYTES, 64
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -47,19 +52,40 @@ def parse_assignments(assignments: list[str]) -> dict[str, Any]:
             raise InvalidHyperparameter(f"--set needs KEY=VALUE, got {assignment!r}.")
         try:
             config[key] = None if text == "None" else _parse_yaml(text)
-        except MaxDepthExceededError:
+        except (RecursionError, MaxDepthExceededError):
             raise InvalidHyperparameter(f"Cannot read the value of {key}: it is nested too deeply.") from None
         except (ValueError, YAMLError) as error:
-            raise InvalidHyperparameter(f"Cannot read the value of {key}, {text!r}: {error}") from error
+            raise InvalidHyperparameter(f"Cannot read the value of {key}, {reprlib.repr(text)}: {error}") from error
     return config
+
+
+class _BoundedConstructor(SafeConstructor):
+    """Measures a document before it builds it, since a few lines of aliases or merge keys can stand for gigabytes."""
+
+    def construct_document(self, node: Node) -> Any:
+        size, level = 0, [node]
+        for _ in range(_MAX_EXPANDED_DEPTH):
+            size += sum(len(each.value) for each in level)  # A scalar's characters, or a collection's entries.
+            if size > _MAX_EXPANDED_SIZE:
+                raise ValueError(f"its aliases and merge keys expand to more than {_MAX_EXPANDED_SIZE:,} characters")
+            if not (level := [child for each in level for child in _children(each)]):
+                return super().construct_document(node)
+        raise RecursionError
+
+
+def _children(node: Node) -> list[Node]:
+    if isinstance(node, MappingNode):
+        return [child for pair in node.value for child in pair]
+    return [] if isinstance(node, ScalarNode) else node.value
 
 
 def _parse_yaml(text: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _BoundedConstructor
     yaml.max_depth = _MAX_YAML_DEPTH
     try:
         return yaml.load(text)
-    except (KeyError, TypeError) as error:  # As it does for a list of lists as a key, or a value unlike its tag.
+    except (AssertionError, LookupError, TypeError) as error:  # For a nested list as a key, or a value unlike its tag.
         raise ValueError(f"it holds a key or a tagged value that YAML cannot build ({error})") from error
 
 
