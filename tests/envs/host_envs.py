@@ -1,5 +1,10 @@
 """Envs for the adapters' tests. No JAX here: worker processes import this module."""
 
+import ctypes
+import os
+import signal
+import time
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -47,3 +52,50 @@ class Scripted(gymnasium.Env):
     def step(self, action):
         self.count += 1
         return self.observations[self.count], 1.0, self.count + 1 == len(self.observations), False, self.info
+
+
+def mark(folder, name, pid):
+    (folder / name).mkdir(exist_ok=True)
+    (folder / name / str(pid)).touch()
+
+
+class Simulator(gymnasium.Env):
+    """Outside the process `parent`, it starts a daemon that it never ends, and its step meets with `fault`."""
+
+    observation_space = spaces.Discrete(1)
+
+    def __init__(self, folder, parent, fault, action_size=1, has_server=True):
+        self.folder, self.fault, self.is_in_worker = folder, fault, os.getpid() != parent
+        self.action_space = spaces.Box(-1, 1, (action_size,))
+        if self.is_in_worker and has_server:
+            self._start_daemon()
+
+    def _start_daemon(self):
+        if child := os.fork():
+            os.waitpid(child, 0)
+            return
+        os.setsid()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if daemon := os.fork():
+            mark(self.folder, "server", daemon)
+        else:
+            time.sleep(100)
+        os._exit(0)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        if self.is_in_worker:
+            mark(self.folder, "stepped", os.getpid())
+            if self.fault == "sleep":
+                time.sleep(100)
+            elif self.fault == "hold the GIL":
+                ctypes.PyDLL(None).sleep(100)
+            elif self.fault == "crash":
+                os.kill(os.getpid(), signal.SIGKILL)
+        return 0, 1.0, False, False, {}
+
+    def close(self):
+        if self.is_in_worker:
+            mark(self.folder, "closed", os.getpid())

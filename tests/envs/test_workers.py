@@ -22,7 +22,7 @@ def test_workers_change_no_result_and_end_with_the_trainer():
     for workers in (0, 2):
         with Trainer("ppo", "Hopper-v5", TINY_PPO | {"n_envs": 5}, env_workers=workers) as trainer:
             metrics = trainer.train(400)
-            assert len(env_processes() - before) == workers
+            assert len(env_processes() - before) == 2 * workers  # Each has a supervisor.
             results.append((weights(trainer), metrics["mean_reward"]))
     np.testing.assert_array_equal(results[0][0], results[1][0])
     assert results[0][1] == results[1][1]

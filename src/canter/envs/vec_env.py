@@ -18,6 +18,9 @@ from canter.errors import DimensionMismatch, EnvError, InvalidHyperparameter
 from canter.spaces import leaves, map_space
 from canter.steps import MASK, Tree
 
+CLOSE_SECONDS = 2.0
+"""How long worker processes get to close their envs before they are killed."""
+
 
 @runtime_checkable
 class Env(Protocol):

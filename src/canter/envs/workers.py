@@ -1,7 +1,7 @@
 """Envs shared out between this process and worker processes.
 
 A worker is a fresh interpreter: never a fork, which JAX's threads would not survive, and never a second import of the
-user's script. It ends when its input closes, so it cannot outlive its parent.
+user's script. It closes its envs and ends when its input closes. If it hangs, its supervisor kills it.
 """
 
 import contextlib
@@ -19,14 +19,21 @@ import cloudpickle
 import numpy as np
 from gymnasium.spaces import Space
 
-from canter.envs.masks import guard_masks
-from canter.envs.vec_env import Env, HostEnvs, VecEnv, VecStep, env_failure
+from canter.envs.vec_env import CLOSE_SECONDS, HostEnvs, VecStep, env_failure
 from canter.errors import EnvError
 from canter.spaces import leaves, map_space
 from canter.steps import Tree
 
-_BOOT = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import canter.envs.workers as w; w.serve()"
+_BOOT = """
+import pickle, sys
+sys.path[:], trainer = pickle.load(sys.stdin.buffer)
+from canter.envs.supervisor import fork_supervised
+fork_supervised(trainer)
+from canter.envs.workers import serve
+serve()
+"""
 _SPIN_SECONDS = 1e-3
+_WAKE_MILLISECONDS = 100
 
 
 def _send(pipe: IO[bytes], message: Any) -> None:
@@ -34,13 +41,19 @@ def _send(pipe: IO[bytes], message: Any) -> None:
     pipe.flush()
 
 
-def _receive(pipe: IO[bytes]) -> Any:
-    """It polls briefly before it blocks: waking a core that has gone to sleep takes as long as a step of an env."""
+def _receive(pipe: IO[bytes], wake: bool = False) -> Any:
+    """It polls briefly before it blocks: waking a core that has gone to sleep takes as long as a step of an env.
+
+    With `wake` it blocks in short spells, so that the handler of a signal that reached another thread can run. That
+    suits only a pipe that holds one message at a time, since polling does not see what has been read ahead.
+    """
     if hasattr(os, "sched_yield"):
         poller, deadline = select.poll(), time.perf_counter() + _SPIN_SECONDS
         poller.register(pipe, select.POLLIN)
         while not poller.poll(0) and time.perf_counter() < deadline:
             os.sched_yield()
+        while wake and not poller.poll(_WAKE_MILLISECONDS):
+            pass
     return pickle.load(pipe)
 
 
@@ -64,24 +77,18 @@ def _encode_step(space: Space, step: VecStep) -> tuple[Any, ...]:
     return _to_bytes(space, step.obs), *scalars, _to_bytes(space, step.final_obs)
 
 
-def _share(make: Callable[[], Env], indices: range, mask_in_info: bool) -> HostEnvs:
-    """Infos do not travel, so each process deals with its own envs' masks."""
-    return guard_masks(VecEnv([make() for _ in indices], first_index=indices[0]), mask_in_info, indices[0])
-
-
 def serve() -> None:
     """A worker's life: make the envs, then answer calls to them."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an env prints must stay out of the replies.
-    recipe, indices, mask_in_info = pickle.load(requests)
     envs = None
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # The parent has hung up.
+        recipe, indices = pickle.load(requests)
         while True:
             method, argument = _receive(requests)
             try:
                 if envs is None:
-                    make = pickle.loads(recipe)
-                    envs = _share(make, indices, mask_in_info)
+                    envs = pickle.loads(recipe)(indices)
                 if method == "step":
                     reply: Any = _encode_step(
                         envs.observation_space, envs.step(_from_bytes(envs.action_space, argument))
@@ -96,14 +103,13 @@ def serve() -> None:
 
 
 class _Worker:
-    def __init__(self, recipe: bytes, indices: range, mask_in_info: bool) -> None:
+    def __init__(self, indices: range) -> None:
         self.indices = indices
         # Its own session keeps the terminal's Ctrl-C from it, so that the parent can finish the step and save.
-        self.process = subprocess.Popen(
+        self.process: subprocess.Popen[bytes] = subprocess.Popen(
             [sys.executable, "-P", "-c", _BOOT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
-        self.send(sys.path)
-        self.send((recipe, indices, mask_in_info))
+        self.send((sys.path, os.getpid()))
 
     def send(self, message: Any) -> None:
         assert self.process.stdin
@@ -113,7 +119,7 @@ class _Worker:
     def receive(self) -> Any:
         assert self.process.stdout
         try:
-            reply = _receive(self.process.stdout)
+            reply = _receive(self.process.stdout, wake=True)
         except (EOFError, pickle.UnpicklingError):
             span = f"{self.indices[0]} to {self.indices[-1]}"
             raise EnvError(f"The process of envs {span} died with exit status {self.process.wait()}.") from None
@@ -121,36 +127,54 @@ class _Worker:
             raise reply
         return reply
 
+    def hang_up(self) -> None:
+        """Close the pipes under their buffers: to flush half a message to a hung worker would block."""
+        for pipe in (self.process.stdin, self.process.stdout):
+            pipe.raw.close()  # type: ignore[union-attr]
+
 
 def _stop(workers: list[_Worker]) -> None:
+    try:
+        for worker in workers:
+            worker.hang_up()
+        _wait_for(workers)
+    finally:
+        for worker in workers:
+            worker.process.terminate()  # This reaches the supervisor, which kills the rest.
+        _wait_for(workers)
+
+
+def _wait_for(workers: list[_Worker]) -> None:
+    deadline = time.monotonic() + CLOSE_SECONDS
     for worker in workers:
-        try:
-            worker.process.communicate(timeout=2)
-        except subprocess.TimeoutExpired:
-            worker.process.kill()
-            worker.process.communicate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            worker.process.wait(deadline - time.monotonic())
 
 
 class WorkerEnvs:
-    """`n_envs` envs from `make`, in equal shares over this process and `n_workers` others. Results equal `VecEnv`'s.
+    """`n_envs` envs, in equal shares over this process and `n_workers` others. Results equal `VecEnv`'s.
 
-    After an error in a call the workers may be out of step, and it must be closed.
+    Infos do not travel, so `open_share` must deal with its envs' masks. After an exception in a call the workers may be
+    out of step, and it must be closed.
     """
 
     resetting, reset_infos = None, ()
 
-    def __init__(self, make: Callable[[], Env], n_envs: int, n_workers: int, mask_in_info: bool = False) -> None:
+    def __init__(self, open_share: Callable[[range], HostEnvs], n_envs: int, n_workers: int) -> None:
         self.n_envs = n_envs
         own, *shares = (range(x[0], x[-1] + 1) for x in np.array_split(range(n_envs), min(n_workers + 1, n_envs)))
         try:
-            recipe = cloudpickle.dumps(make)
+            recipe = cloudpickle.dumps(open_share)
         except Exception as error:
             raise EnvError(f"The env cannot be sent to a worker process ({error}); use env_workers=0.") from error
-        self._workers = [_Worker(recipe, share, mask_in_info) for share in shares]
+        self._workers: list[_Worker] = []
         self._stop_workers = weakref.finalize(self, _stop, self._workers)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self._stop_workers)
-            self._own = _share(make, own, mask_in_info)
+            self._workers.extend(map(_Worker, shares))
+            for worker in self._workers:
+                worker.send((recipe, worker.indices))
+            self._own = open_share(own)
             on_error.pop_all()
         self.envs = self._own.envs
         self.observation_space, self.action_space = self._own.observation_space, self._own.action_space

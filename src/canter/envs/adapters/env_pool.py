@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_vector import GymnasiumVector
 from canter.errors import EnvError
 from canter.spaces import leaves
 from canter.steps import MASK, Tree
 
 
-def is_pool(env: Any) -> bool:
-    """Of any flavour, and under any of Gymnasium's vector wrappers."""
-    env = env.unwrapped if isinstance(env, VectorEnv) else env
-    return hasattr(type(env), "all_env_ids") and hasattr(type(env), "is_async")
+def adapt_pool(env: Any) -> Adapted | None:
+    """A pool of any flavour, and under any of Gymnasium's vector wrappers."""
+    kind = type(env.unwrapped if isinstance(env, VectorEnv) else env)
+    return Adapted(name_of(env), Pool(env)) if hasattr(kind, "all_env_ids") and hasattr(kind, "is_async") else None
 
 
 class Pool(GymnasiumVector):

@@ -1,26 +1,42 @@
 """Gymnasium's vector envs, in any autoreset mode, behind the interface of `VecEnv`."""
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from canter.envs.vec_env import HostEnvs, VecEnv, VecStep, env_failure
+from canter.envs.adapters.base import Adapted, name_of
+from canter.envs.adapters.gymnasium_env import batched
+from canter.envs.frame_stacks import frame_stack_of
+from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, VecStep, env_failure
 from canter.errors import EnvError
 from canter.spaces import leaves, map_space
 from canter.steps import MASK, Tree
 
 
-def adapt_vector_env(envs: VectorEnv) -> HostEnvs:
-    # Stepping its members directly is exact in every mode, also for an env that edits its observation in place.
-    return VecEnv(envs.envs) if type(envs) is SyncVectorEnv else GymnasiumVector(envs)
+def adapt_vector_env(envs: Any) -> Adapted | None:
+    if not isinstance(envs, VectorEnv):
+        return None
+    if type(envs) is SyncVectorEnv:
+        # Stepping its members directly is exact in every mode, also for an env that edits its observation in place.
+        return batched(VecEnv(envs.envs))._replace(name=name_of(envs))
+    inner = envs.unwrapped
+    forks = isinstance(inner, AsyncVectorEnv) and type(inner.processes[0]).__name__ == "ForkProcess"
+    frame_stack = _frame_stack_in_workers(envs) if type(envs) is AsyncVectorEnv else 1
+    return Adapted(name_of(envs), GymnasiumVector(envs), frame_stack=frame_stack, forks=forks)
 
 
-def forks_workers(env: Any) -> bool:
-    inner = env.unwrapped if isinstance(env, VectorEnv) else env
-    return isinstance(inner, AsyncVectorEnv) and type(inner.processes[0]).__name__ == "ForkProcess"
+def _frame_stack_in_workers(envs: AsyncVectorEnv) -> int:
+    # Asking a worker for an attribute that it lacks would end it, so its env is looked at through a new one.
+    members = set(envs.call("__repr__"))
+    if len(members) > 1 or wrappers.FrameStackObservation.__name__ not in members.pop():
+        return 1
+    with contextlib.closing(envs.env_fns[0]()) as member:
+        return frame_stack_of(member)
 
 
 def _row(batch: Any, index: int) -> Any:
@@ -73,6 +89,8 @@ class GymnasiumVector:
             raise self._failure("step", error) from error
 
     def close(self) -> None:
+        if isinstance(inner := self._envs.unwrapped, AsyncVectorEnv):
+            inner.close(timeout=CLOSE_SECONDS)  # Or it would wait for ever for a step that was interrupted.
         self._envs.close()
 
     def _reset(self, **arguments: Any) -> Tree:

@@ -6,25 +6,28 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
+from canter.envs.adapters.base import Adapted
 from canter.envs.jax_env import JaxEnv
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError
 from canter.steps import Tree
 
 
-def is_gymnax(env: Any) -> bool:
-    """Whether it is one of gymnax's envs, wrapped or not, or the `(env, params)` that `gymnax.make` returns."""
-    env = env[0] if isinstance(env, tuple) and len(env) == 2 else env
-    return hasattr(env, "step_env") and hasattr(env, "default_params")
+def adapt_gymnax(given: Any) -> Adapted | None:
+    """One of gymnax's envs, wrapped or not, or the `(env, params)` that `gymnax.make` returns."""
+    env, params = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    if not (hasattr(env, "step_env") and hasattr(env, "default_params")):
+        return None
+    jax_env = GymnaxEnv(env, params)
+    return Adapted(jax_env.name, jax_env=jax_env)
 
 
 class GymnaxEnv(JaxEnv):
-    """`given` is what `is_gymnax` accepts. Without params the env has its default ones."""
+    """A gymnax env with its params, or else its default ones."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, env: Any, params: Any) -> None:
         from gymnax.environments.spaces import gymnax_space_to_gym_space
 
-        env, params = given if isinstance(given, tuple) else (given, None)
         self._env, self._params = env, env.default_params if params is None else params
         self.name = f"gymnax/{env.name}"
         try:

@@ -1,37 +1,38 @@
 """A PettingZoo parallel env as one Gymnasium-style env, played by a `Team`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from canter.envs.adapters.base import Adapted
+from canter.envs.adapters.gymnasium_env import single
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, RlError
 from canter.spaces import MASK, leaves
 from canter.team import ACTIVE, REWARDS, STATE, Team
 
 
-def as_one_env(env: Any) -> Any:
-    """Any other kind of env is returned as it is."""
-    if hasattr(env, "agent_iter"):
+def adapt_pettingzoo(given: Any) -> Adapted | None:
+    if hasattr(given, "agent_iter"):
         raise EnvError(
             "This is a turn-based (AEC) PettingZoo env, and Canter needs agents that act at once. Use its module's "
             "parallel_env() if there is one. Otherwise wrap one player, with a fixed opponent, as a Gymnasium env."
         )
-    is_parallel = any(hasattr(env, name) for name in ("possible_agents", "metadata"))
-    if not (is_parallel and callable(getattr(env, "observation_space", None))):
-        return env
+    has_agents = any(hasattr(given, name) for name in ("possible_agents", "metadata"))
+    if not (isinstance(given, TeamEnv) or (has_agents and callable(getattr(given, "observation_space", None)))):
+        return None
+    env = _as_team_env(given)
+    return single(env)._replace(name=env.name, as_single=_as_team_env, renderer=env.unwrapped, team=env.team)
+
+
+def _as_team_env(env: Any) -> Any:
     try:
-        return TeamEnv(env)
+        return env if isinstance(env, TeamEnv) else TeamEnv(env)
     except RlError:
         raise
     except Exception as error:
         raise EnvError(f"The PettingZoo env failed as it was first reset: {describe_error(error)}") from error
-
-
-def make_as_one_env(make: Callable[[], Any]) -> Any:
-    return as_one_env(make())
 
 
 class TeamEnv:
