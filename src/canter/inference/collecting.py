@@ -7,7 +7,7 @@ from typing import Any
 from canter.data.minari_folder import write_minari
 from canter.envs.source import EnvSource
 from canter.inference.policy import Inference, Policy
-from canter.inference.recording import Player
+from canter.inference.recording import Recorder
 from canter.training.checkpoint.file import checkpoint_path
 from canter.training.run import Run
 
@@ -26,8 +26,8 @@ def collect(
     max_steps: int = 100_000,
     overwrite: bool = False,
     device: Any = None,
-) -> Player:
-    """With no `checkpoint`, play is random. Returns the player, which has the totals."""
+) -> Recorder:
+    """With no `checkpoint`, play is random. Returns the recorder, which has the totals."""
     with contextlib.ExitStack() as stack:
         if checkpoint is None:
             source, policy, name = stack.enter_context(contextlib.closing(EnvSource(env))), None, "random"
@@ -39,6 +39,6 @@ def collect(
         n_envs = min(n_episodes, _ENVS) if source.id and source.frame_stack == 1 else 1
         envs = stack.enter_context(source.for_evaluation(n_envs, None))
         env_spec = getattr(envs.envs[0], "spec", None) if source.id and envs.envs else None
-        player = Player(source.spec, policy, epsilon, seed)
-        write_minari(out, player.episodes(envs, n_episodes, max_steps), source.spec, env_spec, name, overwrite)
-    return player
+        recorder = Recorder(source.spec, policy, epsilon, seed)
+        write_minari(out, recorder.episodes(envs, n_episodes, max_steps), source.spec, env_spec, name, overwrite)
+    return recorder

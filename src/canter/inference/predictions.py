@@ -1,5 +1,6 @@
 """A world model's open-loop predictions of an episode, beside what really happened."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from canter.algorithms.dreamer import Dreamer
 from canter.envs.jax_env import key_from, seed_words
 from canter.envs.vec_env import HostEnvs
 from canter.errors import InvalidHyperparameter
+from canter.inference.playing import Round
 from canter.networks.images import image_axes
 from canter.runs.folder import replacing
 from canter.spaces import leaves
@@ -62,27 +64,40 @@ def write_predictions(
     return predictions
 
 
+class _Explorer:
+    """The exploring policy, for one episode. `action` is its latest, as the model knows it: not scaled or clipped."""
+
+    def __init__(self, learner: Learner, state: Any, n_envs: int, seed: int) -> None:
+        def act(hyper: jax.Array, state: Any, memory: Memory, seen: Seen) -> Any:
+            return learner.behaviour(hyper, state, collecting=False).act(memory, seen)[:2]
+
+        self._spec = learner.spec
+        self._act = functools.partial(jit_for(learner.device, act, compiler_options=RUNS_ONCE), learner.hyper, state)
+        carry = jax.tree.map(np.asarray, learner.algorithm.initial_carry(learner.spec, n_envs))
+        self._memory = jax.device_put(Memory(seed_words(seed, 6), carry), learner.device)
+
+    def reset(self) -> None:
+        self.action: Tree = None
+
+    def act_on_whole(self, obs: Tree, reward: np.ndarray) -> Tree:
+        first = np.full(len(reward), self.action is None)
+        seen = Seen(self._spec.encode_observation(obs), first, reward.astype(np.float32))
+        self._memory, action = self._act(self._memory, seen)
+        self.action = jax.tree.map(np.asarray, action)
+        return self._spec.decode_action(self.action)
+
+
 def _play(learner: Learner, state: Any, envs: HostEnvs, n_actions: int, repeat: int, seed: int) -> tuple[Tree, Tree]:
     """Observations, the final one included, and the exploring policy's actions between them, without repeats."""
-
-    def act(hyper: jax.Array, state: Any, memory: Memory, seen: Seen) -> Any:
-        return learner.behaviour(hyper, state, collecting=False).act(memory, seen)[:2]
-
-    spec, compiled = learner.spec, jit_for(learner.device, act, compiler_options=RUNS_ONCE)
-    carry = jax.tree.map(np.asarray, learner.algorithm.initial_carry(spec, envs.n_envs))
-    memory = jax.device_put(Memory(seed_words(seed, 6), carry), learner.device)
-    obs = spec.encode_observation(envs.reset_all(seed))
-    seen, observations, actions = Seen(obs, np.ones(envs.n_envs, bool), np.zeros(envs.n_envs, np.float32)), [obs], []
-    for count in range(1, n_actions * repeat + 1):
-        memory, action = compiled(learner.hyper, state, memory, seen)
-        action = jax.tree.map(np.asarray, action)
-        step = envs.step(spec.decode_action(action))
-        if count % repeat == 0 or step.dones[0]:
-            actions.append(action)
-            observations.append(spec.encode_observation(step.final_obs))
-        if step.dones[0]:
-            break
-        seen = Seen(spec.encode_observation(step.obs), step.dones, np.where(step.dones, 0, step.rewards).astype("f4"))
+    explorer, encode = _Explorer(learner, state, envs.n_envs, seed), learner.spec.encode_observation
+    moves = Round(explorer, envs, 1, seed, n_actions * repeat).moves()
+    observations, actions = [], []
+    for count, move in enumerate((move for move in moves if move.counted[0]), start=1):
+        if count == 1:
+            observations.append(encode(move.obs))
+        if count % repeat == 0 or move.step.dones[0]:
+            actions.append(explorer.action)
+            observations.append(encode(move.step.final_obs))
     real, taken = (jax.tree.map(lambda *x: np.stack(x)[:, 0], *steps) for steps in (observations, actions))
     return real, taken
 

@@ -1,65 +1,45 @@
 """Playing episodes, to be stored."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from canter.data.by_episode import Episode
 from canter.data.rows import map_rows, named_rows
+from canter.envs.vec_env import HostEnvs, VecStep
 from canter.errors import NonFiniteError
+from canter.inference.playing import Player, Round, rounds
 from canter.steps import Spec, Tree
 
-if TYPE_CHECKING:
-    from canter.envs.vec_env import HostEnvs
-    from canter.inference.policy import Policy
 
-
-class Player:
+class Recorder:
     """Plays `policy`, but takes a random legal action with probability `epsilon`, and always if there is no policy.
 
     `n_steps` and `reward` are sums over the episodes so far.
     """
 
-    def __init__(self, spec: Spec, policy: "Policy | None", epsilon: float, seed: int) -> None:
+    def __init__(self, spec: Spec, policy: Player | None, epsilon: float, seed: int) -> None:
         self._spec, self._policy, self._epsilon, self._seed = spec, policy, epsilon, seed
         self._rng = np.random.default_rng([seed, 1])  # The first env draws from the seed itself.
         self.n_steps, self.reward = 0, 0.0
 
-    def episodes(self, envs: "HostEnvs", n_episodes: int, max_steps: int) -> Iterator[Episode]:
-        """Episode i starts from `seed + i`. Each env plays one episode for each round, so short ones gain no weight."""
-        for done in range(0, n_episodes, envs.n_envs):
-            played = self._play_round(envs, min(envs.n_envs, n_episodes - done), self._seed + done, max_steps)
-            for index, episode in enumerate(played, done):
-                for name in ("observations", "rewards"):
-                    if not all(np.isfinite(rows).all() for _, rows in named_rows(name, getattr(episode, name))):
-                        raise NonFiniteError(f"The {name} of episode {index} hold NaN or infinity.")
-                self.n_steps += len(episode.rewards)
-                self.reward += float(episode.rewards.sum())
-                yield episode
+    def episodes(self, envs: HostEnvs, n_episodes: int, max_steps: int) -> Iterator[Episode]:
+        """Episode i starts from `seed + i`."""
+        played = rounds(self, envs, n_episodes, self._seed, max_steps)
+        for index, episode in enumerate(episode for round_ in played for episode in _episodes_of(round_)):
+            for name in ("observations", "rewards"):
+                if not all(np.isfinite(rows).all() for _, rows in named_rows(name, getattr(episode, name))):
+                    raise NonFiniteError(f"The {name} of episode {index} hold NaN or infinity.")
+            self.n_steps += len(episode.rewards)
+            self.reward += float(episode.rewards.sum())
+            yield episode
 
-    def _play_round(self, envs: "HostEnvs", n: int, seed: int, max_steps: int) -> Iterator[Episode]:
+    def reset(self) -> None:
         if self._policy:
             self._policy.reset()
-        obs, rewards = envs.reset_all(seed), np.zeros(envs.n_envs)
-        playing, lengths = np.arange(envs.n_envs) < n, np.zeros(envs.n_envs, int)
-        history, endings = [], dict[int, Any]()
-        while playing.any():
-            counted = playing if envs.resetting is None else playing & ~envs.resetting
-            actions = self._act(obs, rewards)
-            step = envs.step(actions)
-            history.append((obs, actions, step.rewards, counted))
-            lengths += counted
-            ended = counted & (step.dones | (lengths >= max_steps))
-            endings |= dict.fromkeys(np.flatnonzero(ended).tolist(), step)
-            obs, rewards, playing = step.obs, step.rewards, playing & ~ended
-        for index in range(n):
-            seen, taken, paid, _ = zip(*(row for row in history if row[-1][index]), strict=True)
-            last = endings[index]
-            seen, taken, paid = (_of_env(index, rows) for rows in ((*seen, last.final_obs), taken, paid))
-            yield Episode(seen, taken, np.asarray(paid, np.float64), bool(last.terminated[index]))
 
-    def _act(self, obs: Tree, rewards: np.ndarray) -> Tree:
+    def act_on_whole(self, obs: Tree, rewards: np.ndarray) -> Tree:
         if self._policy is None:
             return self._random_actions(obs, len(rewards))
         actions = self._policy.act_on_whole(obs, rewards)
@@ -77,6 +57,19 @@ class Player:
         if spec.action_kind == "composite":
             return spec.decode_action((choices, reals))
         return spec.decode_action(choices[:, 0] if spec.action_kind == "discrete" else reals)
+
+
+def _episodes_of(round_: Round) -> Iterator[Episode]:
+    history = []
+    last_steps: dict[int, VecStep] = {}
+    for obs, actions, step, counted in round_.moves():
+        history.append((obs, actions, step.rewards, counted))  # Whole steps would hold each observation twice.
+        last_steps |= dict.fromkeys(np.flatnonzero(counted).tolist(), step)
+    for index in range(round_.n_episodes):
+        seen, taken, paid, _ = zip(*(row for row in history if row[-1][index]), strict=True)
+        last = last_steps[index]
+        seen, taken, paid = (_of_env(index, rows) for rows in ((*seen, last.final_obs), taken, paid))
+        yield Episode(seen, taken, np.asarray(paid, np.float64), bool(last.terminated[index]))
 
 
 def _of_env(index: int, batches: Any) -> Tree:

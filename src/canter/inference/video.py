@@ -1,20 +1,19 @@
 """A stored policy's episodes, as the frames that its env draws."""
 
 import contextlib
-import itertools
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
-from canter.envs.adapters.pettingzoo_parallel import TeamEnv
+from canter.envs.adapters.table import adapt
 from canter.envs.masks import guard_masks
 from canter.envs.vec_env import VecEnv, describe_error
 from canter.errors import EnvError
+from canter.inference.playing import rounds
 from canter.inference.policy import Inference, Policy
 from canter.training.checkpoint.file import checkpoint_path
 from canter.training.run import Run
@@ -29,25 +28,19 @@ _ADVICE = {
 class Film:
     """As its frames are drawn, `episodes` gains each one's return and length, and whether it ended by itself."""
 
-    def __init__(self, env: Any, name: str, mask_in_info: bool, policy: Policy, seed: int) -> None:
-        self._camera, self._policy, self._seed = _Camera(env, name), policy, seed
+    def __init__(self, camera: "_Camera", mask_in_info: bool, policy: Policy, seed: int) -> None:
+        self._camera, self._policy, self._seed = camera, policy, seed
         self._envs = guard_masks(VecEnv([self._camera]), mask_in_info)
         self.fps = self._camera.fps
         self.episodes: list[tuple[float, int, bool]] = []
 
     def frames(self, n_episodes: int, max_steps: int) -> Iterator[np.ndarray]:
         """One after each reset and each step. Episode i starts from `seed + i`, as in an evaluation."""
-        for episode in range(n_episodes):
-            self._policy.reset()
-            obs, rewards, total = self._envs.reset_all(self._seed + episode), np.zeros(1), 0.0
+        for episode in rounds(self._policy, self._envs, n_episodes, self._seed, max_steps):
             yield self._camera.draw()
-            for length in itertools.count(1):
-                step = self._envs.step(self._policy.act_on_whole(obs, rewards))
-                obs, rewards, total = step.obs, step.rewards, total + step.rewards.item()
+            for _ in episode.moves():
                 yield self._camera.last_frame
-                if step.dones[0] or length == max_steps:
-                    break
-            self.episodes.append((total, length, step.dones.item()))
+            self.episodes.append((episode.returns.item(), episode.lengths.item(), not episode.cut_off.item()))
 
 
 @contextlib.contextmanager
@@ -58,26 +51,26 @@ def filming(checkpoint: Path, env: Any, seed: int, deterministic: bool, device: 
         contextlib.closing(Run.load(checkpoint_path(checkpoint), env, None, {}, device)) as run,
         run.source.for_evaluation(1, None) as envs,
     ):
-        played = envs.envs[0] if envs.n_envs == len(envs.envs) == 1 else None
-        if isinstance(played, gymnasium.vector.VectorEnv) or not hasattr(_drawer(played), "render"):
+        renderer = adapt(envs.envs[0]).renderer if envs.n_envs == len(envs.envs) == 1 else None
+        if not hasattr(renderer, "render"):
             raise EnvError(
                 f"{run.env_name} cannot be filmed: that needs one Gymnasium or PettingZoo env with render()."
             )
         if sys.platform == "linux" and "DISPLAY" not in os.environ:
             os.environ.setdefault("MUJOCO_GL", "egl")  # Not before now: where EGL is missing, it stops the import.
         policy = Policy(Inference(run.learner), deterministic, (seed, 4), copy=False)
-        yield Film(played, run.env_name, run.learner.spec.mask_in_info, policy, seed)
+        yield Film(_Camera(envs.envs[0], renderer, run.env_name), run.learner.spec.mask_in_info, policy, seed)
 
 
 class _Camera:
     """An env that is drawn after each step, since a `VecEnv` has already reset it by the time that step returns."""
 
-    def __init__(self, env: Any, name: str) -> None:
-        self._env, self._drawer, self._name = env, _drawer(env), name
+    def __init__(self, env: Any, renderer: Any, name: str) -> None:
+        self._env, self._renderer, self._name = env, renderer, name
         self.observation_space, self.action_space, self.reset = env.observation_space, env.action_space, env.reset
         # Not every maker takes render_mode, and envs look at it only when they draw.
-        getattr(self._drawer, "unwrapped", self._drawer).render_mode = "rgb_array"
-        self.fps = getattr(self._drawer, "metadata", {}).get("render_fps") or 30
+        getattr(self._renderer, "unwrapped", self._renderer).render_mode = "rgb_array"
+        self.fps = getattr(self._renderer, "metadata", {}).get("render_fps") or 30
         self.last_frame = np.empty(0)
 
     def step(self, action: Any) -> Any:
@@ -87,7 +80,7 @@ class _Camera:
 
     def draw(self) -> np.ndarray:
         try:
-            frame = self._drawer.render()
+            frame = self._renderer.render()
         except Exception as error:
             cause = describe_error(error)
             advice = next((advice for word, advice in _ADVICE.items() if word in cause), _NEEDS)
@@ -98,7 +91,3 @@ class _Camera:
             raise EnvError(f"{self._name} drew {found}. {_NEEDS}")
         self.last_frame = frame.copy()  # The reset that may follow can draw on the same array.
         return self.last_frame
-
-
-def _drawer(env: Any) -> Any:
-    return env.unwrapped if isinstance(env, TeamEnv) else env

@@ -1,0 +1,63 @@
+"""Playing whole episodes: the one loop under evaluation, recording, video and a world model's predictions."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from canter.envs.vec_env import HostEnvs, VecStep
+from canter.steps import Tree
+
+
+class Player(Protocol):
+    """What chooses the actions, such as a `Policy`."""
+
+    def reset(self) -> None: ...
+
+    def act_on_whole(self, obs: Tree, reward: np.ndarray, /) -> Tree: ...
+
+
+class Move(NamedTuple):
+    """One step of every env. `counted` marks the round's episodes that it is part of."""
+
+    obs: Tree
+    actions: Tree
+    step: VecStep
+    counted: np.ndarray
+
+
+class Round:
+    """One episode in each of the first `n_episodes` envs. Making it resets them, and `moves` plays it.
+
+    `returns`, `lengths` and `cut_off`, which marks those stopped at `max_steps`, have an entry for each episode.
+    """
+
+    def __init__(self, player: Player, envs: HostEnvs, n_episodes: int, seed: int, max_steps: int) -> None:
+        self._player, self._envs, self._max_steps = player, envs, max_steps
+        self.n_episodes = n_episodes
+        self.returns = np.zeros(n_episodes)
+        self.lengths = np.zeros(n_episodes, int)
+        self.cut_off = np.zeros(n_episodes, bool)
+        player.reset()
+        self._first_obs = envs.reset_all(seed)
+
+    def moves(self) -> Iterator[Move]:
+        envs, n = self._envs, self.n_episodes
+        obs, rewards, playing = self._first_obs, np.zeros(envs.n_envs), np.ones(n, bool)
+        while playing.any():
+            counted = playing if envs.resetting is None else playing & ~envs.resetting[:n]
+            actions = self._player.act_on_whole(obs, rewards)
+            step = envs.step(actions)
+            self.returns[counted] += step.rewards[:n][counted]
+            self.lengths += counted
+            playing = playing & ~step.dones[:n]
+            self.cut_off |= playing & (self.lengths >= self._max_steps)
+            playing &= ~self.cut_off
+            yield Move(obs, actions, step, counted)
+            obs, rewards = step.obs, step.rewards
+
+
+def rounds(player: Player, envs: HostEnvs, n_episodes: int, seed: int, max_steps: int) -> Iterator[Round]:
+    """Episode i starts from `seed + i`. Each env plays one episode in each round, so short ones gain no weight."""
+    for done in range(0, n_episodes, envs.n_envs):
+        yield Round(player, envs, min(envs.n_envs, n_episodes - done), seed + done, max_steps)
