@@ -126,6 +126,21 @@ def test_closing_does_not_wait_to_send_the_rest_of_a_message_and_survives_an_int
     assert not alive(marked(tmp_path, "stepped") + marked(tmp_path, "server"))
 
 
+def test_a_terminals_signals_reach_the_parent_alone(tmp_path):
+    script = f"""
+import os, pathlib, signal, numpy
+from tests.envs.test_hung_workers import opened
+envs, heard = opened(pathlib.Path({str(tmp_path)!r}), None, has_server=False), []
+for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGTERM):
+    signal.signal(number, lambda number, _: heard.append(number))
+    os.killpg(os.getpid(), number)
+    assert envs.step(numpy.zeros((2, 1))).rewards.tolist() == [1, 1] and heard[-1] == number
+envs.close()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, start_new_session=True, check=True)
+    assert marked(tmp_path, "closed") == marked(tmp_path, "stepped") != []
+
+
 def test_a_worker_outlives_the_thread_that_started_it_and_closes_its_env(tmp_path):
     made = []
     thread = threading.Thread(target=lambda: made.append(opened(tmp_path, None)))
