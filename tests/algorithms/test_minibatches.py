@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from canter.algorithms.minibatches import minibatch_epochs, permutations
+from canter.algorithms.parts.minibatches import minibatch_epochs, permutations
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 1000, 1024, 70_001])

@@ -11,8 +11,7 @@ import optax
 import pytest
 
 from canter import CheckpointError, InvalidHyperparameter, Trainer
-from canter.algorithms import PPO, Fitted
-from canter.algorithms.optimize import Optimizer, descend
+from canter.algorithms import PPO, Fitted, Optimizer, descend
 from canter.algorithms.registry import ALGORITHMS
 from canter.envs.source import EnvSource
 from canter.steps import Spec

@@ -14,16 +14,19 @@ from canter.config.schedule import Schedule
 from canter.steps import ActionKind, Seen, Spec, Tree
 
 Metrics: TypeAlias = dict[str, jax.Array]
+Decision: TypeAlias = tuple[Tree, Tree, Tree]
+"""`(action, carry, extras)`."""
 
 jax.tree_util.register_dataclass(Schedule, data_fields=["start", "end", "fraction"], meta_fields=["shape"])
 
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(ABC):
-    """Subclass this as a frozen dataclass. Its methods are traced, and never see an env, a buffer or a logger.
+    """The base of every algorithm: a frozen dataclass of config keys, with pure methods that are traced.
 
-    It is a pytree whose leaves are its real-valued fields, so inside the methods those are arrays, with any `Schedule`
-    already replaced by its current value. The other fields are constants, which may decide shapes and branches.
+    It never sees an env, a buffer or a logger. It is a pytree whose leaves are its float hyperparameters, so inside the
+    methods those are arrays, with any `Schedule` already replaced by its current value. The other fields are constants,
+    which may decide shapes and branches.
     """
 
     name: ClassVar[str]
@@ -34,7 +37,7 @@ class Algorithm(ABC):
     starts_offline: ClassVar[bool] = False
     """Whether, given a dataset, `train` learns from that alone until it is told to go online."""
     carries_only_noise: ClassVar[bool] = False
-    """Whether any carry is just exploration noise, and so no memory that `predict` should warn of losing."""
+    """Whether any carry is just exploration noise, so that the policy is not recurrent and `predict` may drop it."""
 
     gamma: Fraction = 0.99
     n_envs: Count = 1
@@ -60,11 +63,11 @@ class Algorithm(ABC):
         """The state: a pytree of arrays whose `policy` attribute holds all that `act` needs."""
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Tree:
-        """A policy's memory before it has seen anything, `[n_envs, ...]`. `act` clears it wherever `seen.first`."""
+        """A recurrent policy's first state, `[n_envs, ...]`. `act` clears it wherever `seen.first`."""
         return ()
 
     @abstractmethod
-    def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> tuple[Tree, Tree, Tree]:
+    def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         """Return `(action, carry, extras)` for a batch of envs. `extras` comes back in `Steps.extras`."""
 
     @abstractmethod

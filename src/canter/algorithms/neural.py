@@ -7,20 +7,20 @@ import equinox as eqx
 import optax
 
 from canter.algorithms.base import Algorithm
-from canter.algorithms.optimize import Model, Optimizer, Trained
+from canter.algorithms.parts.optimize import Model, Optimizer, Trained
 from canter.config.kinds import NonNegative, Own, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks import Architecture
 from canter.networks.layers import Activation
 
 _OWN_ENCODER = Own("a function from (key, observation_space) to an Equinox module")
-_OWN_OPTIMIZER = Own("an Optax optimizer or a function from a learning rate to one", optax.GradientTransformation)
-OptimizerChoice = Annotated[Literal["adam", "rmsprop", "sgd"], _OWN_OPTIMIZER]
+OWN_OPTIMIZER = Own("an Optax optimizer or a function from a learning rate to one", optax.GradientTransformation)
+OptimizerChoice = Annotated[Literal["adam", "rmsprop", "sgd"], OWN_OPTIMIZER]
 
 
 @dataclass(frozen=True, kw_only=True)
 class NeuralAlgorithm(Algorithm):
-    """Each network is an `encoder` of the observation, then `hidden_sizes`. It holds no learning logic."""
+    """An algorithm with the keys of networks and their optimizer. Each network is an `encoder`, then `hidden_sizes`."""
 
     learning_rate: NonNegative = 3e-4
     optimizer: OptimizerChoice = "adam"
@@ -37,6 +37,7 @@ class NeuralAlgorithm(Algorithm):
 
     @property
     def architecture(self) -> Architecture:
+        """What the keys say of a network's layers."""
         return Architecture(self.hidden_sizes, self.activation, encoder=self.encoder)
 
     def trained(self, model: Model, **settings: float) -> Trained[Model]:

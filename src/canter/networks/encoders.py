@@ -20,7 +20,7 @@ from canter.stored import stored_as
 
 @stored_as("images")
 class SpaceEncoder(eqx.Module):
-    """Choices become one-hot, bytes are scaled to [0, 1], and images go through convolutions."""
+    """The default encoder: discrete values become one-hot, bytes lie in [0, 1], and images go through convolutions."""
 
     images: tuple[ImageEncoder | None, ...]
     spec: Spec = eqx.field(static=True)

@@ -34,12 +34,12 @@ class ActionParameters(NamedTuple):
 
 
 def choose(distribution: Distribution, key: jax.Array, deterministic: bool) -> tuple[Tree, Any]:
-    """An action and its log-probability. The action is clipped to its bounds only on its way to the env."""
+    """A sampled action and its log-probability, or if `deterministic` the mode and `()`. The action is not clipped."""
     return (distribution.mode(), ()) if deterministic else distribution.sample_and_log_prob(key)
 
 
 def action_features(spec: Spec, action: Tree) -> jax.Array:
-    """`[..., spec.n_action_features]`: choices as one-hot, and then the real numbers."""
+    """`[..., spec.n_action_features]`: discrete actions as one-hot, and then the continuous ones."""
     if spec.action_kind == "continuous":
         return action
     choices, *reals = action if spec.action_kind == "composite" else [action[..., None]]
@@ -126,6 +126,36 @@ class Critic(eqx.Module):
 
     def __call__(self, obs: Tree, *action: Tree) -> jax.Array:
         return self.network(obs, *(action_features(self.network.spec, x) for x in action))[..., 0]
+
+
+@stored_as("first", "second")
+class TwinCritic(NamedTuple):
+    """Two critics of an observation and an action, whose values are stacked as `[2, ...]`."""
+
+    first: Critic
+    second: Critic
+
+    @classmethod
+    def create(cls, key: jax.Array, spec: Spec, architecture: Architecture) -> "TwinCritic":
+        return cls(*(Critic(key, spec, architecture, of_action=True) for key in jax.random.split(key)))
+
+    def __call__(self, obs: Tree, action: jax.Array) -> jax.Array:
+        # On a CPU, two passes are faster than one under `vmap`.
+        return jnp.stack([self.first(obs, action), self.second(obs, action)])
+
+
+@stored_as("actor", "critic")
+class ActorCritic(NamedTuple):
+    """An actor and a critic as one model, so that one optimizer can train both."""
+
+    actor: Any
+    critic: Any
+
+    @classmethod
+    def create(cls, key: jax.Array, spec: Spec, architecture: Architecture, log_std_init: float) -> "ActorCritic":
+        """An `Actor`, and a `Critic` of the observation."""
+        actor_key, critic_key = jax.random.split(key)
+        return cls(Actor(actor_key, spec, architecture, log_std_init), Critic(critic_key, spec, architecture))
 
 
 @stored_as("network")

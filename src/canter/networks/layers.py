@@ -16,10 +16,11 @@ Activation: TypeAlias = Literal["tanh", "relu", "elu", "silu"]
 
 
 class Architecture(NamedTuple):
-    """With `orthogonal`, weights start orthogonal and biases at 0; otherwise both start as PyTorch's do.
+    """The layers of a network.
 
-    `activation` is a name or an elementwise function. `layer_norm` normalizes each hidden layer before it. `encoder`
-    is the config key of that name.
+    With `orthogonal`, weights start orthogonal and biases at 0; otherwise both start as PyTorch's do. `activation` is a
+    name or an elementwise function, and `layer_norm` normalizes each hidden layer before it. `encoder` is the config
+    key of that name.
     """
 
     hidden_sizes: tuple[int, ...]
@@ -124,7 +125,7 @@ def _orthogonal(normal: jax.Array) -> jax.Array:
 
 @stored_as("layers", "norms")
 class MLP(eqx.Module):
-    """`[..., n_in]` to `[..., n_out]`. `gain` scales an orthogonal last layer."""
+    """A multilayer perceptron, from `[..., n_in]` to `[..., n_out]`. `gain` scales an orthogonal last layer."""
 
     layers: tuple[Dense, ...]
     norms: tuple[LayerNorm, ...]

@@ -7,8 +7,8 @@ from jax.flatten_util import ravel_pytree
 
 from canter import Trainer
 from canter.algorithms import DDPG, TD3
-from canter.algorithms.off_policy.critics import TwinCritic
 from canter.envs import JaxEnv
+from canter.networks import TwinCritic
 from canter.steps import Seen
 from tests.algorithms.batches import CONTINUOUS, constant, started, steps_of, updated
 from tests.support import FADING

@@ -5,8 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from canter import Callback, Trainer
-from canter.algorithms import DQN
-from canter.algorithms.off_policy.shared import n_step_transitions
+from canter.algorithms import DQN, n_step_transitions
 from canter.envs import JaxEnv
 from tests.algorithms.batches import MASKED, constant, masked_step, started, steps_of, updated
 from tests.probe_envs import Counter, OneState

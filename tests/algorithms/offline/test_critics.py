@@ -7,9 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from canter import Trainer
-from canter.algorithms import CQL, Batch, CalQL, Hindsight
-from canter.algorithms.off_policy.shared import n_step_transitions
-from canter.algorithms.offline.conservative import proposals, soft_maximum
+from canter.algorithms import CQL, Batch, CalQL, Hindsight, action_proposals, n_step_transitions, soft_maximum
 from tests.algorithms.batches import CONTINUOUS, DISCRETE, constant, started, steps_of
 from tests.algorithms.offline.datasets import CONFIGS, bandit, episodes, trained
 from tests.algorithms.profiles import CRITICS
@@ -59,7 +57,7 @@ def test_the_soft_maximum_corrects_for_each_proposals_density():
     """With Q = a, each of the three proposals alone estimates the integral of exp(a) over [-1, 1]."""
     actor = constant(started(CQL(hidden_sizes=[]), CONTINUOUS), {1: [0], 2: [0.3, 0]}).policy
     data = n_step_transitions(steps_of([[0]], action=jnp.zeros((1, 1, 1))), 0.9)
-    actions, log_densities = jax.jit(proposals, static_argnums=2)(actor, data, 20_000, jax.random.key(0))
+    actions, log_densities = jax.jit(action_proposals, static_argnums=2)(actor, data, 20_000, jax.random.key(0))
     found = soft_maximum(actions[None, ..., 0], log_densities, None) - np.log(60_000)
     assert found[0, 0] == pytest.approx(np.log(np.e - 1 / np.e), abs=0.02)
 

@@ -54,7 +54,7 @@ def test_dt_sees_neither_padding_nor_the_future():
     def loss_and_gradient(inputs, valid):
         known = Hindsight(inputs, inputs, jnp.arange(4)[:, None], valid[:, None], jnp.array([0.0, 5.0]), 5.0)
         steps = steps_of(np.zeros((4, 1)))._replace(obs=inputs[..., None], action=inputs[..., None])
-        return jax.value_and_grad(lambda x: algorithm.loss(x, Batch(steps, None, 0, 0, known), None)["loss"])(network)
+        return jax.value_and_grad(lambda x: algorithm.loss(x, Batch(steps, None, 0, 0, known))[0])(network)
 
     def at(inputs, valid):
         return jax.tree.leaves(loss_and_gradient(jnp.array(inputs, jnp.float32)[:, None], jnp.array(valid) == 1))

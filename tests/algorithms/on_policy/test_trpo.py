@@ -7,8 +7,7 @@ import pytest
 from gymnasium import spaces
 from jax.flatten_util import ravel_pytree
 
-from canter.algorithms import TRPO
-from canter.algorithms.on_policy.shared import Samples
+from canter.algorithms import TRPO, Samples
 from canter.steps import Spec
 from tests.algorithms.batches import started
 from tests.probe_envs import NUMBER

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Replay
 from canter.algorithms.dreamer.frames import Frames, decisions
 from canter.algorithms.dreamer.imagination import LatentActor, dream, imagined_returns, track_spread
@@ -17,9 +17,9 @@ from canter.algorithms.dreamer.rssm import draw_latents, kl_loss
 from canter.algorithms.dreamer.scalars import binned_loss, binned_mean
 from canter.algorithms.dreamer.sizes import SIZES, SizeName
 from canter.algorithms.dreamer.world import WorldModel
-from canter.algorithms.neural import _OWN_OPTIMIZER
-from canter.algorithms.off_policy.shared import OffPolicy
-from canter.algorithms.optimize import Optimizer, Trained, descend, polyak
+from canter.algorithms.neural import OWN_OPTIMIZER
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.optimize import Optimizer, Trained, descend, polyak
 from canter.arrays import where_leading
 from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Sizes
 from canter.errors import InvalidHyperparameter
@@ -86,7 +86,7 @@ class Dreamer(OffPolicy):
     size: SizeName = "small"
     hidden_sizes: Sizes | None = None  # type: ignore[assignment]
     activation: Activation = "silu"
-    optimizer: Annotated[Literal["laprop", "adam", "rmsprop", "sgd"], _OWN_OPTIMIZER] = "laprop"  # type: ignore[assignment]
+    optimizer: Annotated[Literal["laprop", "adam", "rmsprop", "sgd"], OWN_OPTIMIZER] = "laprop"  # type: ignore[assignment]
     learning_rate: NonNegative = 1e-3
     warmup_updates: Count = 100
     gamma: Fraction = 0.997
@@ -120,26 +120,25 @@ class Dreamer(OffPolicy):
     def init(self, key: jax.Array, spec: Spec) -> DreamerState:
         if self.action_repeat > 1 and spec.action_mask(spec.blank_observation()) is not None:
             raise InvalidHyperparameter("action_repeat must be 1 with an action mask, which may forbid a repeat.")
-        (world_key, key), size, architecture = jax.random.split(key), SIZES[self.size], self.architecture
+        world_key, key = jax.random.split(key)
+        size = SIZES[self.size]
+        architecture = self.architecture
         critic = Stack(size.features, architecture.hidden_sizes, self.activation, size.bins, gain=0)
         actor, critic = drawn((LatentActor(spec, size.features, architecture), critic), key)
         networks = Networks(WorldModel(world_key, spec, size, architecture), actor, critic)
-        optimizer, zero = Optimizer(laprop if self.optimizer == "laprop" else self.optimizer), jnp.float32(0)
-        return DreamerState(optimizer.start(networks), critic, zero, zero)
+        optimizer = Optimizer(laprop if self.optimizer == "laprop" else self.optimizer)
+        return DreamerState(optimizer.start(networks), critic, jnp.float32(0), jnp.float32(0))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Carry:
-        choices, reals = (
-            jnp.zeros((n_envs, len(spec.action_choices)), jnp.int32),
-            jnp.zeros((n_envs, spec.action_size), jnp.float32),
-        )
+        choices = jnp.zeros((n_envs, len(spec.action_choices)), jnp.int32)
+        reals = jnp.zeros((n_envs, spec.action_size), jnp.float32)
         count = jnp.zeros(n_envs, jnp.int32)
         action = {"discrete": count, "continuous": reals, "composite": (choices, reals)}[spec.action_kind]
         return Carry(jnp.zeros((n_envs, SIZES[self.size].memory), jnp.float32), action, count)
 
-    def act(
-        self, policy: Networks, carry: Carry, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Carry, Acted]:
-        (latent_key, action_key), world = jax.random.split(key), policy.world
+    def act(self, policy: Networks, carry: Carry, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        latent_key, action_key = jax.random.split(key)
+        world = policy.world
         memory = jnp.where(seen.first[None], 0, carry.memory.T)
         uniform = None if deterministic else world.rssm.noise(latent_key, 1, len(seen.first))[0]
         features = jnp.concatenate([memory, draw_latents(world.rssm.posterior(memory, world.embed(seen.obs)), uniform)])
@@ -164,7 +163,8 @@ class Dreamer(OffPolicy):
     def update(self, state: DreamerState, batch: Batch, key: jax.Array) -> tuple[DreamerState, Feedback, Metrics]:
         steps = batch.steps
         steps = decisions(steps, steps.extras.repeated, self.n_steps) if self.action_repeat > 1 else steps
-        (observe_key, dream_key), frames = jax.random.split(key), Frames.of(steps)
+        observe_key, dream_key = jax.random.split(key)
+        frames = Frames.of(steps)
         memory = steps.extras.memory[0].T.astype(jnp.float32)
         # A stored memory was made by older weights, so what the prior makes of it is not worth learning from.
         predictable = frames.arrived | frames.first
@@ -192,8 +192,10 @@ class Dreamer(OffPolicy):
         """The actor's and the critic's losses, from a dream that starts at each frame."""
         shape = frames.first.shape
         played = dream(networks.world, networks.actor, features.reshape(len(features), -1), self.horizon, key)
-        logits, slow_values = networks.critic(played.features), binned_mean(state.slow_critic(played.features))
-        values, discounts = binned_mean(jax.lax.stop_gradient(logits)), self.gamma * played.continues
+        logits = networks.critic(played.features)
+        slow_values = binned_mean(state.slow_critic(played.features))
+        values = binned_mean(jax.lax.stop_gradient(logits))
+        discounts = self.gamma * played.continues
         returns = imagined_returns(played.reward, values[1:], discounts, self.td_lambda)
         # Each imagined step counts by the discounted chance that its episode lasts that long.
         reached = jnp.cumprod(jnp.concatenate([~frames.terminated.reshape(1, -1), discounts[:-1]]), axis=0)
@@ -206,7 +208,8 @@ class Dreamer(OffPolicy):
         losses = {name: (reached * x).mean(axis=0).reshape(shape) for name, x in imagined.items()}
 
         # The critic also learns from the real rewards, with each dream's return as the value of the frame that it left.
-        next_values, flags = returns[0].reshape(shape)[1:], (frames.terminated[1:], frames.ended[1:])
+        next_values = returns[0].reshape(shape)[1:]
+        flags = frames.terminated[1:], frames.ended[1:]
         targets = compute_td_lambda(frames.reward[1:], next_values, *flags, gamma=self.gamma, lam=self.td_lambda)
         replayed = binned_loss(networks.critic(features[:, :-1]), targets, slow_values[0].reshape(shape)[:-1])
         losses["replay_critic_loss"] = self.replay_critic_coef * frames.arrived[1:] * replayed

@@ -13,7 +13,7 @@ from canter.algorithms.dreamer.observations import Decoder, Encoder, split_by
 from canter.algorithms.dreamer.rssm import RSSM
 from canter.algorithms.dreamer.scalars import binned_loss
 from canter.algorithms.dreamer.sizes import Size
-from canter.algorithms.minibatches import merge_leading_axes
+from canter.algorithms.parts.minibatches import merge_leading_axes
 from canter.networks import Architecture
 from canter.networks.encoders import OwnEncoder
 from canter.networks.heads import action_features

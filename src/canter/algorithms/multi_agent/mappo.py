@@ -1,26 +1,27 @@
 """Multi-agent PPO (arXiv:2103.01955)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Metrics
-from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.minibatches import merge_leading_axes
-from canter.algorithms.on_policy.clipped import ADAM_EPS, Clipped, clipped_epochs
-from canter.algorithms.on_policy.shared import Samples
-from canter.algorithms.optimize import Trained
-from canter.config.kinds import Count, NonNegative
+from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.data import Batch, Feedback, Rollouts
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.parts.advantages import Samples, ppo_epochs, scaled_advantages
+from canter.algorithms.parts.minibatches import merge_leading_axes
+from canter.algorithms.parts.optimize import Trained
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
 from canter.errors import InvalidHyperparameter
+from canter.networks import ActorCritic, choose
 from canter.networks.agents import ActionLayout, AgentEncoder, StateEncoder, TeamPolicy
-from canter.networks.layers import MLP
+from canter.networks.layers import MLP, Activation
+from canter.primitives.losses import PpoLoss, ppo_loss
 from canter.primitives.moments import Moments, masked_moments, merge_moments, no_moments
 from canter.primitives.reductions import masked_mean
-from canter.steps import Spec, Steps, Tree
+from canter.steps import Seen, Spec, Steps, Tree
 from canter.stored import stored_as
 from canter.team import ACTIVE, ALIVE, REWARDS
 
@@ -61,7 +62,7 @@ class MappoState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MAPPO(Clipped):
+class MAPPO(NeuralAlgorithm):
     """PPO for a team: one actor for all agents, each on its own observation, and a critic of the global state.
 
     Each agent maximises its own rewards until it leaves. With `shared_reward` all maximise the team's mean reward to
@@ -70,40 +71,77 @@ class MAPPO(Clipped):
 
     multi_agent = True
 
-    shared_reward: bool = False
     learning_rate: NonNegative = 7e-4
+    hidden_sizes: Sizes = (64, 64)
+    activation: Activation = "tanh"
     n_envs: Count = 16
     n_steps: Count = 128
+    gae_lambda: Fraction = 0.95
+    normalize_advantage: bool = True
+    log_std_init: float = 0.0
     batch_size: Count = 512
     n_epochs: Count = 5
+    clip_range: NonNegative = 0.2
+    clip_range_vf: NonNegative | None = None
     ent_coef: NonNegative = 0.01
+    vf_coef: NonNegative = 0.5
+    max_grad_norm: Positive | None = 0.5
+    target_kl: Positive | None = None
+    shared_reward: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.normalize_reward:
             raise InvalidHyperparameter("mappo always normalises its values, and so takes no normalize_reward.")
 
+    def data(self) -> Rollouts:
+        return Rollouts(self.n_steps)
+
     def init(self, key: jax.Array, spec: Spec) -> MappoState:
         assert spec.team
-        (actor_key, critic_key), layout, shape = jax.random.split(key), ActionLayout(spec.team), self.architecture
-        own, whole = AgentEncoder(actor_key, spec.team, shape), StateEncoder(critic_key, spec.team, shape)
+        actor_key, critic_key = jax.random.split(key)
+        layout = ActionLayout(spec.team)
+        architecture = self.architecture._replace(orthogonal=True)
+        own, whole = AgentEncoder(actor_key, spec.team, architecture), StateEncoder(critic_key, spec.team, architecture)
         log_std = jnp.full(layout.reals.shape, self.log_std_init, jnp.float32)
-        actor = TeamActor(own, MLP(actor_key, own.size, layout.n_outputs, shape, gain=0.01), log_std)
-        critic = CentralCritic(whole, MLP(critic_key, whole.size, len(spec.team), shape))
-        return MappoState(self.trained(ActorCritic(actor, critic), eps=ADAM_EPS), no_moments(jnp, (), jnp.float32))
+        actor = TeamActor(own, MLP(actor_key, own.size, layout.n_outputs, architecture, gain=0.01), log_std)
+        critic = CentralCritic(whole, MLP(critic_key, whole.size, len(spec.team), architecture))
+        return MappoState(self.trained(ActorCritic(actor, critic), eps=1e-5), no_moments(jnp, (), jnp.float32))
+
+    def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        action, log_prob = choose(policy(seen.obs), key, deterministic)
+        return action, carry, log_prob
+
+    def loss(self, networks: ActorCritic, samples: Samples) -> PpoLoss:
+        distribution, values = networks.actor(samples.obs), networks.critic(samples.obs)
+        return ppo_loss(
+            distribution.log_prob(samples.action),
+            samples.log_prob,
+            scaled_advantages(samples.advantage, self.normalize_advantage, samples.mask),
+            values,
+            samples.target,
+            distribution.entropy(),
+            old_values=samples.value,
+            clip_range=self.clip_range,
+            vf_coef=self.vf_coef,
+            ent_coef=self.ent_coef,
+            value_clip=self.clip_range_vf,
+            mask=samples.mask,
+        )
 
     def update(self, state: MappoState, batch: Batch, key: jax.Array) -> tuple[MappoState, Feedback, Metrics]:
-        steps, active = self._by_agent(batch.steps), batch.steps.obs[ACTIVE] != 0
-        samples = Samples.of(self, steps, steps.extras, *(self._values(state, x) for x in (steps.obs, steps.next_obs)))
+        steps = self._by_agent(batch.steps)
+        active = steps.obs[ACTIVE] != 0
+        values, next_values = self._values(state, steps.obs), self._values(state, steps.next_obs)
+        samples = Samples.of(steps, steps.extras, values, next_values, self.gamma, self.gae_lambda)
         returns = merge_moments(state.returns, masked_moments(samples.target, active))
         value, target = ((x - returns.mean) / _spread(returns) for x in (samples.value, samples.target))
         advantage = samples.advantage / _spread(returns)
         rows = merge_leading_axes(samples._replace(value=value, target=target, advantage=advantage, mask=active))
-
-        def forward(model: ActorCritic, minibatch: Samples) -> tuple[TeamPolicy, jax.Array, Samples]:
-            return model.actor(minibatch.obs), model.critic(minibatch.obs), minibatch
-
-        networks, metrics = clipped_epochs(self, state.networks, forward, rows, self.batch_size, key)
+        limits = self.max_grad_norm, self.target_kl
+        networks, metrics = ppo_epochs(
+            state.networks, self.loss, rows, key, self.n_epochs, self.batch_size, self.learning_rate, *limits
+        )
         mean_value = masked_mean(samples.value, active)
         return MappoState(networks, returns), Feedback(), metrics | {"mean_value": mean_value}
 
@@ -119,7 +157,8 @@ class MAPPO(Clipped):
 
     def _by_agent(self, steps: Steps) -> Steps:
         """With rewards and end flags `[time, env, agent]`."""
-        active, after = steps.obs[ACTIVE] != 0, steps.next_obs
+        active = steps.obs[ACTIVE] != 0
+        after = steps.next_obs
         reward, terminated, truncated = (
             jnp.broadcast_to(x[..., None], active.shape) for x in (steps.reward, steps.terminated, steps.truncated)
         )

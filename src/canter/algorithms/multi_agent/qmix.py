@@ -7,14 +7,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.epsilon_greedy import ActsEpsilonGreedily, EpsilonGreedy, epsilon_greedy
-from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors
-from canter.algorithms.off_policy.shared import OffPolicy
-from canter.algorithms.optimize import Trained, polyak
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.critics import CriticLoss, fit_critic, squared_errors
+from canter.algorithms.parts.exploration import EpsilonGreedy, epsilon_greedy
+from canter.algorithms.parts.optimize import Trained, polyak
 from canter.arrays import pick
 from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.schedule import Schedule
 from canter.networks.agents import ActionLayout, AgentEncoder, StateEncoder
 from canter.networks.layers import MLP, Architecture, activate
 from canter.networks.recurrent import LSTM, Memory
@@ -41,13 +42,13 @@ class AgentQ(eqx.Module):
     head: MLP
 
     def __init__(self, key: jax.Array, team: Team, architecture: Architecture, size: int) -> None:
-        keys, n_actions = jax.random.split(key, 3), ActionLayout(team).n_logits
+        keys = jax.random.split(key, 3)
+        n_actions = ActionLayout(team).n_logits
         *hidden, width = architecture.hidden_sizes or (size,)
-        self.encoder, inner = (
-            AgentEncoder(keys[0], team, architecture),
-            architecture._replace(hidden_sizes=tuple(hidden)),
-        )
-        self.torso, self.lstm = MLP(keys[0], self.encoder.size + n_actions, width, inner), LSTM(keys[1], width, size)
+        self.encoder = AgentEncoder(keys[0], team, architecture)
+        inner = architecture._replace(hidden_sizes=tuple(hidden))
+        self.torso = MLP(keys[0], self.encoder.size + n_actions, width, inner)
+        self.lstm = LSTM(keys[1], width, size)
         self.head = MLP(keys[2], width + size, n_actions, architecture._replace(hidden_sizes=()))
 
     def __call__(self, memory: Memory, obs: Tree, last: jax.Array, first: jax.Array) -> tuple[jax.Array, Memory]:
@@ -106,13 +107,14 @@ class QmixState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QMIX(OffPolicy, ActsEpsilonGreedily):
+class QMIX(OffPolicy):
     """Double Q-learning of the team's mean reward, through a monotonic mix of each agent's own values.
 
     A batch is `batch_size` stretches of `n_steps` steps, each from the memory that was stored at its start. Along them
     targets are TD(`td_lambda`); 0 is the paper's.
     """
 
+    action_kinds = ("discrete",)
     multi_agent = True
 
     mixer: Literal["qmix", "vdn"] = "qmix"
@@ -129,6 +131,8 @@ class QMIX(OffPolicy, ActsEpsilonGreedily):
     td_lambda: Fraction = 0.0
     tau: PositiveFraction = 0.02
     max_grad_norm: Positive | None = 10.0
+    exploration_initial_eps: Fraction = 1.0
+    exploration_final_eps: Fraction = 0.05
     exploration_fraction: PositiveFraction = 0.3
 
     def init(self, key: jax.Array, spec: Spec) -> QmixState:
@@ -143,9 +147,7 @@ class QMIX(OffPolicy, ActsEpsilonGreedily):
         blank = jnp.zeros((n_envs, len(spec.team), self.lstm_hidden_size), jnp.float32)
         return Recall(Memory(blank, blank), jnp.full(blank.shape[:2], -1, jnp.int32))
 
-    def act(
-        self, policy: EpsilonGreedy, carry: Recall, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Recall, Recall]:
+    def act(self, policy: EpsilonGreedy, carry: Recall, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         before = carry._replace(action=jnp.where(seen.first[:, None], -1, carry.action))
         q, memory = policy.q.step(before.memory, seen.obs, before.action, before.action < 0)
         action = epsilon_greedy(q, policy.q.legal(seen.obs), policy.epsilon, None if deterministic else key)
@@ -154,7 +156,8 @@ class QMIX(OffPolicy, ActsEpsilonGreedily):
         return (action, jnp.zeros((len(action), 0), jnp.float32)), recall, before
 
     def update(self, state: QmixState, batch: Batch, key: jax.Array) -> tuple[QmixState, Feedback, Metrics]:
-        steps, last = batch.steps, batch.steps.extras.action
+        steps = batch.steps
+        last = steps.extras.action
         actions = jnp.where(steps.obs[ACTIVE] != 0, steps.action[0], -1)
         start = Memory(*(x[0] for x in steps.extras.memory))
 
@@ -165,19 +168,17 @@ class QMIX(OffPolicy, ActsEpsilonGreedily):
 
         _, target_q = values(state.target.agents)
 
-        def score(model: TeamQ) -> Scored:
+        def loss(model: TeamQ) -> CriticLoss:
             q, next_q = values(model.agents)
             best = jnp.where(model.agents.legal(steps.next_obs), next_q, -jnp.inf).argmax(axis=-1)
             next_values = state.target.total(target_q, best, steps.next_obs, ALIVE)
             flags = steps.terminated, steps.truncated
             targets = compute_td_lambda(steps.reward, next_values, *flags, gamma=self.gamma, lam=self.td_lambda)
             total = model.total(q, actions, steps.obs, ACTIVE)
-            return Scored(total, squared_errors(total, targets, batch.weights))
+            return CriticLoss(total, squared_errors(total, targets, batch.weights))
 
-        q, feedback, metrics, _ = fit_critic(state.q, score, self.learning_rate, self.max_grad_norm)
-        epsilon = self.epsilon_at(batch.progress)
-        return (
-            QmixState(q, polyak(state.target, q.model, self.tau), epsilon),
-            feedback,
-            metrics | {"exploration_rate": epsilon},
-        )
+        q, feedback, metrics, _ = fit_critic(state.q, loss, self.learning_rate, self.max_grad_norm)
+        schedule = Schedule(self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction)
+        epsilon = schedule.at(batch.progress)
+        target = polyak(state.target, q.model, self.tau)
+        return QmixState(q, target, epsilon), feedback, metrics | {"exploration_rate": epsilon}

@@ -2,24 +2,34 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
-from canter.algorithms.actor_critic import ActorCritic, TrainedApart, imitate_advantages
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Replay
-from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors
-from canter.algorithms.off_policy.shared import OffPolicy
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.advantages import advantage_weights, clone_weighted, scaled_advantages
+from canter.algorithms.parts.critics import CriticLoss, fit_critic, squared_errors
+from canter.algorithms.parts.optimize import Trained
 from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, Sizes
-from canter.networks import Actor, Critic
-from canter.networks.heads import choose
-from canter.primitives.estimators import compute_td_lambda, normalize_advantages
+from canter.networks import Actor, ActorCritic, Critic, choose
+from canter.primitives.estimators import compute_td_lambda
 from canter.steps import Seen, Spec, Tree
+
+
+class AwrState(NamedTuple):
+    actor: Trained[Actor]
+    critic: Trained[Critic]
+
+    @property
+    def policy(self) -> Actor:
+        return self.actor.model
 
 
 @dataclass(frozen=True, kw_only=True)
 class AWR(OffPolicy):
-    """Imitates replayed actions, each weighted by `exp(advantage / beta)` up to `max_weight`.
+    """Regression on replayed actions, each weighted by `exp(advantage / beta)` up to `max_weight`.
 
     A batch is `batch_size` stretches of `n_steps` steps, along which the critic's TD(lambda) targets are summed.
     """
@@ -43,29 +53,26 @@ class AWR(OffPolicy):
     def data(self) -> Replay:
         return dataclasses.replace(super().data(), whole_windows=True)
 
-    def init(self, key: jax.Array, spec: Spec) -> TrainedApart:
+    def init(self, key: jax.Array, spec: Spec) -> AwrState:
         architecture = self.architecture._replace(orthogonal=True)
         actor, critic = ActorCritic.create(key, spec, architecture, self.log_std_init)
-        return TrainedApart(self.trained(actor), self.trained(critic))
+        return AwrState(self.trained(actor), self.trained(critic))
 
-    def act(
-        self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Tree, Tree]:
+    def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         return choose(policy(seen.obs), key, deterministic)[0], carry, ()
 
-    def update(self, state: TrainedApart, batch: Batch, key: jax.Array) -> tuple[TrainedApart, Feedback, Metrics]:
+    def update(self, state: AwrState, batch: Batch, key: jax.Array) -> tuple[AwrState, Feedback, Metrics]:
         steps = batch.steps
-        next_values, flags = state.critic.model(steps.next_obs), (steps.terminated, steps.truncated)
+        next_values = state.critic.model(steps.next_obs)
+        flags = steps.terminated, steps.truncated
         returns = compute_td_lambda(steps.reward, next_values, *flags, gamma=self.gamma, lam=self.td_lambda)
 
-        def score(critic: Critic) -> Scored:
-            values = critic(steps.obs)
-            return Scored(values, squared_errors(values, returns, batch.weights), returns - values)
+        def critic_loss(model: Critic) -> CriticLoss:
+            values = model(steps.obs)
+            return CriticLoss(values, squared_errors(values, returns, batch.weights), returns - values)
 
-        critic, feedback, metrics, advantages = fit_critic(state.critic, score, self.learning_rate)
-        if self.normalize_advantage and advantages.size > 1:
-            advantages = normalize_advantages(advantages)
-        actor, actor_metrics = imitate_advantages(
-            state.actor, steps, advantages / self.beta, self.max_weight, batch.weights, self.learning_rate
-        )
-        return TrainedApart(actor, critic), feedback, metrics | actor_metrics
+        critic, feedback, metrics, advantages = fit_critic(state.critic, critic_loss, self.learning_rate)
+        advantages = scaled_advantages(advantages, self.normalize_advantage)
+        weights = advantage_weights(advantages / self.beta, self.max_weight)
+        actor, fit = clone_weighted(state.actor, steps.obs, steps.action, weights, batch.weights, self.learning_rate)
+        return AwrState(actor, critic), feedback, metrics | fit

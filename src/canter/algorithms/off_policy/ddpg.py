@@ -4,16 +4,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors
-from canter.algorithms.off_policy.deterministic import Deterministic, improve_deterministic_actor
-from canter.algorithms.off_policy.shared import n_step_transitions
-from canter.algorithms.optimize import Trained, polyak
-from canter.networks import Critic
-from canter.networks.heads import DeterministicActor
-from canter.steps import Spec
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.critics import CriticLoss, fit_actor, fit_critic, squared_errors
+from canter.algorithms.parts.exploration import NoiseType, noisy_action
+from canter.algorithms.parts.optimize import Trained, polyak
+from canter.algorithms.parts.transitions import n_step_transitions
+from canter.config.kinds import Count, Fraction, NonNegative, PositiveFraction, Sizes
+from canter.networks import Critic, DeterministicActor
+from canter.primitives.losses import td3_actor_loss
+from canter.steps import Seen, Spec, Tree
 
 
 class DdpgState(NamedTuple):
@@ -27,8 +30,23 @@ class DdpgState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPG(Deterministic):
-    """A deterministic actor that climbs one critic, with slowly moving copies of both for the targets."""
+class DDPG(OffPolicy):
+    """A deterministic actor that climbs one critic, with slowly moving copies of both for the targets.
+
+    Noise is added to the action scaled to [-1, 1].
+    """
+
+    action_kinds = ("continuous",)
+    needs_bounded_actions = True
+    carries_only_noise = True
+
+    learning_rate: NonNegative = 1e-3
+    hidden_sizes: Sizes = (256, 256)
+    batch_size: Count = 256
+    tau: PositiveFraction = 0.005
+    noise_type: NoiseType = "normal"
+    noise_std: NonNegative = 0.1
+    noise_theta: Fraction = 0.15
 
     def init(self, key: jax.Array, spec: Spec) -> DdpgState:
         actor_key, critic_key = jax.random.split(key)
@@ -36,15 +54,30 @@ class DDPG(Deterministic):
         critic = Critic(critic_key, spec, self.architecture, of_action=True)
         return DdpgState(self.trained(actor), self.trained(critic), (actor, critic))
 
+    def initial_carry(self, spec: Spec, n_envs: int) -> Tree:
+        return () if self.noise_type == "normal" else jnp.zeros((n_envs, spec.action_size), jnp.float32)
+
+    def act(self, policy: DeterministicActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        action = policy(seen.obs)
+        if not deterministic:
+            noise = self.noise_type, self.noise_std, self.noise_theta
+            action, carry = noisy_action(action, carry, seen.first, key, *noise)
+        return action, carry, ()
+
     def update(self, state: DdpgState, batch: Batch, key: jax.Array) -> tuple[DdpgState, Feedback, Metrics]:
-        data, (target_actor, target_critic) = n_step_transitions(batch.steps, self.gamma), state.targets
+        data = n_step_transitions(batch.steps, self.gamma)
+        target_actor, target_critic = state.targets
         returns = data.target(target_critic(data.next_obs, target_actor(data.next_obs)))
 
-        def score(critic: Critic) -> Scored:
-            q = critic(data.obs, data.action)
-            return Scored(q, squared_errors(q, returns, batch.weights))
+        def critic_loss(model: Critic) -> CriticLoss:
+            q = model(data.obs, data.action)
+            return CriticLoss(q, squared_errors(q, returns, batch.weights))
 
-        critic, feedback, metrics, _ = fit_critic(state.critic, score, self.learning_rate)
-        actor, actor_metrics = improve_deterministic_actor(state.actor, critic.model, data.obs, self.learning_rate)
+        critic, feedback, metrics, _ = fit_critic(state.critic, critic_loss, self.learning_rate)
+
+        def actor_loss(model: DeterministicActor) -> jax.Array:
+            return td3_actor_loss(critic.model(data.obs, model(data.obs)))
+
+        actor, fit = fit_actor(state.actor, actor_loss, self.learning_rate)
         targets = polyak(state.targets, (actor.model, critic.model), self.tau)
-        return DdpgState(actor, critic, targets), feedback, metrics | actor_metrics
+        return DdpgState(actor, critic, targets), feedback, metrics | fit

@@ -7,16 +7,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.epsilon_greedy import ActsEpsilonGreedily, EpsilonGreedy
-from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
-from canter.algorithms.optimize import Trained, descend, polyak
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.exploration import EpsilonGreedy, epsilon_greedy
+from canter.algorithms.parts.optimize import Trained, descend, polyak
+from canter.algorithms.parts.transitions import n_step_transitions
 from canter.arrays import pick
-from canter.config.kinds import Count, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.schedule import Schedule
 from canter.networks import QNetwork
 from canter.primitives.losses import TdLoss, double_dqn_loss, dqn_loss
-from canter.steps import Spec
+from canter.steps import Seen, Spec, Tree
 
 
 class DqnState(NamedTuple):
@@ -31,13 +33,16 @@ class DqnState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQN(OffPolicy, ActsEpsilonGreedily):
+class DQN(OffPolicy):
     """Off-policy Q-learning for discrete actions, with a target network and epsilon-greedy exploration.
 
     Actions are uniform until the first update. `target_update_interval` counts env steps.
     """
 
+    action_kinds = ("discrete",)
+
     learning_rate: NonNegative = 5e-4
+    hidden_sizes: Sizes = (64, 64)
     batch_size: Count = 64
     train_freq: Count = 4
     target_update_interval: Count = 500
@@ -46,11 +51,17 @@ class DQN(OffPolicy, ActsEpsilonGreedily):
     huber_delta: Positive | None = 1.0
     double: bool = False
     dueling: bool = False
-    hidden_sizes: Sizes = (64, 64)
+    exploration_initial_eps: Fraction = 1.0
+    exploration_final_eps: Fraction = 0.05
+    exploration_fraction: PositiveFraction = 0.1
 
     def init(self, key: jax.Array, spec: Spec) -> DqnState:
         q = QNetwork(key, spec, self.architecture, dueling=self.dueling)
         return DqnState(self.trained(q), q, jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32))
+
+    def act(self, policy: EpsilonGreedy, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        q, legal = policy.q(seen.obs), policy.q.legal(seen.obs)
+        return epsilon_greedy(q, legal, policy.epsilon, None if deterministic else key), carry, ()
 
     def update(self, state: DqnState, batch: Batch, key: jax.Array) -> tuple[DqnState, Feedback, Metrics]:
         syncs, steps_since_sync = jnp.divmod(state.steps_since_sync + batch.new_steps, self.target_update_interval)
@@ -75,6 +86,7 @@ class DQN(OffPolicy, ActsEpsilonGreedily):
             return value, (value, td_errors, taken.mean())
 
         q, grad_norm, (value, td_errors, mean_q) = descend(state.q, loss, self.learning_rate, self.max_grad_norm)
-        epsilon = self.epsilon_at(batch.progress)
+        schedule = Schedule(self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction)
+        epsilon = schedule.at(batch.progress)
         metrics = {"loss": value, "mean_q": mean_q, "grad_norm": grad_norm, "exploration_rate": epsilon}
         return DqnState(q, target, epsilon, steps_since_sync), Feedback(td_errors), metrics

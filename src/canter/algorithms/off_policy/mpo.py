@@ -8,17 +8,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Replay
-from canter.algorithms.off_policy.critics import Scored, fit_critic, squared_errors
-from canter.algorithms.off_policy.delay import Delay
-from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
-from canter.algorithms.optimize import Optimizer, Trained, descend, polyak
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.critics import CriticLoss, fit_critic, squared_errors
+from canter.algorithms.parts.delay import Delay
+from canter.algorithms.parts.optimize import Optimizer, Trained, descend, polyak
+from canter.algorithms.parts.transitions import n_step_transitions
 from canter.arrays import Scalar
-from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
 from canter.errors import InvalidHyperparameter
-from canter.networks import Critic
-from canter.networks.heads import GaussianActor, choose
+from canter.networks import Critic, GaussianActor, choose
 from canter.primitives.distributions import GaussianPolicy
 from canter.primitives.estimators import compute_retrace
 from canter.steps import Seen, Spec, Steps, Tree
@@ -77,7 +77,7 @@ def _value(critic: Critic, obs: Tree, action: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True, kw_only=True)
 class MPO(OffPolicy):
-    """Reweights sampled actions by their value, within `epsilon`, and fits a Gaussian policy to them.
+    """An actor-critic that reweights sampled actions by their value, within `epsilon`, and fits a Gaussian to them.
 
     The fit keeps within `epsilon_mean` and `epsilon_std` of an older policy, which catches up once in `policy_period`
     updates. With `retrace`, targets are Retrace's over windows of `n_steps`, in place of plain n-step returns.
@@ -88,6 +88,8 @@ class MPO(OffPolicy):
 
     learning_rate: NonNegative = 1e-3
     dual_learning_rate: NonNegative = 1e-2
+    hidden_sizes: Sizes = (256, 256)
+    batch_size: Count = 256
     tau: PositiveFraction = 0.01
     epsilon: Positive = 0.1
     epsilon_mean: Positive = 1e-2
@@ -116,9 +118,7 @@ class MPO(OffPolicy):
         multipliers = Optimizer().start(jnp.zeros(2, jnp.float32))
         return MpoState(self.trained(actor), actor, multipliers, self.trained(critic), critic, Delay.start())
 
-    def act(
-        self, policy: GaussianActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Tree, Tree]:
+    def act(self, policy: GaussianActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         action, log_prob = choose(policy(seen.obs), key, deterministic)
         return action, carry, log_prob
 
@@ -126,17 +126,15 @@ class MPO(OffPolicy):
         value_key, action_key = jax.random.split(key)
         obs, action, targets = self.targets(state, batch.steps, value_key)
 
-        def score(critic: Critic) -> Scored:
-            q = _value(critic, obs, action)
-            return Scored(q, squared_errors(q, targets, batch.weights))
+        def critic_loss(model: Critic) -> CriticLoss:
+            q = _value(model, obs, action)
+            return CriticLoss(q, squared_errors(q, targets, batch.weights))
 
-        critic, feedback, metrics, _ = fit_critic(state.critic, score, self.learning_rate)
-        actor, multipliers, actor_metrics = self._improve(
-            state, jax.tree.map(lambda x: x[0], batch.steps.obs), action_key
-        )
+        critic, feedback, metrics, _ = fit_critic(state.critic, critic_loss, self.learning_rate)
+        actor, multipliers, fit = self._improve(state, jax.tree.map(lambda x: x[0], batch.steps.obs), action_key)
         old_actor, delay = state.delay.step(self.policy_period, lambda _: (actor.model, {}), state.old_actor)
         state = MpoState(actor, old_actor, multipliers, critic, polyak(state.target, critic.model, self.tau), delay)
-        return state, feedback, metrics | actor_metrics
+        return state, feedback, metrics | fit
 
     def targets(self, state: MpoState, steps: Steps, key: jax.Array) -> tuple[Tree, jax.Array, jax.Array]:
         """Observations, actions, and what the critic should say of them."""
@@ -163,8 +161,10 @@ class MPO(OffPolicy):
     def _improve(
         self, state: MpoState, obs: Tree, key: jax.Array
     ) -> tuple[Trained[GaussianActor], Trained[jax.Array], Metrics]:
-        count, (old_mean, old_log_std) = self.n_action_samples, state.old_actor.parameters(obs)
-        old, actions = GaussianPolicy(old_mean, old_log_std), _sample(old_mean, old_log_std, key, count)
+        count = self.n_action_samples
+        old_mean, old_log_std = state.old_actor.parameters(obs)
+        old = GaussianPolicy(old_mean, old_log_std)
+        actions = _sample(old_mean, old_log_std, key, count)
         weights, temperature = e_step(_value(state.target, obs, actions), self.epsilon)
         multipliers = jnp.exp(state.log_multipliers.model)
 

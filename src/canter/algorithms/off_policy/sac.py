@@ -1,19 +1,21 @@
 """Soft actor-critic (arXiv:1812.05905)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.off_policy.critics import Scored, TwinCritic, fit_critic
-from canter.algorithms.off_policy.shared import n_step_transitions
-from canter.algorithms.off_policy.soft import Soft, SoftActor, improve_soft_actor, soft_td_loss
-from canter.algorithms.optimize import Trained, polyak
-from canter.config.kinds import PositiveFraction
-from canter.networks import SquashedActor
-from canter.steps import Spec
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.critics import CriticLoss, fit_critic
+from canter.algorithms.parts.entropy import SoftActor, fit_soft_actor
+from canter.algorithms.parts.optimize import Trained, polyak
+from canter.algorithms.parts.transitions import n_step_transitions
+from canter.config.kinds import Count, NonNegative, PositiveFraction, Sizes
+from canter.networks import SquashedActor, TwinCritic
+from canter.primitives.losses import sac_actor_loss, sac_critic_loss
+from canter.steps import Seen, Spec, Tree
 
 
 class SacState(NamedTuple):
@@ -27,28 +29,52 @@ class SacState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(Soft):
-    """Off-policy maximum-entropy learning for continuous actions, with twin critics."""
+class SAC(OffPolicy):
+    """Off-policy maximum-entropy learning for continuous actions, with twin critics.
 
+    With `ent_coef="auto"` the temperature is learned toward `target_entropy`, by default minus the action's size.
+    Entropy is that of the action scaled to [-1, 1].
+    """
+
+    action_kinds = ("continuous",)
+    needs_bounded_actions = True
+
+    learning_rate: NonNegative = 3e-4
+    hidden_sizes: Sizes = (256, 256)
+    batch_size: Count = 256
+    ent_coef: NonNegative | Literal["auto"] = "auto"
+    target_entropy: float | Literal["auto"] = "auto"
     tau: PositiveFraction = 0.005
 
     def init(self, key: jax.Array, spec: Spec) -> SacState:
         actor_key, critic_key = jax.random.split(key)
+        actor = SquashedActor(actor_key, spec, self.architecture)
         critic = TwinCritic.create(critic_key, spec, self.architecture)
-        return SacState(self.soft_actor(actor_key, spec), self.trained(critic), critic)
+        return SacState(SoftActor.start(self.trained(actor)), self.trained(critic), critic)
+
+    def act(self, policy: SquashedActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        distribution = policy(seen.obs)
+        return distribution.mode() if deterministic else distribution.sample(key), carry, ()
 
     def update(self, state: SacState, batch: Batch, key: jax.Array) -> tuple[SacState, Feedback, Metrics]:
         next_key, actor_key = jax.random.split(key)
         data = n_step_transitions(batch.steps, self.gamma)
+        alpha = state.actor.temperature(self.ent_coef)
         next_action, next_log_probs = state.policy(data.next_obs).sample_and_log_prob(next_key)
-        next_q = state.target(data.next_obs, next_action)
+        soft_next = state.target(data.next_obs, next_action).min(axis=0), next_log_probs
 
-        def score(critic: TwinCritic) -> Scored:
-            q = critic(data.obs, data.action)
-            return Scored(q, soft_td_loss(self, state.actor, data, batch.weights, q, next_q, next_log_probs))
+        def critic_loss(model: TwinCritic) -> CriticLoss:
+            q = model(data.obs, data.action)
+            td = sac_critic_loss(
+                q, data.reward, *soft_next, data.terminated, gamma=data.discount, alpha=alpha, weights=batch.weights
+            )
+            return CriticLoss(q, td)
 
-        critic, feedback, metrics, _ = fit_critic(state.critic, score, self.learning_rate)
-        actor, actor_metrics = improve_soft_actor(
-            self, state.actor, lambda action: critic.model(data.obs, action).min(axis=0), data.obs, actor_key
-        )
-        return SacState(actor, critic, polyak(state.target, critic.model, self.tau)), feedback, metrics | actor_metrics
+        critic, feedback, metrics, _ = fit_critic(state.critic, critic_loss, self.learning_rate)
+
+        def actor_loss(model: SquashedActor) -> tuple[jax.Array, jax.Array]:
+            action, log_probs = model(data.obs).sample_and_log_prob(actor_key)
+            return sac_actor_loss(log_probs, critic.model(data.obs, action).min(axis=0), alpha=alpha), log_probs
+
+        actor, fit = fit_soft_actor(state.actor, actor_loss, self.learning_rate, self.ent_coef, self.target_entropy)
+        return SacState(actor, critic, polyak(state.target, critic.model, self.tau)), feedback, metrics | fit

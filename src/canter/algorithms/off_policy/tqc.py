@@ -1,23 +1,24 @@
 """Truncated quantile critics (arXiv:2005.04269)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.off_policy.critics import Scored, fit_critic, weighted_mean
-from canter.algorithms.off_policy.shared import n_step_transitions
-from canter.algorithms.off_policy.soft import Soft, SoftActor, improve_soft_actor
-from canter.algorithms.optimize import Trained, polyak
-from canter.config.kinds import Count, CountOrZero, PositiveFraction
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.critics import CriticLoss, fit_critic, weighted_mean
+from canter.algorithms.parts.entropy import SoftActor, fit_soft_actor
+from canter.algorithms.parts.optimize import Trained, polyak
+from canter.algorithms.parts.transitions import n_step_transitions
+from canter.config.kinds import Count, CountOrZero, NonNegative, PositiveFraction, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks import Network, SquashedActor
 from canter.primitives.estimators import one_step_target
-from canter.primitives.losses import TdLoss
-from canter.steps import Spec, Tree
+from canter.primitives.losses import TdLoss, sac_actor_loss
+from canter.steps import Seen, Spec, Tree
 
 _Pair = tuple[jax.Array, jax.Array]
 
@@ -53,7 +54,8 @@ def kept_atoms(atoms: jax.Array, n_dropped: int) -> jax.Array:
 
 def quantile_huber_loss(atoms: jax.Array, levels: jax.Array, targets: jax.Array, shares: jax.Array) -> jax.Array:
     """For `atoms` `[n, batch]` at the quantile `levels` `[n]`. `targets` and their `shares` are `[m, batch]`."""
-    fixed, level = jax.lax.stop_gradient(atoms), levels[:, None]
+    fixed = jax.lax.stop_gradient(atoms)
+    level = levels[:, None]
 
     def add_target(totals: _Pair, given: _Pair) -> tuple[_Pair, None]:
         error = given[0][None] - fixed
@@ -67,9 +69,17 @@ def quantile_huber_loss(atoms: jax.Array, levels: jax.Array, targets: jax.Array,
 
 
 @dataclass(frozen=True, kw_only=True)
-class TQC(Soft):
+class TQC(OffPolicy):
     """SAC with critics that give quantiles of the return. Dropping the targets' largest curbs overestimation."""
 
+    action_kinds = ("continuous",)
+    needs_bounded_actions = True
+
+    learning_rate: NonNegative = 3e-4
+    hidden_sizes: Sizes = (256, 256)
+    batch_size: Count = 256
+    ent_coef: NonNegative | Literal["auto"] = "auto"
+    target_entropy: float | Literal["auto"] = "auto"
     tau: PositiveFraction = 0.005
     n_critics: Count = 2
     n_quantiles: Count = 25
@@ -85,29 +95,38 @@ class TQC(Soft):
 
     def init(self, key: jax.Array, spec: Spec) -> TqcState:
         actor_key, *keys = jax.random.split(key, self.n_critics + 1)
+        actor = SquashedActor(actor_key, spec, self.architecture)
         critic = QuantileCritics(
             tuple(Network(key, spec, self.n_quantiles, self.architecture, n_extra=spec.action_size) for key in keys)
         )
-        return TqcState(self.soft_actor(actor_key, spec), self.trained(critic), critic)
+        return TqcState(SoftActor.start(self.trained(actor)), self.trained(critic), critic)
+
+    def act(self, policy: SquashedActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        distribution = policy(seen.obs)
+        return distribution.mode() if deterministic else distribution.sample(key), carry, ()
 
     def update(self, state: TqcState, batch: Batch, key: jax.Array) -> tuple[TqcState, Feedback, Metrics]:
         next_key, actor_key = jax.random.split(key)
         data = n_step_transitions(batch.steps, self.gamma)
+        alpha = state.actor.temperature(self.ent_coef)
         next_action, next_log_probs = state.policy(data.next_obs).sample_and_log_prob(next_key)
         next_atoms = state.target(data.next_obs, next_action)
         kept = kept_atoms(next_atoms, self.n_critics * self.top_quantiles_to_drop_per_net)
         shares = kept / kept.sum(axis=0, keepdims=True)
-        soft_atoms = next_atoms - self.temperature(state.actor) * next_log_probs[None]
+        soft_atoms = next_atoms - alpha * next_log_probs[None]
         targets = one_step_target(data.reward[None], soft_atoms, data.terminated[None], data.discount[None])
         levels = jnp.tile((jnp.arange(self.n_quantiles, dtype=jnp.float32) + 0.5) / self.n_quantiles, self.n_critics)
 
-        def score(critic: QuantileCritics) -> Scored:
-            atoms = critic(data.obs, data.action)
+        def critic_loss(model: QuantileCritics) -> CriticLoss:
+            atoms = model(data.obs, data.action)
             loss = weighted_mean(quantile_huber_loss(atoms, levels, targets, shares).mean(axis=0), batch.weights)
-            return Scored(atoms, TdLoss(loss, (shares * targets).sum(axis=0) - atoms.mean(axis=0)))
+            return CriticLoss(atoms, TdLoss(loss, (shares * targets).sum(axis=0) - atoms.mean(axis=0)))
 
-        critic, feedback, metrics, _ = fit_critic(state.critic, score, self.learning_rate)
-        actor, actor_metrics = improve_soft_actor(
-            self, state.actor, lambda action: critic.model(data.obs, action).mean(axis=0), data.obs, actor_key
-        )
-        return TqcState(actor, critic, polyak(state.target, critic.model, self.tau)), feedback, metrics | actor_metrics
+        critic, feedback, metrics, _ = fit_critic(state.critic, critic_loss, self.learning_rate)
+
+        def actor_loss(model: SquashedActor) -> tuple[jax.Array, jax.Array]:
+            action, log_probs = model(data.obs).sample_and_log_prob(actor_key)
+            return sac_actor_loss(log_probs, critic.model(data.obs, action).mean(axis=0), alpha=alpha), log_probs
+
+        actor, fit = fit_soft_actor(state.actor, actor_loss, self.learning_rate, self.ent_coef, self.target_entropy)
+        return TqcState(actor, critic, polyak(state.target, critic.model, self.tau)), feedback, metrics | fit

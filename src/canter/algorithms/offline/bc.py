@@ -1,37 +1,64 @@
 """Behaviour cloning."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
-from canter.algorithms.data import Batch, Recorded
-from canter.algorithms.offline.shared import Imitation, ImitatorState
-from canter.config.kinds import Sizes
-from canter.networks import Actor
-from canter.networks.heads import action_features, choose
+from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.data import Batch, Feedback, Recorded
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.parts.optimize import Trained, descend
+from canter.config.kinds import Count, NonNegative, Percent, Positive, Sizes
+from canter.networks.heads import Actor, action_features, choose
 from canter.steps import Seen, Spec, Tree
 
 
-@dataclass(frozen=True, kw_only=True)
-class BC(Imitation):
-    """Maximises the likelihood of the dataset's actions: categorical for choices, and Gaussian for real numbers."""
+class BcState(NamedTuple):
+    network: Trained[Actor]
 
+    @property
+    def policy(self) -> Actor:
+        return self.network.model
+
+
+@dataclass(frozen=True, kw_only=True)
+class BC(NeuralAlgorithm):
+    """Maximum likelihood of the dataset's actions: categorical for discrete ones, and Gaussian for continuous ones.
+
+    `validation_percent` of the episodes, rounded down, are held out.
+    """
+
+    needs_dataset = starts_offline = True
+
+    learning_rate: NonNegative = 1e-3
     hidden_sizes: Sizes = (256, 256)
+    normalize_obs: bool = True
+    batch_size: Count = 256
+    max_grad_norm: Positive | None = None
+    validation_percent: Percent = 10
 
     def data(self) -> Recorded:
         return Recorded(batch_size=self.batch_size, validation_percent=self.validation_percent, needs_rewards=False)
 
-    def init(self, key: jax.Array, spec: Spec) -> ImitatorState:
-        return ImitatorState(self.trained(Actor(key, spec, self.architecture)))
+    def init(self, key: jax.Array, spec: Spec) -> BcState:
+        return BcState(self.trained(Actor(key, spec, self.architecture)))
 
-    def act(
-        self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Tree, Tree]:
+    def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         return choose(policy(seen.obs), key, deterministic)[0], carry, ()
 
-    def loss(self, network: Actor, batch: Batch, key: jax.Array) -> Metrics:
-        distribution, action = network(batch.steps.obs), batch.steps.action
-        chosen, shown = (action_features(network.network.spec, x) for x in (distribution.mode(), action))
-        return {"loss": -distribution.log_prob(action).mean(), "action_error": jnp.square(chosen - shown).mean()}
+    def loss(self, network: Actor, batch: Batch) -> tuple[jax.Array, Metrics]:
+        distribution = network(batch.steps.obs)
+        loss = -distribution.log_prob(batch.steps.action).mean()
+        chosen, shown = (action_features(network.network.spec, x) for x in (distribution.mode(), batch.steps.action))
+        return loss, {"loss": loss, "action_error": jnp.square(chosen - shown).mean()}
+
+    def update(self, state: BcState, batch: Batch, key: jax.Array) -> tuple[BcState, Feedback, Metrics]:
+        network, grad_norm, metrics = descend(
+            state.network, lambda model: self.loss(model, batch), self.learning_rate, self.max_grad_norm
+        )
+        return BcState(network), Feedback(), metrics | {"grad_norm": grad_norm}
+
+    def validate(self, state: BcState, batch: Batch, key: jax.Array) -> Metrics:
+        return self.loss(state.network.model, batch)[1]

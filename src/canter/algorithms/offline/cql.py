@@ -1,65 +1,123 @@
 """Conservative Q-learning (arXiv:2006.04779)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.off_policy.critics import Scored, fit_critic
-from canter.algorithms.off_policy.shared import n_step_transitions
-from canter.algorithms.offline.conservative import (
-    Conservative,
-    ConservativeState,
-    conservative_update,
-    follow_gap,
-    penalised,
-)
-from canter.algorithms.optimize import polyak
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.conservative import action_proposals, fit_multiplier, soft_maximum
+from canter.algorithms.parts.critics import CriticLoss, fit_critic
+from canter.algorithms.parts.entropy import SoftActor, fit_soft_actor
+from canter.algorithms.parts.optimize import Optimizer, Trained, polyak
+from canter.algorithms.parts.transitions import n_step_transitions
 from canter.arrays import pick
-from canter.networks import QNetwork
-from canter.networks.heads import choose
+from canter.config.kinds import Count, NonNegative, PositiveFraction, Sizes
+from canter.networks import QNetwork, SquashedActor, TwinCritic, choose
 from canter.primitives.distributions import CategoricalPolicy
-from canter.primitives.losses import double_dqn_loss
+from canter.primitives.losses import TdLoss, double_dqn_loss, sac_actor_loss, sac_critic_loss
 from canter.steps import Seen, Spec, Tree
 
 
+class CqlState(NamedTuple):
+    """The critic is a `TwinCritic`. With discrete actions it is a `QNetwork`, and there is no actor."""
+
+    actor: SoftActor | None
+    critic: Trained[Any]
+    target: Any
+    log_multiplier: Trained[jax.Array]
+
+    @property
+    def policy(self) -> Any:
+        return self.critic.model if self.actor is None else self.actor.network.model
+
+
 @dataclass(frozen=True, kw_only=True)
-class CQL(Conservative):
-    """SAC with a conservative penalty. With discrete actions it is double DQN, and the soft maximum is exact."""
+class CQL(OffPolicy):
+    """SAC, or for discrete actions double DQN, with a penalty on the values of actions that the data lacks.
 
-    action_kinds = ("discrete", "continuous")  # type: ignore[assignment]
+    The penalty is `conservative_weight` times the gap between a soft maximum of Q over actions and the Q of the
+    dataset's own. With a `target_action_gap`, a Lagrange multiplier scales that weight until the gap equals it.
+    """
 
-    def init(self, key: jax.Array, spec: Spec) -> ConservativeState:
-        if spec.action_kind == "continuous":
-            return super().init(key, spec)
-        return self.conservative_state(None, QNetwork(key, spec, self.architecture))
+    action_kinds = ("discrete", "continuous")
+    needs_bounded_actions = needs_dataset = starts_offline = True
 
-    def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> tuple[Tree, Tree, Tree]:
-        if not isinstance(policy, QNetwork):
-            return super().act(policy, carry, seen, key, deterministic)
-        distribution = CategoricalPolicy(policy(seen.obs), mask=policy.legal(seen.obs))
-        return choose(distribution, key, deterministic)[0], carry, ()
+    learning_rate: NonNegative = 3e-4
+    hidden_sizes: Sizes = (256, 256)
+    normalize_obs: bool = True
+    batch_size: Count = 256
+    ent_coef: NonNegative | Literal["auto"] = "auto"
+    target_entropy: float | Literal["auto"] = "auto"
+    tau: PositiveFraction = 0.005
+    conservative_weight: NonNegative = 5.0
+    target_action_gap: float | None = None
+    n_action_samples: Count = 10
+    backup_entropy: bool = False
 
-    def update(
-        self, state: ConservativeState, batch: Batch, key: jax.Array
-    ) -> tuple[ConservativeState, Feedback, Metrics]:
-        if state.actor is not None:
-            return conservative_update(self, state, batch, key, floor=None)
+    def init(self, key: jax.Array, spec: Spec) -> CqlState:
+        log_multiplier = Optimizer().start(jnp.zeros((), jnp.float32))
+        if spec.action_kind == "discrete":
+            q = QNetwork(key, spec, self.architecture)
+            return CqlState(None, self.trained(q), q, log_multiplier)
+        actor_key, critic_key = jax.random.split(key)
+        actor = SoftActor.start(self.trained(SquashedActor(actor_key, spec, self.architecture)))
+        critic = TwinCritic.create(critic_key, spec, self.architecture)
+        return CqlState(actor, self.trained(critic), critic, log_multiplier)
+
+    def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        if isinstance(policy, QNetwork):
+            softmax = CategoricalPolicy(policy(seen.obs), mask=policy.legal(seen.obs))
+            return choose(softmax, key, deterministic)[0], carry, ()
+        distribution = policy(seen.obs)
+        return distribution.mode() if deterministic else distribution.sample(key), carry, ()
+
+    def update(self, state: CqlState, batch: Batch, key: jax.Array) -> tuple[CqlState, Feedback, Metrics]:
+        next_key, proposal_key, actor_key = jax.random.split(key, 3)
         data = n_step_transitions(batch.steps, self.gamma)
-        next_q = state.critic.model(data.next_obs), state.target(data.next_obs)
+        alpha = None if state.actor is None else state.actor.temperature(self.ent_coef)
 
-        def score(critic: QNetwork) -> Scored:
-            q, legal, next_legal = critic(data.obs), critic.legal(data.obs), critic.legal(data.next_obs)
+        def penalized(q: jax.Array, td: TdLoss, gaps: jax.Array) -> CriticLoss:
+            """`gaps` is `[critic, batch]`. Like their TD losses, the critics' penalties are summed."""
+            gaps = gaps.mean(axis=-1)
+            penalty = self.conservative_weight * jnp.exp(state.log_multiplier.model) * gaps.sum()
+            return CriticLoss(q, TdLoss(td.loss + penalty, td.td_errors), gaps.mean())
+
+        def continuous_loss(model: TwinCritic) -> CriticLoss:
+            next_action, next_log_probs = state.policy(data.next_obs).sample_and_log_prob(next_key)
+            soft_next = state.target(data.next_obs, next_action).min(axis=0), next_log_probs * self.backup_entropy
+            proposed, log_densities = action_proposals(state.policy, data, self.n_action_samples, proposal_key)
+            q = model(data.obs, data.action)
+            highest = soft_maximum(model(data.obs, proposed), log_densities)
+            td = sac_critic_loss(
+                q, data.reward, *soft_next, data.terminated, gamma=data.discount, alpha=alpha, weights=batch.weights
+            )
+            return penalized(q, td, highest - q)
+
+        def discrete_loss(model: QNetwork) -> CriticLoss:
+            next_q = state.critic.model(data.next_obs), state.target(data.next_obs)
+            q = model(data.obs)
             taken = pick(q, data.action)
+            legal, next_legal = model.legal(data.obs), model.legal(data.next_obs)
             options = {"gamma": data.discount, "huber_delta": None, "next_mask": next_legal, "weights": batch.weights}
             td = double_dqn_loss(taken, data.reward, *next_q, data.terminated, **options)
             highest = jax.nn.logsumexp(q if legal is None else jnp.where(legal, q, -jnp.inf), axis=-1)
-            return penalised(self, state, taken, td, (highest - taken)[None])
+            return penalized(taken, td, (highest - taken)[None])
 
-        critic, feedback, metrics, gap = fit_critic(state.critic, score, self.learning_rate)
-        log_multiplier, gap_metrics = follow_gap(self, state, gap)
+        critic_loss = discrete_loss if state.actor is None else continuous_loss
+        critic, feedback, metrics, gap = fit_critic(state.critic, critic_loss, self.learning_rate)
+        log_multiplier = fit_multiplier(state.log_multiplier, gap, self.target_action_gap, self.learning_rate)
+        metrics |= {"action_gap": gap, "conservative_weight": self.conservative_weight * jnp.exp(log_multiplier.model)}
         target = polyak(state.target, critic.model, self.tau)
-        return ConservativeState(None, critic, target, log_multiplier), feedback, metrics | gap_metrics
+        if state.actor is None:
+            return CqlState(None, critic, target, log_multiplier), feedback, metrics
+
+        def actor_loss(model: SquashedActor) -> tuple[jax.Array, jax.Array]:
+            action, log_probs = model(data.obs).sample_and_log_prob(actor_key)
+            return sac_actor_loss(log_probs, critic.model(data.obs, action).min(axis=0), alpha=alpha), log_probs
+
+        actor, fit = fit_soft_actor(state.actor, actor_loss, self.learning_rate, self.ent_coef, self.target_entropy)
+        return CqlState(actor, critic, target, log_multiplier), feedback, metrics | fit

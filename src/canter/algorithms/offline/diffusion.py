@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Recorded
-from canter.algorithms.offline.shared import Imitation, shift_in, time_first
-from canter.algorithms.optimize import Trained, polyak
-from canter.config.kinds import Count, Fraction, Sizes
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.parts.history import shift_in
+from canter.algorithms.parts.minibatches import swap_leading_axes
+from canter.algorithms.parts.optimize import Trained, descend, polyak
+from canter.config.kinds import Count, Fraction, NonNegative, Percent, Positive, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks.encoders import Encoder, make_encoder
 from canter.networks.layers import MLP, Activation
@@ -37,11 +39,12 @@ class Denoiser(eqx.Module):
     conditioner: MLP
     unet: FilmUNet
 
-    def __init__(self, key: jax.Array, spec: Spec, keys: "Diffusion") -> None:
+    def __init__(self, key: jax.Array, spec: Spec, config: "Diffusion") -> None:
         key, unet_key = jax.random.split(key)
-        self.encoder, width = make_encoder(key, spec, keys.architecture), keys.channels[-1]
-        self.conditioner = MLP(key, keys.n_obs_steps * self.encoder.size + 2 * _N_FREQUENCIES, width, keys.architecture)
-        self.unet = FilmUNet(unet_key, spec.action_size, keys.channels, width, keys.activation)
+        self.encoder = make_encoder(key, spec, config.architecture)
+        n_in = config.n_obs_steps * self.encoder.size + 2 * _N_FREQUENCIES
+        self.conditioner = MLP(key, n_in, config.channels[-1], config.architecture)
+        self.unet = FilmUNet(unet_key, spec.action_size, config.channels, config.channels[-1], config.activation)
 
     def features(self, history: Tree) -> jax.Array:
         """Observations `[time, batch, ...]` to `[batch, n]`."""
@@ -70,8 +73,8 @@ class Plan(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Diffusion(Imitation):
-    """From the last `n_obs_steps` observations it denoises the next `horizon` actions, and takes `n_action_steps`.
+class Diffusion(NeuralAlgorithm):
+    """A policy that denoises `horizon` actions from the last `n_obs_steps` observations, and takes `n_action_steps`.
 
     It learns on `n_noise_levels` levels, and samples over `n_sampling_steps` of them. `channels` are the widths of the
     U-Net's levels, and `hidden_sizes` of the layers that condition it. A deterministic action is a sample from fixed
@@ -79,7 +82,7 @@ class Diffusion(Imitation):
     """
 
     action_kinds = ("continuous",)
-    needs_bounded_actions = True
+    needs_bounded_actions = needs_dataset = starts_offline = True
 
     n_obs_steps: Count = 2
     horizon: Count = 16
@@ -91,7 +94,11 @@ class Diffusion(Imitation):
     channels: Sizes = (32, 64)
     hidden_sizes: Sizes = (256,)
     activation: Activation = "silu"
+    learning_rate: NonNegative = 1e-3
     batch_size: Count = 128
+    max_grad_norm: Positive | None = None
+    normalize_obs: bool = True
+    validation_percent: Percent = 10
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,14 +130,12 @@ class Diffusion(Imitation):
         actions = jnp.zeros((n_envs, self.n_action_steps, spec.action_size), jnp.float32)
         return Plan(spec.blank_observation(n_envs, self.n_obs_steps), actions, jnp.zeros(n_envs, jnp.int32))
 
-    def act(
-        self, policy: Denoiser, carry: Plan, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Plan, Tree]:
+    def act(self, policy: Denoiser, carry: Plan, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         history = shift_in(carry.history, seen.obs, seen.first)
         used = jnp.where(seen.first, 0, carry.used % self.n_action_steps)
 
         def replanned() -> jax.Array:
-            drawn = self.sample(policy, policy.features(time_first(history)), None if deterministic else key)
+            drawn = self.sample(policy, policy.features(swap_leading_axes(history)), None if deterministic else key)
             return jnp.where(used[:, None, None] == 0, drawn[: self.n_action_steps].swapaxes(0, 1), carry.actions)
 
         actions = jax.lax.cond((used == 0).any(), replanned, lambda: carry.actions)
@@ -138,7 +143,8 @@ class Diffusion(Imitation):
 
     def sample(self, network: Denoiser, features: jax.Array, key: jax.Array | None) -> jax.Array:
         """Actions `[horizon, batch, n]`. With no key, every row gets the same noise each time."""
-        n, size = self.n_sampling_steps, network.encoder.spec.action_size
+        n = self.n_sampling_steps
+        size = network.encoder.spec.action_size
         levels = (np.arange(n) * self.n_noise_levels // n)[::-1]
         shares = signal_shares(self.n_noise_levels)[levels]
         shape = (n + 1, self.horizon, len(features), size)
@@ -161,7 +167,7 @@ class Diffusion(Imitation):
         steps = np.float32(levels / self.n_noise_levels), shares, np.append(shares[1:], np.float32(1)), noise[1:]
         return jax.lax.scan(denoise, noise[0], steps)[0]
 
-    def loss(self, network: Denoiser, batch: Batch, key: jax.Array) -> Metrics:
+    def loss(self, network: Denoiser, batch: Batch, key: jax.Array) -> tuple[jax.Array, Metrics]:
         level_key, noise_key = jax.random.split(key)
         history = jax.tree.map(lambda x: x[: self.n_obs_steps], batch.steps.obs)
         clean = batch.steps.action[self.n_obs_steps - 1 :]
@@ -170,11 +176,17 @@ class Diffusion(Imitation):
         noise = jax.random.normal(noise_key, clean.shape, jnp.float32)
         noised = jnp.sqrt(share) * clean + jnp.sqrt(1 - share) * noise
         guess = network(network.features(history), noised, levels / self.n_noise_levels)
-        return {"loss": jnp.square(guess - noise).mean()}
+        loss = jnp.square(guess - noise).mean()
+        return loss, {"loss": loss}
 
     def update(self, state: DiffusionState, batch: Batch, key: jax.Array) -> tuple[DiffusionState, Feedback, Metrics]:
-        state, feedback, metrics = super().update(state, batch, key)
+        network, grad_norm, metrics = descend(
+            state.network, lambda model: self.loss(model, batch, key), self.learning_rate, self.max_grad_norm
+        )
         # The average reaches further back as training goes on, so that it never lags far behind.
         rate = jnp.maximum((1 + state.n_averaged) ** -0.75, 1 - self.ema_decay)
-        averaged = polyak(state.policy, state.network.model, rate)
-        return DiffusionState(state.network, averaged, state.n_averaged + 1), feedback, metrics
+        state = DiffusionState(network, polyak(state.policy, network.model, rate), state.n_averaged + 1)
+        return state, Feedback(), metrics | {"grad_norm": grad_norm}
+
+    def validate(self, state: DiffusionState, batch: Batch, key: jax.Array) -> Metrics:
+        return self.loss(state.network.model, batch, key)[1]

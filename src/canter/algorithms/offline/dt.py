@@ -7,12 +7,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Recorded
-from canter.algorithms.offline.shared import Imitation, shift_in, still_wanted, time_first
-from canter.algorithms.optimize import Trained
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.parts.history import return_to_go, shift_in
+from canter.algorithms.parts.minibatches import swap_leading_axes
+from canter.algorithms.parts.optimize import Trained, descend
 from canter.arrays import where_leading
-from canter.config.kinds import Count, NonNegative, Positive, Sizes
+from canter.config.kinds import Count, NonNegative, Percent, Positive, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks.encoders import Network
 from canter.networks.heads import ActionParameters, Distribution, action_features, choose, initial_log_std
@@ -45,14 +47,17 @@ class DecisionNetwork(eqx.Module):
     head: MLP
     log_std: jax.Array | None
 
-    def __init__(self, key: jax.Array, spec: Spec, keys: "DT") -> None:
-        parts, width, n_action = jax.random.split(key, 6), keys.embedding_size, spec.n_action_features
-        linear = Architecture((), keys.activation)
-        self.of_return, self.of_action = MLP(parts[0], 1, width, linear), MLP(parts[1], n_action, width, linear)
-        self.of_obs = Network(parts[2], spec, width, keys.architecture)
-        self.of_timestep = 0.02 * jax.random.normal(parts[3], (keys.max_timesteps, width), jnp.float32)
-        self.transformer = CausalTransformer(parts[4], width, keys.n_layers, keys.n_heads, keys.activation)
-        self.head, self.log_std = MLP(parts[5], width, n_action, linear), initial_log_std(spec, 0.0)
+    def __init__(self, key: jax.Array, spec: Spec, config: "DT") -> None:
+        keys = jax.random.split(key, 6)
+        width = config.embedding_size
+        linear = Architecture((), config.activation)
+        self.of_return = MLP(keys[0], 1, width, linear)
+        self.of_action = MLP(keys[1], spec.n_action_features, width, linear)
+        self.of_obs = Network(keys[2], spec, width, config.architecture)
+        self.of_timestep = 0.02 * jax.random.normal(keys[3], (config.max_timesteps, width), jnp.float32)
+        self.transformer = CausalTransformer(keys[4], width, config.n_layers, config.n_heads, config.activation)
+        self.head = MLP(keys[5], width, spec.n_action_features, linear)
+        self.log_std = initial_log_std(spec, 0.0)
 
     def __call__(self, context: Context) -> Distribution:
         returns, obs, actions, timesteps, _ = _blanked(context, context.valid)
@@ -79,12 +84,14 @@ class DtState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DT(Imitation):
-    """Predicts each action from the last `context_length` steps, and from the return that is still to come.
+class DT(NeuralAlgorithm):
+    """A transformer that predicts each action from the last `context_length` steps and their returns-to-go.
 
     It plays for `target_return`, by default the dataset's best, less each reward that it is told of. `hidden_sizes` are
     of the layers that embed an observation. Steps past `max_timesteps` share one embedding.
     """
+
+    needs_dataset = starts_offline = True
 
     target_return: float | Literal["auto"] = "auto"
     context_length: Count = 20
@@ -96,6 +103,8 @@ class DT(Imitation):
     learning_rate: NonNegative = 3e-4
     batch_size: Count = 64
     max_grad_norm: Positive | None = 0.25
+    normalize_obs: bool = True
+    validation_percent: Percent = 10
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,8 +112,12 @@ class DT(Imitation):
             raise InvalidHyperparameter(f"n_heads, {self.n_heads}, must divide embedding_size, {self.embedding_size}.")
 
     def data(self) -> Recorded:
-        window = {"window": self.context_length, "history": self.context_length - 1}
-        return Recorded(batch_size=self.batch_size, validation_percent=self.validation_percent, **window)  # type: ignore[arg-type]
+        return Recorded(
+            batch_size=self.batch_size,
+            window=self.context_length,
+            history=self.context_length - 1,
+            validation_percent=self.validation_percent,
+        )
 
     def init(self, key: jax.Array, spec: Spec) -> DtState:
         return DtState(self.trained(DecisionNetwork(key, spec, self)), jnp.zeros(2, jnp.float32), jnp.float32(0))
@@ -114,33 +127,39 @@ class DT(Imitation):
         actions = jnp.zeros((*zeros.shape, spec.n_action_features), jnp.float32)
         return Context(zeros, spec.blank_observation(*zeros.shape), actions, zeros.astype(jnp.int32), zeros > 0)
 
-    def act(
-        self, policy: DtPolicy, carry: Context, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Context, Tree]:
-        wanted = still_wanted(carry.returns[:, -1], seen.first, seen.reward, self.target_return, policy.best_return)
+    def act(self, policy: DtPolicy, carry: Context, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        wanted = return_to_go(carry.returns[:, -1], seen.first, seen.reward, self.target_return, policy.best_return)
         timestep = jnp.where(seen.first, 0, carry.timesteps[:, -1] + 1)
         newest = Context(wanted, seen.obs, jnp.zeros_like(carry.actions[:, -1]), timestep, seen.first)
         carry = shift_in(carry, newest, seen.first)
         carry = carry._replace(valid=jnp.arange(self.context_length)[None, ::-1] <= timestep[:, None])
-        context = time_first(carry._replace(returns=_scaled(carry.returns, policy.return_range)))
+        context = swap_leading_axes(carry._replace(returns=_scaled(carry.returns, policy.return_range)))
         action = jax.tree.map(lambda x: x[-1], choose(policy.network(context), key, deterministic)[0])
         spec = policy.network.of_obs.spec
         taken = action_features(spec, action)
         taken = jnp.clip(taken, -1, 1) if spec.has_bounded_actions else taken
         return action, carry._replace(actions=carry.actions.at[:, -1].set(taken)), ()
 
-    def loss(self, network: DecisionNetwork, batch: Batch, key: jax.Array) -> Metrics:
-        assert batch.hindsight
-        known, valid = batch.hindsight, batch.hindsight.valid
-        action = _blanked(batch.steps.action, valid)
-        returns, features = _scaled(known.returns, known.return_range), action_features(network.of_obs.spec, action)
-        distribution = network(Context(returns, batch.steps.obs, features, known.timesteps, valid))
-        return {"loss": -masked_mean(distribution.log_prob(action), valid)}
+    def loss(self, network: DecisionNetwork, batch: Batch) -> tuple[jax.Array, Metrics]:
+        known = batch.hindsight
+        assert known
+        action = _blanked(batch.steps.action, known.valid)
+        returns = _scaled(known.returns, known.return_range)
+        features = action_features(network.of_obs.spec, action)
+        distribution = network(Context(returns, batch.steps.obs, features, known.timesteps, known.valid))
+        loss = -masked_mean(distribution.log_prob(action), known.valid)
+        return loss, {"loss": loss}
 
     def update(self, state: DtState, batch: Batch, key: jax.Array) -> tuple[DtState, Feedback, Metrics]:
         assert batch.hindsight
-        known = {"return_range": batch.hindsight.return_range, "best_return": batch.hindsight.best_return}
-        return super().update(state._replace(**known), batch, key)  # type: ignore[arg-type]
+        network, grad_norm, metrics = descend(
+            state.network, lambda model: self.loss(model, batch), self.learning_rate, self.max_grad_norm
+        )
+        state = DtState(network, batch.hindsight.return_range, batch.hindsight.best_return)
+        return state, Feedback(), metrics | {"grad_norm": grad_norm}
+
+    def validate(self, state: DtState, batch: Batch, key: jax.Array) -> Metrics:
+        return self.loss(state.network.model, batch)[1]
 
 
 def _blanked(window: Tree, valid: jax.Array) -> Tree:

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.actor_critic import ActorCritic, imitate_advantages
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.off_policy.critics import Scored, TwinCritic, fit_critic, squared_errors, weighted_mean
-from canter.algorithms.off_policy.shared import OffPolicy, n_step_transitions
-from canter.algorithms.optimize import Trained, descend, polyak
-from canter.config.kinds import NonNegative, Positive, PositiveFraction
-from canter.networks import Actor, Critic
-from canter.networks.heads import choose
+from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.parts.advantages import advantage_weights, clone_weighted
+from canter.algorithms.parts.critics import CriticLoss, fit_critic, squared_errors, weighted_mean
+from canter.algorithms.parts.optimize import Trained, descend, polyak
+from canter.algorithms.parts.transitions import n_step_transitions
+from canter.config.kinds import Count, NonNegative, Positive, PositiveFraction, Sizes
+from canter.networks import Actor, ActorCritic, Critic, TwinCritic, choose
 from canter.steps import Seen, Spec, Tree
 
 
@@ -31,18 +31,21 @@ class IqlState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class IQL(OffPolicy):
-    """V is an upper `expectile` of the Q of the dataset's actions, and Q is backed up from V, so no other is valued.
+    """Offline Q-learning that values only the dataset's actions: V is an upper `expectile` of Q, and Q backs up V.
 
-    The actor imitates each action with the weight `exp(beta * advantage)`, up to `max_weight`.
+    The actor clones each action with the weight `exp(beta * advantage)`, up to `max_weight`.
     """
 
     needs_dataset = starts_offline = True
 
+    learning_rate: NonNegative = 3e-4
+    hidden_sizes: Sizes = (256, 256)
+    normalize_obs: bool = True
+    batch_size: Count = 256
     tau: PositiveFraction = 0.005
     expectile: PositiveFraction = 0.7
     beta: NonNegative = 3.0
     max_weight: Positive = 100.0
-    normalize_obs: bool = True
 
     def init(self, key: jax.Array, spec: Spec) -> IqlState:
         key, critic_key = jax.random.split(key)
@@ -50,9 +53,7 @@ class IQL(OffPolicy):
         critic = TwinCritic.create(critic_key, spec, self.architecture)
         return IqlState(self.trained(actor), self.trained(value), self.trained(critic), critic)
 
-    def act(
-        self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Tree, Tree]:
+    def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         return choose(policy(seen.obs), key, deterministic)[0], carry, ()
 
     def update(self, state: IqlState, batch: Batch, key: jax.Array) -> tuple[IqlState, Feedback, Metrics]:
@@ -67,13 +68,12 @@ class IQL(OffPolicy):
         value, _, (loss, advantages) = descend(state.value, value_loss, self.learning_rate)
         targets = data.target(value.model(data.next_obs))
 
-        def score(critic: TwinCritic) -> Scored:
-            q = critic(data.obs, data.action)
-            return Scored(q, squared_errors(q, targets[None], batch.weights))
+        def critic_loss(model: TwinCritic) -> CriticLoss:
+            q = model(data.obs, data.action)
+            return CriticLoss(q, squared_errors(q, targets[None], batch.weights))
 
-        critic, feedback, metrics, _ = fit_critic(state.critic, score, self.learning_rate)
-        actor, actor_metrics = imitate_advantages(
-            state.actor, data, self.beta * advantages, self.max_weight, batch.weights, self.learning_rate
-        )
+        critic, feedback, metrics, _ = fit_critic(state.critic, critic_loss, self.learning_rate)
+        weights = advantage_weights(self.beta * advantages, self.max_weight)
+        actor, fit = clone_weighted(state.actor, data.obs, data.action, weights, batch.weights, self.learning_rate)
         target = polyak(state.target, critic.model, self.tau)
-        return IqlState(actor, value, critic, target), feedback, metrics | actor_metrics | {"value_loss": loss}
+        return IqlState(actor, value, critic, target), feedback, metrics | fit | {"value_loss": loss}

@@ -1,52 +1,70 @@
 """Advantage actor-critic, the synchronous form of arXiv:1602.01783."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Metrics
-from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.neural import OptimizerChoice
-from canter.algorithms.on_policy.shared import (
-    ActorCriticState,
-    OnPolicy,
-    estimate_advantages,
-    policy_gradient_loss,
-    value_loss,
-)
-from canter.algorithms.optimize import descend
-from canter.config.kinds import Count, Fraction, NonNegative, Positive
-from canter.steps import Spec
+from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.data import Batch, Feedback, Rollouts
+from canter.algorithms.neural import NeuralAlgorithm, OptimizerChoice
+from canter.algorithms.parts.advantages import estimate_advantages, scaled_advantages
+from canter.algorithms.parts.optimize import Trained, descend
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
+from canter.networks import Actor, ActorCritic, choose
+from canter.networks.layers import Activation
+from canter.steps import Seen, Spec, Tree
+
+
+class A2cState(NamedTuple):
+    networks: Trained[ActorCritic]
+
+    @property
+    def policy(self) -> Actor:
+        return self.networks.model.actor
 
 
 @dataclass(frozen=True, kw_only=True)
-class A2C(OnPolicy):
-    """One update of both networks on each short rollout of many envs, from n-step returns and an entropy bonus."""
+class A2C(NeuralAlgorithm):
+    """An actor-critic that takes one step on each short rollout of many envs, from n-step returns."""
 
     learning_rate: NonNegative = 7e-4
     optimizer: OptimizerChoice = "rmsprop"
+    hidden_sizes: Sizes = (64, 64)
+    activation: Activation = "tanh"
     n_envs: Count = 16
     n_steps: Count = 5
     gae_lambda: Fraction = 1.0
     normalize_advantage: bool = False
+    log_std_init: float = 0.0
     ent_coef: NonNegative = 0.01
     vf_coef: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
 
-    def init(self, key: jax.Array, spec: Spec) -> ActorCriticState:
-        return ActorCriticState(self.trained(self.actor_critic(key, spec), eps=1e-5))
+    def data(self) -> Rollouts:
+        return Rollouts(self.n_steps)
 
-    def update(
-        self, state: ActorCriticState, batch: Batch, key: jax.Array
-    ) -> tuple[ActorCriticState, Feedback, Metrics]:
-        samples = estimate_advantages(self, state.networks.model.critic, batch.steps)
+    def init(self, key: jax.Array, spec: Spec) -> A2cState:
+        networks = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self.log_std_init)
+        return A2cState(self.trained(networks, eps=1e-5))
+
+    def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        action, log_prob = choose(policy(seen.obs), key, deterministic)
+        return action, carry, log_prob
+
+    def update(self, state: A2cState, batch: Batch, key: jax.Array) -> tuple[A2cState, Feedback, Metrics]:
+        samples = estimate_advantages(state.networks.model.critic, batch.steps, self.gamma, self.gae_lambda)
+        advantages = scaled_advantages(samples.advantage, self.normalize_advantage)
 
         def loss(model: ActorCritic) -> tuple[jax.Array, Metrics]:
-            of_policy, metrics = policy_gradient_loss(self, model.actor, samples, self.ent_coef)
-            of_value = value_loss(model.critic, samples.obs, samples.target)
-            return of_policy + self.vf_coef * of_value, metrics | {"value_loss": of_value}
+            distribution = model.actor(samples.obs)
+            policy_loss = -(advantages * distribution.log_prob(samples.action)).mean()
+            entropy = distribution.entropy().mean()
+            value_loss = jnp.square(model.critic(samples.obs) - samples.target).mean()
+            total = policy_loss - self.ent_coef * entropy + self.vf_coef * value_loss
+            return total, {"policy_loss": policy_loss, "entropy": entropy, "value_loss": value_loss}
 
         networks, grad_norm, metrics = descend(state.networks, loss, self.learning_rate, self.max_grad_norm)
         metrics |= {"grad_norm": grad_norm, "explained_variance": samples.explained_variance}
-        return ActorCriticState(networks), Feedback(), metrics
+        return A2cState(networks), Feedback(), metrics

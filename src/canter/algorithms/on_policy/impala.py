@@ -1,23 +1,28 @@
 """IMPALA, arXiv:1802.01561."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import NeuralAlgorithm, OptimizerChoice
-from canter.algorithms.on_policy.shared import ActorCriticState
-from canter.algorithms.optimize import descend
-from canter.config.kinds import Count, CountOrZero, NonNegative, Positive
-from canter.networks import Architecture
-from canter.networks.heads import choose
+from canter.algorithms.parts.optimize import Trained, descend
+from canter.config.kinds import Count, CountOrZero, NonNegative, Positive, Sizes
+from canter.networks import Actor, ActorCritic, choose
 from canter.networks.layers import Activation
 from canter.primitives.estimators import compute_vtrace
 from canter.steps import Seen, Spec, Tree
+
+
+class ImpalaState(NamedTuple):
+    networks: Trained[ActorCritic]
+
+    @property
+    def policy(self) -> Actor:
+        return self.networks.model.actor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +31,7 @@ class IMPALA(NeuralAlgorithm):
 
     learning_rate: NonNegative = 7e-4
     optimizer: OptimizerChoice = "rmsprop"
+    hidden_sizes: Sizes = (64, 64)
     activation: Activation = "tanh"
     n_envs: Count = 16
     n_steps: Count = 20
@@ -37,24 +43,18 @@ class IMPALA(NeuralAlgorithm):
     vf_coef: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
 
-    @property
-    def architecture(self) -> Architecture:
-        return super().architecture._replace(orthogonal=True)
-
     def data(self) -> Rollouts:
         return Rollouts(self.n_steps, self.queue_size)
 
-    def init(self, key: jax.Array, spec: Spec) -> ActorCriticState:
-        networks = ActorCritic.create(key, spec, self.architecture, self.log_std_init)
-        return ActorCriticState(self.trained(networks, eps=1e-5))
+    def init(self, key: jax.Array, spec: Spec) -> ImpalaState:
+        networks = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self.log_std_init)
+        return ImpalaState(self.trained(networks, eps=1e-5))
 
-    def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> tuple[Tree, Tree, Tree]:
+    def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         action, behaviour_log_prob = choose(policy(seen.obs), key, deterministic)
         return action, carry, behaviour_log_prob
 
-    def update(
-        self, state: ActorCriticState, batch: Batch, key: jax.Array
-    ) -> tuple[ActorCriticState, Feedback, Metrics]:
+    def update(self, state: ImpalaState, batch: Batch, key: jax.Array) -> tuple[ImpalaState, Feedback, Metrics]:
         steps = batch.steps
         next_values = state.networks.model.critic(steps.next_obs)
         options = {"gamma": self.gamma, "rho_bar": self.rho_bar, "c_bar": self.c_bar}
@@ -66,11 +66,12 @@ class IMPALA(NeuralAlgorithm):
             targets, advantages = compute_vtrace(
                 steps.reward, values, next_values, log_ratios, steps.terminated, steps.truncated, **options
             )
-            of_policy, of_value = -(advantages * log_probs).mean(), jnp.square(values - targets).mean()
+            policy_loss = -(advantages * log_probs).mean()
+            value_loss = jnp.square(values - targets).mean()
             entropy = distribution.entropy().mean()
-            metrics = {"policy_loss": of_policy, "value_loss": of_value, "entropy": entropy}
+            metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
             metrics["mean_rho"] = jnp.minimum(jnp.exp(log_ratios), self.rho_bar).mean()
-            return of_policy + self.vf_coef * of_value - self.ent_coef * entropy, metrics
+            return policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy, metrics
 
         networks, grad_norm, metrics = descend(state.networks, loss, self.learning_rate, self.max_grad_norm)
-        return ActorCriticState(networks), Feedback(), metrics | {"grad_norm": grad_norm}
+        return ImpalaState(networks), Feedback(), metrics | {"grad_norm": grad_norm}

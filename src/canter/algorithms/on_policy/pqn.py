@@ -6,16 +6,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Metrics
+from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
-from canter.algorithms.epsilon_greedy import ActsEpsilonGreedily, EpsilonGreedy
-from canter.algorithms.minibatches import merge_leading_axes, minibatch_epochs
-from canter.algorithms.optimize import Trained, descend
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.parts.exploration import EpsilonGreedy, epsilon_greedy
+from canter.algorithms.parts.minibatches import merge_leading_axes, minibatch_epochs
+from canter.algorithms.parts.optimize import Trained, descend
 from canter.arrays import pick
-from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.schedule import Schedule
 from canter.networks import QNetwork
 from canter.primitives.estimators import compute_td_lambda
-from canter.steps import Spec, Steps, Tree
+from canter.steps import Seen, Spec, Steps, Tree
 
 
 class PqnState(NamedTuple):
@@ -28,16 +30,21 @@ class PqnState(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PQN(ActsEpsilonGreedily):
+class PQN(NeuralAlgorithm):
     """Q(lambda) on fresh rollouts of many envs. Layer normalisation stands in for replay and a target network."""
 
+    action_kinds = ("discrete",)
+
     learning_rate: NonNegative = 1e-3
+    hidden_sizes: Sizes = (64, 64)
     n_envs: Count = 32
     n_steps: Count = 32
     batch_size: Count = 128
     n_epochs: Count = 4
     q_lambda: Fraction = 0.65
     max_grad_norm: Positive | None = 10.0
+    exploration_initial_eps: Fraction = 1.0
+    exploration_final_eps: Fraction = 0.05
     exploration_fraction: PositiveFraction = 0.2
 
     def data(self) -> Rollouts:
@@ -47,6 +54,10 @@ class PQN(ActsEpsilonGreedily):
         q = QNetwork(key, spec, self.architecture._replace(layer_norm=True))
         return PqnState(self.trained(q), jnp.asarray(self.exploration_initial_eps, jnp.float32))
 
+    def act(self, policy: EpsilonGreedy, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        q, legal = policy.q(seen.obs), policy.q.legal(seen.obs)
+        return epsilon_greedy(q, legal, policy.epsilon, None if deterministic else key), carry, ()
+
     def targets(self, q: QNetwork, steps: Steps) -> jax.Array:
         """Peng's Q(lambda), whose traces run on through exploring actions."""
         best = q.best_value(steps.next_obs)
@@ -55,9 +66,7 @@ class PQN(ActsEpsilonGreedily):
         )
 
     def update(self, state: PqnState, batch: Batch, key: jax.Array) -> tuple[PqnState, Feedback, Metrics]:
-        def step(
-            q: Trained[QNetwork], minibatch: tuple[Tree, jax.Array, jax.Array]
-        ) -> tuple[Trained[QNetwork], Metrics]:
+        def step(q: Trained[QNetwork], minibatch: Tree) -> tuple[Trained[QNetwork], Metrics]:
             obs, action, target = minibatch
 
             def loss(model: QNetwork) -> tuple[jax.Array, Metrics]:
@@ -70,5 +79,6 @@ class PQN(ActsEpsilonGreedily):
 
         samples = merge_leading_axes((batch.steps.obs, batch.steps.action, self.targets(state.q.model, batch.steps)))
         q, metrics = minibatch_epochs(step, state.q, samples, key, self.n_epochs, self.batch_size)
-        epsilon = self.epsilon_at(batch.progress)
+        schedule = Schedule(self.exploration_initial_eps, self.exploration_final_eps, self.exploration_fraction)
+        epsilon = schedule.at(batch.progress)
         return PqnState(q, epsilon), Feedback(), metrics | {"exploration_rate": epsilon}

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.algorithms.actor_critic import ActorCritic
-from canter.algorithms.base import Metrics
-from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.minibatches import merge_leading_axes
-from canter.algorithms.on_policy.clipped import ADAM_EPS, Clipped, clipped_epochs
-from canter.algorithms.on_policy.shared import Samples
-from canter.algorithms.optimize import Trained
-from canter.config.kinds import Count, Sizes
+from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.data import Batch, Feedback, Rollouts
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.parts.advantages import Samples, ppo_epochs, scaled_advantages
+from canter.algorithms.parts.minibatches import merge_leading_axes, swap_leading_axes
+from canter.algorithms.parts.optimize import Trained
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
 from canter.errors import InvalidHyperparameter
-from canter.networks.heads import ActionParameters, Distribution, choose, initial_log_std
+from canter.networks.heads import ActionParameters, ActorCritic, Distribution, choose, initial_log_std
+from canter.networks.layers import Activation
 from canter.networks.recurrent import Memory, RecurrentNetwork
+from canter.primitives.losses import PpoLoss, ppo_loss
 from canter.steps import Seen, Spec, Steps, Tree
 from canter.stored import stored_as
 
@@ -57,8 +58,8 @@ class Sequences(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecurrentPPO(Clipped):
-    """For envs that one observation does not describe.
+class RecurrentPPO(NeuralAlgorithm):
+    """PPO with recurrent networks, for envs that one observation does not describe.
 
     A minibatch holds `batch_size` steps, as sequences of `sequence_length` that start from the memory stored there.
     Gradients reach back no further than a sequence.
@@ -66,11 +67,24 @@ class RecurrentPPO(Clipped):
 
     name = "recurrent_ppo"
 
+    learning_rate: NonNegative = 3e-4
+    hidden_sizes: Sizes = (64,)
+    activation: Activation = "tanh"
+    n_envs: Count = 8
     n_steps: Count = 128
+    gae_lambda: Fraction = 0.95
+    normalize_advantage: bool = True
+    log_std_init: float = 0.0
     batch_size: Count = 256
+    n_epochs: Count = 10
+    clip_range: NonNegative = 0.2
+    clip_range_vf: NonNegative | None = None
+    ent_coef: NonNegative = 0.0
+    vf_coef: NonNegative = 0.5
+    max_grad_norm: Positive | None = 0.5
+    target_kl: Positive | None = None
     sequence_length: Count = 16
     lstm_hidden_size: Count = 64
-    hidden_sizes: Sizes = (64,)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,35 +94,61 @@ class RecurrentPPO(Clipped):
                 "are cut from one rollout."
             )
 
+    def data(self) -> Rollouts:
+        return Rollouts(self.n_steps)
+
     def init(self, key: jax.Array, spec: Spec) -> RecurrentState:
         actor_key, critic_key = jax.random.split(key)
-        n_outputs, size = sum(spec.action_choices) + spec.action_size, self.lstm_hidden_size
-        network = RecurrentNetwork(actor_key, spec, n_outputs, self.architecture, size, gain=0.01)
+        architecture = self.architecture._replace(orthogonal=True)
+        size = self.lstm_hidden_size
+        network = RecurrentNetwork(actor_key, spec, spec.n_action_features, architecture, size, gain=0.01)
         actor = RecurrentActor(network, initial_log_std(spec, self.log_std_init))
-        critic = RecurrentNetwork(critic_key, spec, 1, self.architecture, size)
-        return RecurrentState(self.trained(ActorCritic(actor, critic), eps=ADAM_EPS), Memory.blank(self.n_envs, size))
+        critic = RecurrentNetwork(critic_key, spec, 1, architecture, size)
+        return RecurrentState(self.trained(ActorCritic(actor, critic), eps=1e-5), Memory.blank(self.n_envs, size))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Memory:
         return Memory.blank(n_envs, self.lstm_hidden_size)
 
-    def act(
-        self, policy: RecurrentActor, carry: Memory, seen: Seen, key: jax.Array, deterministic: bool
-    ) -> tuple[Tree, Memory, Acted]:
+    def act(self, policy: RecurrentActor, carry: Memory, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         outputs, memory = policy.network.step(carry, seen.obs, seen.first)
         action, log_prob = choose(policy.distribution(outputs, seen.obs), key, deterministic)
         return action, memory, Acted(log_prob, carry)
 
+    def loss(self, networks: ActorCritic, sequences: Sequences) -> PpoLoss:
+        samples, first = swap_leading_axes((sequences.samples, sequences.first))
+        outputs, _ = networks.actor.network(sequences.memories[0], samples.obs, first)
+        values, _ = networks.critic(sequences.memories[1], samples.obs, first)
+        distribution = networks.actor.distribution(outputs, samples.obs)
+        return ppo_loss(
+            distribution.log_prob(samples.action),
+            samples.log_prob,
+            scaled_advantages(samples.advantage, self.normalize_advantage),
+            values[..., 0],
+            samples.target,
+            distribution.entropy(),
+            old_values=samples.value,
+            clip_range=self.clip_range,
+            vf_coef=self.vf_coef,
+            ent_coef=self.ent_coef,
+            value_clip=self.clip_range_vf,
+        )
+
     def update(self, state: RecurrentState, batch: Batch, key: jax.Array) -> tuple[RecurrentState, Feedback, Metrics]:
-        steps, critic = batch.steps, state.networks.model.critic
+        steps = batch.steps
+        critic = state.networks.model.critic
         values, after = critic(state.critic_memory, steps.obs, steps.first)
         # A final observation is valued with the memory of the episode that it ends.
         next_values, _ = critic.step(*merge_leading_axes((after, steps.next_obs, jnp.zeros_like(steps.first))))
-        samples = Samples.of(self, steps, steps.extras.log_prob, values[..., 0], next_values.reshape(steps.first.shape))
+        next_values = next_values.reshape(steps.first.shape)
+        samples = Samples.of(steps, steps.extras.log_prob, values[..., 0], next_values, self.gamma, self.gae_lambda)
 
         before = jax.tree.map(lambda start, x: jnp.concatenate([start[None], x[:-1]]), state.critic_memory, after)
         sequences = self._cut(samples, steps, before)
         per_minibatch = max(1, self.batch_size // sequences.first.shape[1])
-        networks, metrics = clipped_epochs(self, state.networks, _forward, sequences, per_minibatch, key)
+        limits = self.max_grad_norm, self.target_kl
+        networks, metrics = ppo_epochs(
+            state.networks, self.loss, sequences, key, self.n_epochs, per_minibatch, self.learning_rate, *limits
+        )
         state = RecurrentState(networks, jax.tree.map(lambda x: x[-1], after))
         return state, Feedback(), metrics | {"explained_variance": samples.explained_variance}
 
@@ -120,10 +160,3 @@ class RecurrentPPO(Clipped):
         samples, first = jax.tree.map(lambda x: x[times].swapaxes(1, 2), (samples, steps.first))
         memories = jax.tree.map(lambda x: x[starts], (steps.extras.memory_before, critic_memories))
         return merge_leading_axes(Sequences(samples, first, memories))
-
-
-def _forward(model: ActorCritic, sequences: Sequences) -> tuple[Distribution, jax.Array, Samples]:
-    samples, first = jax.tree.map(lambda x: x.swapaxes(0, 1), sequences[:2])
-    outputs, _ = model.actor.network(sequences.memories[0], samples.obs, first)
-    values, _ = model.critic(sequences.memories[1], samples.obs, first)
-    return model.actor.distribution(outputs, samples.obs), values[..., 0], samples

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg
 
-from canter.algorithms.base import Metrics
-from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.on_policy.shared import OnPolicy, Samples, estimate_advantages, fit_baseline
-from canter.algorithms.optimize import Trained
-from canter.config.kinds import Count, NonNegative, Positive, PositiveFraction
-from canter.networks import Actor, Critic
+from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.data import Batch, Feedback, Rollouts
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.parts.advantages import Samples, estimate_advantages, fit_baseline, scaled_advantages
+from canter.algorithms.parts.optimize import Trained
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.networks import Actor, ActorCritic, Critic, choose
 from canter.networks.heads import ActionParameters
-from canter.steps import Spec, Tree
+from canter.networks.layers import Activation
+from canter.steps import Seen, Spec, Tree
 
 
 class TrpoState(NamedTuple):
@@ -49,14 +51,21 @@ def fisher_product(actor: Actor, obs: Tree) -> Callable[[jax.Array], jax.Array]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(OnPolicy):
-    """Steps along the natural gradient, as far as keeps the mean KL divergence within `target_kl`.
+class TRPO(NeuralAlgorithm):
+    """A policy gradient that steps along the natural gradient, as far as keeps the mean KL within `target_kl`.
 
     The step shrinks until it is within that and an improvement, and is otherwise not taken. `learning_rate`,
     `n_epochs` and `batch_size` are the critic's. The Fisher matrix uses one sample in `sub_sampling_factor`.
     """
 
     learning_rate: NonNegative = 1e-3
+    hidden_sizes: Sizes = (64, 64)
+    activation: Activation = "tanh"
+    n_envs: Count = 8
+    n_steps: Count = 256
+    gae_lambda: Fraction = 0.95
+    normalize_advantage: bool = True
+    log_std_init: float = 0.0
     n_epochs: Count = 5
     batch_size: Count = 256
     target_kl: Positive = 0.01
@@ -66,19 +75,27 @@ class TRPO(OnPolicy):
     line_search_shrinking_factor: PositiveFraction = 0.8
     sub_sampling_factor: Count = 1
 
+    def data(self) -> Rollouts:
+        return Rollouts(self.n_steps)
+
     def init(self, key: jax.Array, spec: Spec) -> TrpoState:
-        actor, critic = self.actor_critic(key, spec)
+        actor, critic = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self.log_std_init)
         return TrpoState(actor, self.trained(critic))
 
+    def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        action, log_prob = choose(policy(seen.obs), key, deterministic)
+        return action, carry, log_prob
+
     def update(self, state: TrpoState, batch: Batch, key: jax.Array) -> tuple[TrpoState, Feedback, Metrics]:
-        samples = estimate_advantages(self, state.critic.model, batch.steps)
+        samples = estimate_advantages(state.critic.model, batch.steps, self.gamma, self.gae_lambda)
         actor, metrics = self.improve(state.policy, samples)
         critic, fit = fit_baseline(state.critic, samples, key, self.n_epochs, self.batch_size, self.learning_rate)
         return TrpoState(actor, critic), Feedback(), metrics | fit
 
     def improve(self, actor: Actor, samples: Samples) -> tuple[Actor, Metrics]:
         weights, unravel = ravel_pytree(actor)
-        before, advantages = actor(samples.obs), self.scaled(samples.advantage)
+        before = actor(samples.obs)
+        advantages = scaled_advantages(samples.advantage, self.normalize_advantage)
         log_probs = before.log_prob(samples.action)
 
         def gain_and_kl(flat: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,47 +1,74 @@
 """The vanilla policy gradient (Williams, 1992), with a learned baseline."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
-from canter.algorithms.actor_critic import TrainedApart
-from canter.algorithms.base import Metrics
-from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.on_policy.shared import OnPolicy, estimate_advantages, fit_baseline, policy_gradient_loss
-from canter.algorithms.optimize import descend
-from canter.config.kinds import Count, Fraction, NonNegative, Positive
-from canter.networks import Actor
-from canter.steps import Spec
+from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.data import Batch, Feedback, Rollouts
+from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.parts.advantages import estimate_advantages, fit_baseline, scaled_advantages
+from canter.algorithms.parts.optimize import Trained, descend
+from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
+from canter.networks import Actor, ActorCritic, Critic, choose
+from canter.networks.layers import Activation
+from canter.steps import Seen, Spec, Tree
+
+
+class VpgState(NamedTuple):
+    actor: Trained[Actor]
+    critic: Trained[Critic]
+
+    @property
+    def policy(self) -> Actor:
+        return self.actor.model
 
 
 @dataclass(frozen=True, kw_only=True)
-class VPG(OnPolicy):
-    """One policy step on each fresh rollout. The baseline then takes `n_epochs` over it, in minibatches.
+class VPG(NeuralAlgorithm):
+    """The policy gradient, with one step on each rollout. The baseline then takes `n_epochs` over it, in minibatches.
 
     With `gae_lambda=1`, the advantage is the reward-to-go less the baseline.
     """
 
     learning_rate: NonNegative = 3e-3
     critic_learning_rate: NonNegative = 1e-3
+    hidden_sizes: Sizes = (64, 64)
+    activation: Activation = "tanh"
+    n_envs: Count = 8
     n_steps: Count = 128
     gae_lambda: Fraction = 0.97
+    normalize_advantage: bool = True
+    log_std_init: float = 0.0
     n_epochs: Count = 5
     batch_size: Count = 256
     ent_coef: NonNegative = 0.0
     max_grad_norm: Positive | None = None
 
-    def init(self, key: jax.Array, spec: Spec) -> TrainedApart:
-        actor, critic = self.actor_critic(key, spec)
-        return TrainedApart(self.trained(actor), self.trained(critic))
+    def data(self) -> Rollouts:
+        return Rollouts(self.n_steps)
 
-    def update(self, state: TrainedApart, batch: Batch, key: jax.Array) -> tuple[TrainedApart, Feedback, Metrics]:
-        samples = estimate_advantages(self, state.critic.model, batch.steps)
+    def init(self, key: jax.Array, spec: Spec) -> VpgState:
+        actor, critic = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self.log_std_init)
+        return VpgState(self.trained(actor), self.trained(critic))
+
+    def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
+        action, log_prob = choose(policy(seen.obs), key, deterministic)
+        return action, carry, log_prob
+
+    def update(self, state: VpgState, batch: Batch, key: jax.Array) -> tuple[VpgState, Feedback, Metrics]:
+        samples = estimate_advantages(state.critic.model, batch.steps, self.gamma, self.gae_lambda)
+        advantages = scaled_advantages(samples.advantage, self.normalize_advantage)
 
         def loss(actor: Actor) -> tuple[jax.Array, Metrics]:
-            return policy_gradient_loss(self, actor, samples, self.ent_coef)
+            distribution = actor(samples.obs)
+            policy_loss = -(advantages * distribution.log_prob(samples.action)).mean()
+            entropy = distribution.entropy().mean()
+            return policy_loss - self.ent_coef * entropy, {"policy_loss": policy_loss, "entropy": entropy}
 
         actor, grad_norm, metrics = descend(state.actor, loss, self.learning_rate, self.max_grad_norm)
         critic, fit = fit_baseline(
             state.critic, samples, key, self.n_epochs, self.batch_size, self.critic_learning_rate
         )
-        return TrainedApart(actor, critic), Feedback(), {**metrics, **fit, "grad_norm": grad_norm}
+        return VpgState(actor, critic), Feedback(), metrics | fit | {"grad_norm": grad_norm}

@@ -35,7 +35,13 @@ def permutations(key: jax.Array, count: int, n: int) -> jax.Array:
     return jax.lax.scan(swap_or_not, start, drawn)[0].astype(jnp.int32)
 
 
+def swap_leading_axes(tree: Tree) -> Tree:
+    """Each array `[a, b, ...]` as `[b, a, ...]`."""
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
+
+
 def merge_leading_axes(tree: Tree) -> Tree:
+    """Each array `[a, b, ...]` as `[a * b, ...]`."""
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
@@ -47,7 +53,7 @@ def minibatch_epochs(
     n_epochs: int,
     batch_size: int,
 ) -> tuple[State, Metrics]:
-    """Run `step` on shuffled minibatches, and average its metrics.
+    """Epochs of `step(state, minibatch) -> (state, metrics)` over shuffled `samples`, `[n, ...]`; and mean metrics.
 
     If `batch_size` does not divide the samples, minibatches shrink to the largest equal size, and the few samples left
     over sit that epoch out.

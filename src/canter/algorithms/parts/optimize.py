@@ -18,9 +18,10 @@ Model = TypeVar("Model")
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`choice` is a name, a function from a learning rate to an Optax optimizer, or one that has its own rate.
+    """An optimizer whose learning rate is given at each step.
 
-    `eps` and `momentum`, which is Adam's first decay, apply to the named ones alone.
+    `choice` is a name, a function from a learning rate to an Optax optimizer, or one that has its own rate. `eps` and
+    `momentum`, which is Adam's first decay, apply to the named ones alone.
     """
 
     choice: Any = "adam"
@@ -28,6 +29,7 @@ class Optimizer:
     momentum: float = 0.9
 
     def at(self, learning_rate: Scalar) -> Any:
+        """The Optax optimizer with this rate."""
         match self.choice:
             case "adam":
                 return optax.adam(learning_rate, b1=self.momentum, eps=self.eps)
@@ -38,6 +40,7 @@ class Optimizer:
         return self.choice(learning_rate) if callable(self.choice) else self.choice
 
     def start(self, model: Model) -> "Trained[Model]":
+        """`model`, any pytree of arrays, with a fresh state of this optimizer."""
         rule = self.at(0.0)
         if not isinstance(rule, optax.GradientTransformation):
             raise InvalidHyperparameter(f"optimizer must turn a learning rate into an Optax optimizer, got {rule!r}.")
@@ -54,7 +57,7 @@ class Optimizer:
 
 @stored_as("model", "optimizer")
 class Trained(eqx.Module, Generic[Model]):
-    """A model and its optimizer's state."""
+    """A model and its optimizer's state. `Optimizer.start` makes one, and `descend` steps it."""
 
     model: Model
     optimizer: Any
@@ -67,7 +70,10 @@ def descend(
     learning_rate: Scalar,
     max_grad_norm: Scalar | None = None,
 ) -> tuple[Trained[Model], jax.Array, Any]:
-    """One step on `loss(model) -> (value, aux)`. Returns the result, the unclipped gradient's norm, and aux."""
+    """One gradient step on `loss(model) -> (value, aux)`. Returns the result, the gradient's norm, and `aux`.
+
+    With a `max_grad_norm`, the gradient is first scaled by `min(1, max_grad_norm / norm)`.
+    """
     gradients, aux = jax.grad(loss, has_aux=True)(trained.model)
     norm = optax.tree.norm(gradients)
     if max_grad_norm is not None:
@@ -77,5 +83,5 @@ def descend(
 
 
 def polyak(target: Model, online: Model, tau: Scalar) -> Model:
-    """Move `target` the share `tau` of the way to `online`. A `tau` of 0 or 1 is exact."""
+    """A target network's step: `(1 - tau) * target + tau * online` for each array. A `tau` of 0 or 1 is exact."""
     return jax.tree.map(lambda old, new: (1 - tau) * old + tau * new, target, online)

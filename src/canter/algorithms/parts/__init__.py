@@ -1,0 +1,1 @@
+"""The parts that the built-in algorithms are written with. `canter.algorithms` exports them."""

@@ -1,0 +1,61 @@
+"""A maximum-entropy actor and its temperature (arXiv:1812.05905)."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from canter.algorithms.base import Metrics
+from canter.algorithms.parts.optimize import Optimizer, Trained, descend
+from canter.arrays import Scalar
+from canter.networks import SquashedActor
+from canter.primitives.losses import sac_temperature_loss
+
+SOFT_ACTOR_METRICS = ("actor_loss", "actor_grad_norm", "entropy", "ent_coef")
+
+
+class SoftActor(NamedTuple):
+    """An actor, and the log of the temperature alpha that weighs its entropy."""
+
+    network: Trained[SquashedActor]
+    log_alpha: Trained[jax.Array]
+
+    @classmethod
+    def start(cls, network: Trained[SquashedActor]) -> "SoftActor":
+        """With a temperature of 1, which Adam trains."""
+        return cls(network, Optimizer().start(jnp.zeros((), jnp.float32)))
+
+    def temperature(self, ent_coef: Scalar | Literal["auto"]) -> jax.Array:
+        """`ent_coef`, or for "auto" the learned one."""
+        return jnp.exp(self.log_alpha.model) if isinstance(ent_coef, str) else jnp.asarray(ent_coef)
+
+
+def fit_soft_actor(
+    actor: SoftActor,
+    loss: Callable[[SquashedActor], tuple[jax.Array, jax.Array]],
+    learning_rate: Scalar,
+    ent_coef: Scalar | Literal["auto"],
+    target_entropy: Scalar | Literal["auto"],
+) -> tuple[SoftActor, Metrics]:
+    """One step of the actor on `loss(model) -> (value, log_probs)`, and one of a learned temperature.
+
+    If `ent_coef` is "auto", the temperature descends `-log_alpha * mean(log_probs + target_entropy)`. A
+    `target_entropy` of "auto" is minus the action's size. The metrics are named in `SOFT_ACTOR_METRICS`.
+    """
+
+    def with_value(model: SquashedActor) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        value, log_probs = loss(model)
+        return value, (value, log_probs)
+
+    network, grad_norm, (value, log_probs) = descend(actor.network, with_value, learning_rate)
+
+    def temperature_loss(log_alpha: jax.Array) -> tuple[jax.Array, None]:
+        target = -network.model.network.spec.action_size if isinstance(target_entropy, str) else target_entropy
+        return sac_temperature_loss(log_alpha, log_probs, target_entropy=target), None
+
+    log_alpha = actor.log_alpha
+    if isinstance(ent_coef, str):
+        log_alpha, _, _ = descend(log_alpha, temperature_loss, learning_rate)
+    values = (value, grad_norm, -log_probs.mean(), actor.temperature(ent_coef))
+    return SoftActor(network, log_alpha), dict(zip(SOFT_ACTOR_METRICS, values, strict=True))
