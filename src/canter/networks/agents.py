@@ -35,7 +35,8 @@ class AgentEncoder(eqx.Module):
     size: int = eqx.field(static=True)
 
     def __init__(self, key: jax.Array, team: Team, architecture: Architecture) -> None:
-        self.encoder, self.team = make_encoder(key, Spec(team.agent_space, _NO_ACTION), architecture), team
+        self.encoder = make_encoder(key, Spec(team.agent_space, _NO_ACTION), architecture)
+        self.team = team
         self.size = self.encoder.size + len(team)
 
     def __call__(self, obs: Tree) -> jax.Array:
@@ -102,7 +103,9 @@ class TeamPolicy:
     """
 
     def __init__(self, layout: ActionLayout, outputs: jax.Array, log_std: jax.Array, obs: Tree) -> None:
-        self._layout, self._alive, leading = layout, obs[ALIVE], outputs.shape[:-2]
+        self._layout = layout
+        self._alive = obs[ALIVE]
+        leading = outputs.shape[:-2]
         logits, means = jnp.split(outputs, [layout.n_logits], axis=-1)
         self._choices = self._reals = None
         if layout.n_logits:
@@ -139,7 +142,8 @@ class TeamPolicy:
         return _where(self._alive, total)
 
     def _joint(self, choices: Any, reals: Any) -> Pair:
-        layout, empty = self._layout, (*self._alive.shape[:-1], 0)
+        layout = self._layout
+        empty = (*self._alive.shape[:-1], 0)
         return (
             jnp.zeros(empty, jnp.int32) if choices is None else layout.joint(choices, layout.choices),
             jnp.zeros(empty, jnp.float32) if reals is None else layout.joint(reals[..., 0], layout.reals),

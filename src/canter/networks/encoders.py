@@ -28,7 +28,8 @@ class SpaceEncoder(eqx.Module):
 
     def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture) -> None:
         images: list[ImageEncoder | None] = []
-        self.spec, self.size = spec, 0
+        self.spec = spec
+        self.size = 0
         for index, (leaf,) in enumerate(leaves(spec.observation_space)):
             axes = image_axes(leaf) if architecture.encoder == "auto" else None
             image = ImageEncoder(jax.random.fold_in(key, index), leaf.shape, axes, architecture) if axes else None

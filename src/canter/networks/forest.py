@@ -64,7 +64,8 @@ class Forest(NamedTuple):
             features, thresholds, leaves = (x[output, index // len(x)] for x in forest)
             # A leaf's "condition" is its value. An early leaf stands for all the nodes that would be under it.
             splits, conditions = np.array(tree["split_indices"]), np.array(tree["split_conditions"])
-            children, nodes = np.array([tree["left_children"], tree["right_children"]]).T, np.zeros(1, int)
+            children = np.array([tree["left_children"], tree["right_children"]]).T
+            nodes = np.zeros(1, int)
             for _ in range(self.depth):
                 level = slice(len(nodes) - 1, 2 * len(nodes) - 1)
                 features[level], thresholds[level] = splits[nodes], conditions[nodes]

@@ -166,7 +166,8 @@ class QNetwork(eqx.Module):
     dueling: bool = eqx.field(static=True)
 
     def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture, *, dueling: bool = False) -> None:
-        self.network, self.dueling = Network(key, spec, spec.action_choices[0] + dueling, architecture), dueling
+        self.network = Network(key, spec, spec.action_choices[0] + dueling, architecture)
+        self.dueling = dueling
 
     def __call__(self, obs: Tree) -> jax.Array:
         outputs = self.network(obs)

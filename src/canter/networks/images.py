@@ -43,8 +43,10 @@ class Convolution(eqx.Module):
     stride: int = eqx.field(static=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        (channels, height, width, batch), stride = x.shape, self.stride
-        n_out, reach = len(self.weight), self.weight.shape[-1] // stride
+        channels, height, width, batch = x.shape
+        stride = self.stride
+        n_out = len(self.weight)
+        reach = self.weight.shape[-1] // stride
         height, width = height // stride, width // stride
         # With each tile of stride by stride pixels folded into the channels, a patch is a few slices without a stride.
         tiles = x[:, : height * stride, : width * stride].reshape(channels, height, stride, width, stride, batch)
@@ -70,13 +72,17 @@ class ImageEncoder(eqx.Module):
         self, key: jax.Array, shape: tuple[int, ...], axes: tuple[int, int], architecture: Architecture
     ) -> None:
         sides = [shape[axis] for axis in axes]
-        channels, layers = math.prod(shape) // math.prod(sides), []
+        channels = math.prod(shape) // math.prod(sides)
+        layers = []
         plan = next(plan for least, plan in _CONVOLUTIONS.items() if min(sides) >= least)
         for layer_key, (n_out, kernel, stride) in zip(jax.random.split(key, len(plan)), plan, strict=True):
             normal = jax.random.normal(layer_key, (n_out, channels, kernel, kernel), jnp.float32)
             layers.append(Convolution(normal * math.sqrt(2 / normal[0].size), jnp.zeros(n_out, jnp.float32), stride))
-            sides, channels = [(side - kernel) // stride + 1 for side in sides], n_out
-        self.layers, self.axes, self.activation = tuple(layers), axes, architecture.activation
+            sides = [(side - kernel) // stride + 1 for side in sides]
+            channels = n_out
+        self.layers = tuple(layers)
+        self.axes = axes
+        self.activation = architecture.activation
         self.norms = tuple(LayerNorm(n_out) for n_out, _, _ in plan) if architecture.layer_norm else ()
         self.size = math.prod(sides) * channels
 

@@ -140,7 +140,8 @@ class MLP(eqx.Module):
             layers = [Dense(scale * _orthogonal(layer.weight), jnp.zeros_like(layer.bias)) for layer, scale in drawn]
         else:
             layers = Dense.several(key, sizes)
-        self.layers, self.activation = tuple(layers), architecture.activation
+        self.layers = tuple(layers)
+        self.activation = architecture.activation
         self.norms = tuple(map(LayerNorm, architecture.hidden_sizes)) if architecture.layer_norm else ()
 
     def __call__(self, x: jax.Array) -> jax.Array:

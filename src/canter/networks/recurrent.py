@@ -71,7 +71,8 @@ class RecurrentNetwork(eqx.Module):
     ) -> None:
         lstm_key, key = jax.random.split(key)
         self.encoder = make_encoder(key, spec, architecture)
-        self.lstm, self.mlp = LSTM(lstm_key, self.encoder.size, size), MLP(key, size, n_out, architecture, gain)
+        self.lstm = LSTM(lstm_key, self.encoder.size, size)
+        self.mlp = MLP(key, size, n_out, architecture, gain)
 
     def __call__(self, memory: Memory, obs: Tree, first: jax.Array) -> tuple[jax.Array, Memory]:
         memories = self.lstm(memory, self.encoder(obs), first)

@@ -25,7 +25,9 @@ class _Block(eqx.Module):
     def __init__(self, key: jax.Array, width: int, n_heads: int, activation: Activation) -> None:
         sizes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
         self.project, self.mix, self.widen, self.narrow = Dense.several(key, sizes)
-        self.norms, self.n_heads, self.activation = (LayerNorm(width), LayerNorm(width)), n_heads, activation
+        self.norms = (LayerNorm(width), LayerNorm(width))
+        self.n_heads = n_heads
+        self.activation = activation
 
     def __call__(self, x: jax.Array, visible: jax.Array) -> jax.Array:
         columns = x.reshape(len(x), -1)
@@ -50,7 +52,8 @@ class CausalTransformer(eqx.Module):
 
     def __call__(self, tokens: jax.Array, valid: jax.Array) -> jax.Array:
         earlier, itself = jnp.tri(len(valid), dtype=bool), jnp.eye(len(valid), dtype=bool)
-        x, visible = jnp.moveaxis(tokens, -1, 0), (earlier[None] & valid.T[:, None]) | itself[None]
+        x = jnp.moveaxis(tokens, -1, 0)
+        visible = (earlier[None] & valid.T[:, None]) | itself[None]
         for block in self.blocks:
             x = block(x, visible)
         return jnp.moveaxis(self.norm(x.reshape(len(x), -1)).reshape(x.shape), 0, -1)

@@ -34,7 +34,8 @@ class _Block(eqx.Module):
     def __init__(self, key: jax.Array, n_in: int, n_out: int, n_condition: int, activation: Activation) -> None:
         sizes = [(3 * n_in, n_out), (n_condition, 2 * n_out), (3 * n_out, n_out), (n_in, n_out)]
         self.first, self.film, self.second, self.shortcut = Dense.several(key, sizes)
-        self.norm, self.activation = LayerNorm(n_out), activation
+        self.norm = LayerNorm(n_out)
+        self.activation = activation
 
     def __call__(self, x: jax.Array, condition: jax.Array) -> jax.Array:
         scale, shift = jnp.split(self.film(condition)[:, None], 2)
@@ -66,7 +67,9 @@ class FilmUNet(eqx.Module):
         (self.last,) = Dense.several(next(keys), [(channels[0], n)])
 
     def __call__(self, sequence: jax.Array, condition: jax.Array) -> jax.Array:
-        x, condition, skipped = self.down[0](jnp.moveaxis(sequence, -1, 0), condition.T), condition.T, []
+        x = self.down[0](jnp.moveaxis(sequence, -1, 0), condition.T)
+        condition = condition.T
+        skipped = []
         for block in self.down[1:]:
             skipped.append(x)
             x = block(jnp.concatenate([x[:, 0::2], x[:, 1::2]]), condition)

@@ -26,7 +26,8 @@ class Frames(NamedTuple):
     @classmethod
     def of(cls, steps: Steps) -> "Frames":
         """One frame more than there are steps. Each episode's end pushes a step off the window's far end."""
-        (time, batch), ended = steps.reward.shape, steps.ended.astype(jnp.int32)
+        time, batch = steps.reward.shape
+        ended = steps.ended.astype(jnp.int32)
         frame, column = jnp.arange(time + 1)[:, None], jnp.arange(batch)[None]
         arrivals = frame[1:] + jnp.cumsum(ended, axis=0) - ended
         step = (arrivals[None] < frame[:, None]).sum(axis=1)
@@ -48,7 +49,8 @@ class Frames(NamedTuple):
 
 def decisions(steps: Steps, repeated: jax.Array, n: int) -> Steps:
     """The first `n` decisions in each window, each as one step that also spans the `repeated` steps after it."""
-    owner, index = (jnp.cumsum(~repeated, axis=0) - 1)[None], jnp.arange(n)[:, None, None]
+    owner = (jnp.cumsum(~repeated, axis=0) - 1)[None]
+    index = jnp.arange(n)[:, None, None]
     start, last = (owner < index).sum(axis=1), (owner <= index).sum(axis=1) - 1
     column = jnp.arange(repeated.shape[1])[None]
     before, after = (jax.tree.map(lambda x, at=at: x[at, column], steps) for at in (start, last))

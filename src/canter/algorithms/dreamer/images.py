@@ -51,7 +51,8 @@ class Downward(eqx.Module):
     pyramid: Pyramid = eqx.field(static=True)
 
     def __init__(self, pyramid: Pyramid, activation: Activation) -> None:
-        pairs, self.pyramid = itertools.pairwise(pyramid.channels), pyramid
+        pairs = itertools.pairwise(pyramid.channels)
+        self.pyramid = pyramid
         self.layers = tuple((_convolution(a, b, kernel=4, stride=2), Activate(b, activation)) for a, b in pairs)
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
@@ -71,17 +72,20 @@ class Upward(eqx.Module):
     pyramid: Pyramid = eqx.field(static=True)
 
     def __init__(self, n_in: int, pyramid: Pyramid, activation: Activation) -> None:
-        pairs, self.pyramid = itertools.pairwise(pyramid.channels), pyramid
+        pairs = itertools.pairwise(pyramid.channels)
+        self.pyramid = pyramid
         self.first = dense(n_in, math.prod(pyramid.top))
         # Each is a 2x2 convolution that gives a tile of four pixels.
         self.layers = tuple((Activate(b, activation), _convolution(b, 4 * a, kernel=2, stride=1)) for a, b in pairs)
 
     def __call__(self, features: jax.Array) -> jax.Array:
-        (shape, axes, _), batch = self.pyramid, features.shape[-1]
+        shape, axes, _ = self.pyramid
+        batch = features.shape[-1]
         x = self.first(features).reshape(*self.pyramid.top, batch)
         for index, (activate, convolution) in reversed(list(enumerate(self.layers))):
             tiles = convolution(jnp.pad(activate(x), [(0, 0), (1, 1), (1, 1), (0, 0)]))
-            (channels, height, width), (rows, columns) = self.pyramid.level(index), tiles.shape[1:3]
+            channels, height, width = self.pyramid.level(index)
+            rows, columns = tiles.shape[1:3]
             x = tiles.reshape(channels, 2, 2, rows, columns, batch).transpose(0, 3, 1, 4, 2, 5)
             x = x.reshape(channels, 2 * rows, 2 * columns, batch)[:, 1 : height + 1, 1 : width + 1]
         x = x.reshape(*(side for axis, side in enumerate(shape) if axis not in axes), *x.shape[1:])

@@ -30,7 +30,8 @@ class LatentActor(eqx.Module):
     spec: Spec = eqx.field(static=True)
 
     def __init__(self, spec: Spec, n_features: int, architecture: Architecture) -> None:
-        n_out, self.spec = sum(spec.action_choices) + 2 * spec.action_size, spec
+        n_out = sum(spec.action_choices) + 2 * spec.action_size
+        self.spec = spec
         self.network = Stack(n_features, architecture.hidden_sizes, architecture.activation, n_out, gain=0.01)
 
     def __call__(self, features: jax.Array, mask: jax.Array | None) -> Distribution:
@@ -62,7 +63,8 @@ def dream(world: WorldModel, actor: LatentActor, starts: jax.Array, horizon: int
     world, actor, starts = jax.lax.stop_gradient((world, actor, starts))
 
     def step(features: jax.Array, given: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Dream]:
-        (key, uniform), mask = given, world.likely_mask(features)
+        key, uniform = given
+        mask = world.likely_mask(features)
         action = actor(features, mask).sample(key)
         after = world.rssm.imagine(features, world.action_features(action), uniform)
         return after, Dream(

@@ -44,7 +44,8 @@ class Activate(eqx.Module):
     activation: Activation = eqx.field(static=True)
 
     def __init__(self, n: int, activation: Activation) -> None:
-        self.scale, self.activation = jnp.ones(n, jnp.float32), activation
+        self.scale = jnp.ones(n, jnp.float32)
+        self.activation = activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
         columns = x.reshape(len(x), -1)

@@ -81,7 +81,8 @@ class Encoder(eqx.Module):
     size: int = eqx.field(static=True)
 
     def __init__(self, spec: Spec, size: Size, architecture: Architecture) -> None:
-        (pyramids, n_flat), self.spec = _layout(spec, size, architecture), spec
+        pyramids, n_flat = _layout(spec, size, architecture)
+        self.spec = spec
         self.images = tuple(Downward(x, architecture.activation) if x else None for x in pyramids)
         self.vectors = Stack(n_flat, architecture.hidden_sizes, architecture.activation) if n_flat else None
         self.size = sum(math.prod(x.top) for x in pyramids if x) + (self.vectors.size if self.vectors else 0)
@@ -104,7 +105,8 @@ class Decoder(eqx.Module):
     spec: Spec = eqx.field(static=True)
 
     def __init__(self, spec: Spec, size: Size, architecture: Architecture) -> None:
-        (pyramids, n_flat), self.spec = _layout(spec, size, architecture), spec
+        pyramids, n_flat = _layout(spec, size, architecture)
+        self.spec = spec
         hidden, activation = architecture.hidden_sizes, architecture.activation
         self.images = tuple(Upward(size.features, x, activation) if x else None for x in pyramids)
         self.vectors = Stack(size.features, hidden, activation, n_flat) if n_flat else None

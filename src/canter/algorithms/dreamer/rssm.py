@@ -25,7 +25,8 @@ def draw_latents(probs: jax.Array, uniform: jax.Array | None) -> jax.Array:
     """
     if uniform is None:
         return probs.reshape(-1, probs.shape[-1])
-    classes, fixed = len(probs), jax.lax.stop_gradient(probs)
+    classes = len(probs)
+    fixed = jax.lax.stop_gradient(probs)
     # A product, since cumsum is slow on a CPU.
     cumulative = jnp.tensordot(jnp.tri(classes - 1, classes, dtype=jnp.float32), fixed, 1, precision="highest")
     chosen = jax.nn.one_hot((cumulative < uniform[None]).sum(axis=0), classes, dtype=jnp.float32, axis=0)
@@ -62,11 +63,13 @@ class BlockGRU(eqx.Module):
     gate_bias: jax.Array
 
     def __init__(self, size: Size, n_action: int, activation: Activation) -> None:
-        inputs, block = (size.memory, size.latents * size.classes, n_action), size.memory // size.blocks
+        inputs = (size.memory, size.latents * size.classes, n_action)
+        block = size.memory // size.blocks
         self.embeddings = tuple(Stack(n, (size.width,), activation) for n in inputs)
         fan_in = 3 * size.width + block
         self.of_embeddings = Dense(spread((size.memory, 3 * size.width), fan_in), jnp.zeros(size.memory, jnp.float32))
-        self.of_memory, self.activate = spread((size.blocks, block, block), fan_in), Activate(size.memory, activation)
+        self.of_memory = spread((size.blocks, block, block), fan_in)
+        self.activate = Activate(size.memory, activation)
         self.gates, self.gate_bias = (
             spread((size.blocks, 3 * block, block), block),
             jnp.zeros(3 * size.memory, jnp.float32),
@@ -92,7 +95,9 @@ class RSSM(eqx.Module):
     size: Size = eqx.field(static=True)
 
     def __init__(self, size: Size, n_embedding: int, n_action: int, activation: Activation) -> None:
-        self.advance, self.size, n_logits = BlockGRU(size, n_action, activation), size, size.classes * size.latents
+        self.advance = BlockGRU(size, n_action, activation)
+        self.size = size
+        n_logits = size.classes * size.latents
         self.predictor = Stack(size.memory, (size.width,) * min(size.layers, 2), activation, n_logits)
         self.corrector = Stack(size.memory + n_embedding, (size.width,), activation, n_logits)
 

@@ -44,8 +44,10 @@ class WorldModel(eqx.Module):
     def __init__(self, key: jax.Array, spec: Spec, size: Size, architecture: Architecture) -> None:
         own_key, key = jax.random.split(key)
         own = OwnEncoder(own_key, spec, architecture.encoder) if callable(architecture.encoder) else None
-        encoder, activation = own or Encoder(spec, size, architecture), architecture.activation
-        n_options, is_masked = sum(spec.action_choices), spec.action_mask(spec.blank_observation()) is not None
+        encoder = own or Encoder(spec, size, architecture)
+        activation = architecture.activation
+        n_options = sum(spec.action_choices)
+        is_masked = spec.action_mask(spec.blank_observation()) is not None
 
         def head(n_out: int, gain: float = 1.0) -> Stack:
             return Stack(size.features, (size.width,), activation, n_out, gain)
@@ -79,8 +81,10 @@ class WorldModel(eqx.Module):
 
     def observe(self, memory: jax.Array, frames: Frames, key: jax.Array) -> Observed:
         """`memory` is that at the first frame, `[n, batch]`."""
-        shape, rows = frames.first.shape, merge_leading_axes(frames.obs)
-        embeddings, actions = self.embed(rows).reshape(-1, *shape), self.action_features(frames.action)
+        shape = frames.first.shape
+        rows = merge_leading_axes(frames.obs)
+        embeddings = self.embed(rows).reshape(-1, *shape)
+        actions = self.action_features(frames.action)
         features, posterior = self.rssm.observe(memory, embeddings, actions, frames.first, self.rssm.noise(key, *shape))
         goes_on = 1 - frames.terminated.astype(jnp.float32)
         losses = {
@@ -97,7 +101,8 @@ class WorldModel(eqx.Module):
     def open_loop(self, obs: Tree, actions: Tree, noise: jax.Array) -> Tree:
         """The observations of one episode, `[time, ...]`, given its first few and every action but the last one's."""
         embeddings, moves = self.embed(obs)[..., None], self.action_features(actions)[..., None]
-        seen, blank = embeddings.shape[1], jnp.zeros((self.rssm.size.memory, 1), jnp.float32)
+        seen = embeddings.shape[1]
+        blank = jnp.zeros((self.rssm.size.memory, 1), jnp.float32)
         known, _ = self.rssm.observe(blank, embeddings, moves[:, :seen], jnp.zeros((seen, 1), bool), noise[:seen])
 
         def step(features: jax.Array, given: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
