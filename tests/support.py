@@ -14,7 +14,7 @@ import pytest
 
 from canter.algorithms import Algorithm, Feedback, Replay, Rollouts
 from canter.steps import Steps
-from canter.training.checkpoint.file import read_checkpoint
+from canter.training.checkpoint.file import CHECKPOINT_FILE
 
 ROOT = Path(__file__).resolve().parent.parent
 FADING = {"start": 1e-2, "end": 0}
@@ -37,7 +37,7 @@ def slow(*values):
 def saved(trainer, folder):
     """A trainer's checkpoint, as its header and tensors."""
     trainer.save(folder / "compared.safetensors")
-    return read_checkpoint(folder / "compared.safetensors")
+    return CHECKPOINT_FILE.read(folder / "compared.safetensors")
 
 
 def assert_same_tensors(first, second):

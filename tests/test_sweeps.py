@@ -1,4 +1,6 @@
 import json
+import resource
+import shutil
 import signal
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +17,7 @@ from canter.runs.folder import RunFolder
 from canter.training.loops.stacked import Stack
 from tests.algorithms.offline.datasets import bandit
 from tests.probe_envs import ACTIONS, NUMBER, Counter
-from tests.support import TINY_REPLAY, assert_same_tensors, saved, weights
+from tests.support import TINY_PPO, TINY_REPLAY, assert_same_tensors, saved, weights
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +79,8 @@ def test_each_member_is_the_run_that_it_would_be_alone_from_one_trace(tmp_path, 
     alone.train(80)
     assert member.log_dir == member.trainer.log_dir == folder and member.error is None
     for name in ("run.json", "config.json"):
-        assert (folder / name).read_text() == (alone.log_dir / name).read_text()
+        found, expected = (json.loads((x / name).read_text()) | {"id": None} for x in (folder, alone.log_dir))
+        assert found == expected
     for found, expected in zip(*(RunFolder(x).read_metrics() for x in (folder, alone.log_dir)), strict=True):
         assert found.keys() == expected.keys()
         for name in found.keys() - {"seconds", "steps_per_second"}:
@@ -93,7 +96,7 @@ def test_each_member_is_the_run_that_it_would_be_alone_from_one_trace(tmp_path, 
         np.testing.assert_allclose(found[name], expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
 
 
-def test_replay_is_not_copied_in_a_sweep(monkeypatch):
+def test_replay_is_not_copied_in_a_sweep(monkeypatch, in_tmp_path):
     found = []
 
     def measure(stack, n_iterations):
@@ -119,6 +122,7 @@ def test_members_that_diverge_are_reported_and_the_rest_go_on(tmp_path):
         assert isinstance(member.error, NonFiniteError) and member.trainer is None
         assert not (member.log_dir / "checkpoint.safetensors").exists()
     assert [row["step"] for row in RunFolder(spoiled.log_dir).read_metrics()] == [2, 4, 6, 8]
+    assert Trainer.from_checkpoint(spoiled.log_dir / "earlier.safetensors", algorithm=Grower).state.policy >= 0.5**4
 
 
 def test_on_a_dataset_members_share_held_out_episodes_and_keep_them_on_a_resume(tmp_path):
@@ -149,8 +153,8 @@ def test_ctrl_c_saves_every_member(in_tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Stack, "run", lambda *given: run(*given) or signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         sweep(Grower, Fragile(), seeds=[0], grid={"growth": [2.0, 3.0]}, total_timesteps=8)
-    folders = sorted(in_tmp_path.glob("runs/*/*"))
-    assert len(folders) == 2 and f"canter resume {folders[0].relative_to(in_tmp_path)}" in capsys.readouterr().err
+    folders = sorted(in_tmp_path.glob("runs/*/growth*"))
+    assert len(folders) == 2 and f"canter resume runs/{folders[0].parent.name} " in capsys.readouterr().err
     resumed = Trainer.from_checkpoint(folders[1], Fragile(), Grower)
     assert resumed.num_timesteps == 2 and resumed.train()["level"] == 3**4
 
@@ -194,3 +198,87 @@ def test_the_command_trains_a_grid_and_overwrites_nothing_unasked(canter, in_tmp
         sweep("a2c", "CartPole-v1", seeds=[0, 2], grid={"gamma": [0.9]}, log_dir="out")
     for words in (["--seeds", "3-1"], ["--seeds", "a"], ["--grid", "gamma"]):
         assert f"error: {words[0]} needs" in canter(*command, *words, status=2)
+
+
+def interrupt_after(monkeypatch, n_slices):
+    run, calls = Stack.run, []
+
+    def counted(*given):
+        run(*given)
+        calls.append(given)
+        if len(calls) == n_slices:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Stack, "run", counted)
+
+
+def test_one_command_finishes_a_sweep_whose_members_are_at_any_stage(canter, in_tmp_path, monkeypatch):
+    sets = [word for key, value in TINY_REPLAY.items() for word in ("--set", f"{key}={value}")]
+    command = ["sweep", "dqn", "CartPole-v1", *sets, "--seeds", "0-3", "--steps", "80", "--episodes", "0", "--out"]
+    canter(*command, "whole")
+    interrupt_after(monkeypatch, 4)
+    assert "To go on: canter resume cut\n" in canter(*command, "cut", status=143)
+    assert Trainer.from_checkpoint("cut/seed=0").num_timesteps == 32
+    shutil.rmtree("cut/seed=2")
+    shutil.copytree("whole/seed=3", "cut/seed=3", dirs_exist_ok=True)
+    assert "--resume" in canter(*command, "cut", status=2)
+    assert canter("resume", "cut").count("trained for 80 steps") == 4
+    for name in ("seed=0", "seed=1", "seed=2", "seed=3"):
+        found, expected = (Trainer.from_checkpoint(in_tmp_path / x / name) for x in ("cut", "whole"))
+        np.testing.assert_allclose(weights(found), weights(expected), rtol=1e-4, atol=1e-5)
+        assert [row["step"] for row in RunFolder(found.log_dir).read_metrics()] == list(range(8, 81, 8))
+    assert "whose gamma is 0.98, not 0.5" in canter(*command, "cut", "--resume", "--set", "gamma=0.5", status=2)
+    assert json.loads((in_tmp_path / "cut" / "sweep.json").read_text())["members"][0]["config"]["gamma"] == 0.98
+
+
+def test_an_interrupted_sweep_with_no_folder_saves_its_finished_members_too(in_tmp_path):
+    class Impatient(Counter):
+        action_space, total = ACTIONS["continuous"], 0
+
+        def step(self, action):
+            Impatient.total += 1
+            if Impatient.total == 2 * 8 + 4:
+                signal.raise_signal(signal.SIGINT)
+            return super().step(action)
+
+    arguments = {"seeds": range(4), "total_timesteps": 8}
+    with pytest.raises(KeyboardInterrupt):
+        sweep(Grower(growth=2.0), Impatient, **arguments)
+    (folder,) = in_tmp_path.glob("runs/*")
+    steps = [Trainer.from_checkpoint(x, algorithm=Grower).num_timesteps for x in sorted(folder.glob("seed=*"))]
+    assert steps == [8, 8, 4]
+    members = sweep(Grower(growth=2.0), Impatient, **arguments, log_dir=folder, resume=True)
+    assert [member.metrics["level"] for member in members] == [16] * 4 and Impatient.total == 4 * 8
+
+
+def test_a_member_whose_folder_breaks_costs_no_other_its_work(tmp_path, monkeypatch):
+    run = Stack.run
+
+    def spoil(*given):
+        run(*given)
+        if (tmp_path / "seed=1" / "metrics.jsonl").is_file():
+            (tmp_path / "seed=1" / "metrics.jsonl").unlink()
+            (tmp_path / "seed=1" / "metrics.jsonl").mkdir()
+
+    monkeypatch.setattr(Stack, "run", spoil)
+    with pytest.warns(UserWarning, match="seed=1 failed: Cannot write"):
+        members = sweep(Grower(growth=2.0), Fragile(), seeds=range(3), total_timesteps=8, log_dir=tmp_path)
+    assert [member.error is None for member in members] == [True, False, True]
+    assert [Trainer.from_checkpoint(x.log_dir, algorithm=Grower).state.policy for x in members] == [16, 2, 16]
+
+
+def test_a_sweep_keeps_within_the_open_files_allowed(tmp_path, monkeypatch):
+    sizes, make = [], Stack.__init__
+    monkeypatch.setattr(Stack, "__init__", lambda self, runs, loop: sizes.append(len(runs)) or make(self, runs, loop))
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (12, 12))
+    members = sweep(Grower, Fragile(), seeds=range(5), total_timesteps=2, log_dir=tmp_path)
+    assert sizes == [3, 2] and not any(member.error for member in members)
+
+
+def test_overwriting_leaves_no_old_member_for_a_resume_to_take_as_finished(tmp_path, monkeypatch):
+    arguments = {"seeds": [0, 1], "grid": {"n_steps": [4, 8]}, "total_timesteps": 32, "log_dir": tmp_path}
+    sweep("ppo", "CartPole-v1", TINY_PPO, **arguments)
+    interrupt_after(monkeypatch, 1)
+    with pytest.raises(SystemExit):
+        sweep("ppo", "CartPole-v1", TINY_PPO, **arguments, overwrite=True)
+    assert {x.parent.name for x in tmp_path.glob("*/*.safetensors")} == {"n_steps=4,seed=0", "n_steps=4,seed=1"}

@@ -52,9 +52,9 @@ from .primitives.losses import td3_critic_loss as td3_critic_loss
 from .primitives.normalizers import ObservationNormalizer as ObservationNormalizer
 from .primitives.normalizers import RewardNormalizer as RewardNormalizer
 from .primitives.normalizers import RunningStats as RunningStats
+from .runs.callback import Callback as Callback
 from .sweeps import sweep as sweep
 from .trainer import Trainer as Trainer
-from .training.callbacks import Callback as Callback
 from .training.callbacks import EvalCallback as EvalCallback
 
 __version__: str

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import itertools
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -33,13 +32,15 @@ from canter.errors import CheckpointError, InvalidHyperparameter
 from canter.inference.evaluation import Evaluation, evaluate
 from canter.inference.policy import Inference, Policy
 from canter.inference.predictions import Predictions, write_predictions
+from canter.runs import signals
+from canter.runs.callback import Callback, as_callbacks
+from canter.runs.driver import Driver
 from canter.runs.folder import CHECKPOINT, RunFolder
 from canter.runs.status import LANGUAGE_ALGORITHMS, Status, read_record, status_of
 from canter.steps import Tree
-from canter.training.callbacks import Callback
+from canter.training.backend import check_not_forked
 from canter.training.checkpoint.file import checkpoint_path
-from canter.training.driver import Driver, Options, describe_run
-from canter.training.loops.host import HostLoop
+from canter.training.member import Options, RunMember
 from canter.training.run import Run
 
 __all__ = ["ALGORITHM_STATUS", "Trainer", "algorithm_status"]
@@ -61,7 +62,7 @@ class Trainer:
     """Trains `algorithm`, a name or an `Algorithm`, in `env`, on `dataset`, or both.
 
     `env` is a Gymnasium id, `"file.py:Name"`, an env or vector env, a `JaxEnv`, or a function that makes one. A JAX
-    env, or an id that has a JAX twin, trains compiled unless `loop="host"`. `config` lies over the preset for the env.
+    env, or an id that has a JAX port, trains compiled unless `loop="host"`. `config` overrides the preset for the env.
     `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm needs `env` only to be evaluated.
     If `device` is a list, or "all", each batch is split among those.
 
@@ -107,13 +108,11 @@ class Trainer:
             configured = configured_for(algorithm, config, source)
             run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop)
             run.use_workers(n_workers, ray_address)
-            run.budget = budget
-            if options.folder:
-                options.folder.claim(overwrite)
-                describe_run(run, options.folder)
+            run.record.budget = budget
+            self._adopt(run, options)
+            self._claim(overwrite)
             on_error.pop_all()
-        self._adopt(run, options)
-        if run.has_builtin_algorithm and self.status != "validated":
+        if not run.record.own_algorithm and self.status != "validated":
             validated = ", ".join(name for name, status in ALGORITHM_STATUS.items() if status == "validated")
             message = f"{cls.name} is experimental: its records do not reach every score. Validated: {validated}."
             warnings.warn(message, stacklevel=2)
@@ -140,7 +139,8 @@ class Trainer:
         """Load a checkpoint file, or a run folder, which further training then goes on writing to.
 
         Pass `env` and `algorithm` again if they were your own, and any `dataset`; `predict` needs no env or dataset.
-        `config` may change real-valued keys and `schedule_steps`. `n_workers` is by default as it was.
+        `config` may change float hyperparameters and `schedule_steps`. `n_workers` is by default as it was.
+        With another `log_dir`, a new run starts there from these weights, on any env or dataset that fits them.
         """
         file = checkpoint_path(path)
         in_place = (
@@ -150,31 +150,35 @@ class Trainer:
         )
         options = _options(callbacks, file.parent if in_place else log_dir, progress, checkpoint_seconds, env_workers)
         run = Run.load(file, env, algorithm, config or {}, device, dataset)
-        workers = _workers(run.n_workers if n_workers is None else n_workers, ray_address, options)
+        workers = _workers(run.record.n_workers if n_workers is None else n_workers, ray_address, options)
         if n_workers is not None or ray_address is not None:  # Otherwise Ray is needed only once training goes on.
             run.use_workers(*workers)
-        if options.folder and not in_place:
-            options.folder.claim(overwrite)
-            describe_run(run, options.folder)
         trainer = cls.__new__(cls)
         trainer._adopt(run, options)
+        if options.folder and not in_place:
+            with signals.held():
+                trainer._claim(overwrite, loaded=file)
+                with options.folder.recording():
+                    RunMember(run, options, trainer).save(options.folder)
         return trainer
 
     def _adopt(self, run: Run, options: Options) -> None:
         self._run, self._options, self._inference = run, options, Inference(run.learner)
-        self._driver: Driver | None = None
+        self._member: RunMember | None = None
         self._policies_made = itertools.count()
 
-    def _twin(self, algorithm: Algorithm, seed: int, log_dir: Path | None, overwrite: bool) -> Self:
-        """Like this new Trainer but for its seed and real-valued keys. It shares what has been traced and compiled."""
-        twin = copy.copy(self)
-        twin._run, twin._policies_made = self._run.twin(algorithm, seed), itertools.count()
-        twin._options = dataclasses.replace(self._options, folder=RunFolder(log_dir) if log_dir else None)
-        twin._inference = copy.copy(self._inference)
-        twin._inference.learner = twin._run.learner
-        if twin._options.folder:
-            twin._options.folder.claim(overwrite)
-        return twin
+    def _claim(self, overwrite: bool, loaded: Path | None = None) -> None:
+        if self._options.folder:
+            self._options.folder.claim(overwrite, RunMember(self._run, self._options, self).describe(), loaded)
+
+    def _clone(self, run: Run, log_dir: Path | None) -> Self:
+        """The Trainer of a clone of this one's run. It shares what has been compiled."""
+        clone = copy.copy(self)
+        clone._run, clone._policies_made = run, itertools.count()
+        clone._options = dataclasses.replace(self._options, folder=RunFolder(log_dir) if log_dir else None)
+        clone._inference = copy.copy(self._inference)
+        clone._inference.learner = run.learner
+        return clone
 
     @property
     def num_timesteps(self) -> int:
@@ -184,7 +188,7 @@ class Trainer:
     @property
     def remaining_timesteps(self) -> int:
         """What the last `train` call left undone, if it was stopped."""
-        return max(0, self._run.target_timesteps - self.num_timesteps)
+        return max(0, self._run.record.target_timesteps - self.num_timesteps)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -199,8 +203,8 @@ class Trainer:
     @property
     def status(self) -> Status:
         """Your own algorithm has no records, and so is "experimental"."""
-        run = self._run
-        return ALGORITHM_STATUS[run.learner.algorithm.name] if run.has_builtin_algorithm else "experimental"
+        record = self._run.record
+        return "experimental" if record.own_algorithm else ALGORITHM_STATUS[record.algorithm]
 
     @property
     def has_env(self) -> bool:
@@ -221,20 +225,32 @@ class Trainer:
         Offline, a step is an update, and `mean_reward` is of 10 episodes played at the end, if there is an env.
         `online` chooses between the two. By default it is as in the call before, and at first as suits the algorithm.
         """
-        if self._driver:
+        if self._member:
             raise InvalidHyperparameter("train was called from inside a callback of the same Trainer.")
-        self._driver = Driver(self._run, self._options, self, self._prepare(total_timesteps, online))
+        options, n_iterations = self._options, self._prepare(total_timesteps, online)
+        self._member = member = RunMember(self._run, options, self)
         try:
-            return self._driver.drive()
+            Driver(
+                members=[member],
+                advance=member.advance,
+                n_iterations=n_iterations,
+                stride=self._run.stride,
+                checkpoint_seconds=options.checkpoint_seconds,
+                progress=options.progress,
+            ).drive()
         finally:
-            self._driver = None
+            self._member = None
+        if member.error:
+            raise member.error
+        return member.metrics
 
     def _prepare(self, total_timesteps: int | None, online: bool | None) -> int:
         """Settle the phase and the schedules of a `train` call, and return its number of iterations."""
-        learner = self._run.learner
+        check_not_forked()
+        learner, record = self._run.learner, self._run.record
         steps = parse("total_timesteps", total_timesteps, LargeCount | None)
-        online = self._run.online if online is None else parse("online", online, bool)
-        steps = steps or (online == self._run.online and self.remaining_timesteps) or self._run.default_timesteps
+        online = record.online if online is None else parse("online", online, bool)
+        steps = steps or (online == record.online and self.remaining_timesteps) or self._run.default_timesteps
         steps = 1 if isinstance(learner.algorithm, Fitted) else steps
         self._run.enter(online)
         if learner.algorithm.schedule_steps is None:
@@ -247,17 +263,19 @@ class Trainer:
                 "Set schedule_steps to the whole run's length, or resume with another learning_rate.",
                 stacklevel=3,
             )
-        return -(-steps // self._run.stride)
+        n_iterations = -(-steps // self._run.stride)
+        record.target_timesteps = self.num_timesteps + n_iterations * self._run.stride
+        return n_iterations
 
     def stop(self) -> None:
         """From a callback: end the `train` call after the current iteration."""
-        if self._driver:
-            self._driver.stopped = True
+        if self._member:
+            self._member.stopped = True
 
     def log(self, **metrics: float) -> None:
         """From a callback: add numbers to this step's row of metrics."""
-        if self._driver:
-            self._driver.log({name: float(value) for name, value in metrics.items()})
+        if self._member:
+            self._member.logged |= {name: float(value) for name, value in metrics.items()}
 
     def predict(self, obs: Tree, deterministic: bool = True, *, action_mask: Any = None) -> Tree:
         """The action for one observation, or the actions for a batch `[n, ...]`, as NumPy in the env's own units.
@@ -310,7 +328,10 @@ class Trainer:
         path = user_path(path)
         if path.is_dir():
             raise CheckpointError(f"{path} is a folder; give a file's path, such as {path / CHECKPOINT}.")
-        self._run.save(path, math.inf if replay else -1, parse("score", score, float | None))
+        with signals.held():
+            header, tensors = self._run.snapshot()
+            header.score = parse("score", score, float | None)
+            self._run.saver.write_file(path, header, tensors, replay)
 
     def export(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write the deterministic policy as ONNX: from `obs`, `[batch, ...]`, to `action` in the env's own units."""
@@ -329,22 +350,20 @@ class Trainer:
         self.close()
 
     def __repr__(self) -> str:
-        run = self._run
-        return (
-            f"Trainer(algorithm={run.learner.algorithm.name!r}, env={run.env_name or None!r}, status={self.status!r})"
-        )
+        record = self._run.record
+        return f"Trainer(algorithm={record.algorithm!r}, env={record.env_name or None!r}, status={self.status!r})"
 
     @contextlib.contextmanager
     def _envs_to_play_in(self, source: EnvSource, n_envs: int) -> Iterator[HostEnvs]:
-        loop = self._run.open_loop
-        training = loop.collector.envs if isinstance(loop, HostLoop) else None
+        loop = self._run.loops.get(True)
+        training = loop.envs if loop else None
         with source.for_evaluation(n_envs, training) as envs:
             if loop and share_an_env(envs, training):
                 loop.restart_episodes()
             yield envs
 
     def _policy_seed(self) -> tuple[int, ...]:
-        return self._run.seed, 3, next(self._policies_made)
+        return self._run.record.seed, 3, next(self._policies_made)
 
 
 def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None) -> Algorithm:
@@ -365,12 +384,8 @@ def _options(
     checkpoint_seconds: float,
     env_workers: int | None,
 ) -> Options:
-    callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
-    for callback in callbacks:
-        if not isinstance(callback, Callback):
-            raise InvalidHyperparameter(f"callbacks must be instances of canter.Callback, got {callback!r}.")
     return Options(
-        callbacks,
+        as_callbacks(callbacks),
         None if log_dir is None else RunFolder(user_path(log_dir)),
         parse("progress", progress, bool | None),
         parse("checkpoint_seconds", checkpoint_seconds, NonNegative),

@@ -4,15 +4,20 @@ import jax
 import numpy as np
 
 
+def lowered(trainer, **options):
+    """The program that trains it."""
+    program = trainer._run.loop().program
+    return program.jitted.trace(*program.shapes).lower(**options)
+
+
 def lowered_for_cuda(trainer):
-    """The text of the program that trains it."""
-    return trainer._run.loop(None).program.lower(lowering_platforms=("cuda",)).as_text()
+    return lowered(trainer, lowering_platforms=("cuda",)).as_text()
 
 
 def exported_for_cuda(trainer):
-    loop = trainer._run.loop(None)
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), loop.program.args_info[0])
-    return jax.export.export(jax.jit(loop._iterate), platforms=["cuda"])(*shapes)
+    program = trainer._run.loop().program
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), program.shapes)
+    return jax.export.export(jax.jit(program.flat), platforms=["cuda"])(*shapes)
 
 
 def normalized(trainer, obs):

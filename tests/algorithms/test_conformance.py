@@ -16,7 +16,7 @@ from canter import DatasetError, DimensionMismatch, InvalidHyperparameter, Train
 from canter.algorithms import Fitted, Replay
 from canter.algorithms.registry import ALGORITHMS, presets
 from canter.spaces import leaves, map_space
-from canter.training.checkpoint.file import read_checkpoint
+from canter.training.checkpoint.file import CHECKPOINT_FILE
 from tests.algorithms.internals import exported_for_cuda, lowered_for_cuda, normalized
 from tests.algorithms.multi_agent.team_envs import ComeAndGo, Twice
 from tests.algorithms.offline.datasets import BEST, bandit, cue_dataset, cue_env, cue_observations, values_dataset
@@ -130,7 +130,7 @@ for loop in ("compiled", "host"):
         whole = saved(wholes[loop], tmp_path)
         assert whole[0].recent_episodes != []
         for file in files:
-            assert_same_run(read_checkpoint(tmp_path / f"{file}.safetensors"), whole)
+            assert_same_run(CHECKPOINT_FILE.read(tmp_path / f"{file}.safetensors"), whole)
     other_seed = tiny(name, seed=1, loop="host")
     other_seed.train(480)
     assert (weights(other_seed) != weights(wholes["host"])).mean() > 0.5

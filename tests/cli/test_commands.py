@@ -11,7 +11,7 @@ import time
 import pytest
 
 from canter import Trainer
-from canter.training.checkpoint.file import read_checkpoint
+from canter.training.checkpoint.file import CHECKPOINT_FILE
 from tests.support import TINY_PPO, assert_same_tensors, saved
 
 TINY = [word for key, value in TINY_PPO.items() for word in ("--set", f"{key}={value}")]
@@ -35,7 +35,7 @@ def test_train_resume_and_eval(canter, in_tmp_path):
 
     canter("train", "ppo", "CartPole-v1", "--config", str(folder / "config.json"), "--out", "again")
     assert_same_tensors(
-        *(read_checkpoint(path / "checkpoint.safetensors")[1] for path in (folder, in_tmp_path / "again"))
+        *(CHECKPOINT_FILE.read(path / "checkpoint.safetensors")[1] for path in (folder, in_tmp_path / "again"))
     )
 
 

@@ -14,7 +14,7 @@ def one_thread():
 @pytest.fixture
 def no_curves(monkeypatch):
     """Drawing takes longer than training a tiny model does."""
-    monkeypatch.setattr("canter.llm.base.draw_curve", lambda *_: None)
+    monkeypatch.setattr("canter.runs.member.draw_curve", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

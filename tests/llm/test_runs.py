@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from canter import CheckpointError, InvalidHyperparameter, NonFiniteError
-from canter.llm import checkpoint, exact_match
+from canter.llm import exact_match
+from canter.llm.checkpoint import CHECKPOINT_FILE
 from tests.llm.tiny import (
     PAIRS,
     PROMPTS,
@@ -127,12 +128,12 @@ def test_a_spoiled_checkpoint_is_refused(spoil, message, stopped_run):
 @pytest.mark.parametrize("fault", ["divergence", "full disk"])
 def test_the_last_good_checkpoint_stays(fault, stopped_run, monkeypatch):
     def fill_the_disk(tensors, path, metadata):
-        path.write_bytes(b"half")
+        Path(path).write_bytes(b"half")
         raise OSError("No space left on device")
 
     before = (stopped_run / "checkpoint.safetensors").read_bytes()
     if fault == "full disk":
-        monkeypatch.setattr(checkpoint, "save_file", fill_the_disk)
+        monkeypatch.setattr("safetensors.torch.serialize_file", fill_the_disk)
     trainer = dpo({"learning_rate": 1e30 if fault == "divergence" else 1e-2}, log_dir=stopped_run, resume=True)
     with pytest.raises((NonFiniteError, CheckpointError), match=r"is nan at step 4|No space"):
         trainer.train(3)
@@ -144,7 +145,7 @@ def test_checkpoints_and_evaluations_come_during_a_run_and_ctrl_c_saves(tmp_path
 
     def reward(completions):
         if trainer.num_steps == 2 and len(completions) > 1:
-            saved.append(checkpoint.read_checkpoint(tmp_path / "checkpoint.safetensors")[0].steps)
+            saved.append(CHECKPOINT_FILE.read(tmp_path / "checkpoint.safetensors")[0].steps)
             signal.raise_signal(signal.SIGINT)
         return count_yes(completions)
 

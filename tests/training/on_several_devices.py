@@ -1,8 +1,10 @@
 """Run in a process of its own, since the number of devices is fixed once JAX has started."""
 
+import jax
 import numpy as np
 
 from canter import Dataset, InvalidHyperparameter, Trainer
+from tests.algorithms.internals import lowered
 from tests.support import saved, weights
 
 WIDE = {"hidden_sizes": [64, 64], "batch_size": 128, "normalize_obs": True}
@@ -26,9 +28,9 @@ def check(name, folder):
     for metric in expected.keys() - {"seconds", "steps_per_second"}:
         np.testing.assert_allclose(found[metric], expected[metric], rtol=1e-3, atol=1e-5, err_msg=metric)
 
-    work_of_one, work_of_each = (trainer._run.loop(None)._run.cost_analysis()["flops"] for trainer in (one, four))
+    work_of_one, work_of_each = (lowered(trainer).compile().cost_analysis()["flops"] for trainer in (one, four))
     assert work_of_each < 0.4 * work_of_one, (work_of_each, work_of_one)
-    assert all(len(leaf.devices()) == 4 for leaf in four._run.learner.leaves)
+    assert all(len(leaf.devices()) == 4 for leaf in jax.tree.leaves(four._run.learner.state))
 
     saved(four, folder)
     loaded = Trainer.from_checkpoint(folder / "compared.safetensors", device="cpu:2,cpu:3")

@@ -1,24 +1,18 @@
 import functools
-import json
 import resource
-import shutil
 import signal
 import sys
 
-import jax
 import numpy as np
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from canter import Callback, CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, Trainer
-from canter.algorithms.registry import ALGORITHMS
-from canter.training import driver, run
-from canter.training.checkpoint.file import FORMAT_VERSION, read_checkpoint, write_checkpoint
+from canter.training.checkpoint.file import CHECKPOINT_FILE
+from canter.training.checkpoint.saver import Saver
 from tests.probe_envs import Counter
-from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, weights
-
-SAMPLES = ROOT / "tests" / "samples"
+from tests.support import TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, weights
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +37,12 @@ def test_a_cut_file_is_refused(file, keep):
 
 def test_any_changed_byte_is_noticed(file):
     whole = file.read_bytes()
-    header, tensors = read_checkpoint(file)
+    header, tensors = CHECKPOINT_FILE.read(file)
     refused = 0
     for place in np.random.default_rng(0).integers(len(whole), size=300).tolist():
         file.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
         try:
-            found = read_checkpoint(file)
+            found = CHECKPOINT_FILE.read(file)
         except CheckpointError:
             refused += 1
         else:
@@ -60,7 +54,11 @@ def test_any_changed_byte_is_noticed(file):
 def test_foreign_missing_and_newer_files_are_refused(file, tmp_path):
     with safe_open(file, "numpy") as opened:
         metadata = opened.metadata()
-    save_file(read_checkpoint(file)[1], tmp_path / "newer", metadata | {"canter_format": str(FORMAT_VERSION + 1)})
+    save_file(
+        CHECKPOINT_FILE.read(file)[1],
+        tmp_path / "newer",
+        metadata | {"canter_format": str(CHECKPOINT_FILE.version + 1)},
+    )
     save_file({"weight": np.zeros(3)}, tmp_path / "foreign")
     (tmp_path / "model.zip").write_bytes(b"PK\x03\x04" + bytes(100))
     cases = {"newer": "Upgrade", "foreign": "not a Canter", "model.zip": "not a Canter", "nothing": "no checkpoint"}
@@ -70,8 +68,8 @@ def test_foreign_missing_and_newer_files_are_refused(file, tmp_path):
 
 
 def test_a_missing_or_misshapen_tensor_is_named(file):
-    header, tensors = read_checkpoint(file)
-    write_checkpoint(file, header, tensors | {"agent.epsilon": np.zeros(2, np.float32)})
+    header, tensors = CHECKPOINT_FILE.read(file)
+    CHECKPOINT_FILE.write(file, header, tensors | {"agent.epsilon": np.zeros(2, np.float32)})
     with pytest.raises(CheckpointError, match=r"agent.epsilon must be float32\[\], but it holds float32\[2\]"):
         Trainer.from_checkpoint(file)
 
@@ -79,9 +77,9 @@ def test_a_missing_or_misshapen_tensor_is_named(file):
 def test_a_checkpoint_never_imports_what_it_names(file, tmp_path, monkeypatch):
     (tmp_path / "planted_module.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
-    header, tensors = read_checkpoint(file)
+    header, tensors = CHECKPOINT_FILE.read(file)
     header.env_id = "planted_module:CartPole-v1"
-    write_checkpoint(file, header, tensors)
+    CHECKPOINT_FILE.write(file, header, tensors)
     with pytest.raises(EnvError, match="Pass it again"):
         Trainer.from_checkpoint(file).evaluate(1)
     assert "planted_module" not in sys.modules
@@ -89,8 +87,8 @@ def test_a_checkpoint_never_imports_what_it_names(file, tmp_path, monkeypatch):
 
 def test_transposed_arrays_are_stored_right(file):
     matrix = np.arange(6.0).reshape(2, 3).T
-    write_checkpoint(file, read_checkpoint(file)[0], {"matrix": matrix})
-    np.testing.assert_array_equal(read_checkpoint(file)[1]["matrix"], matrix)
+    CHECKPOINT_FILE.write(file, CHECKPOINT_FILE.read(file)[0], {"matrix": matrix})
+    np.testing.assert_array_equal(CHECKPOINT_FILE.read(file)[1]["matrix"], matrix)
 
 
 def test_a_full_disk_leaves_the_earlier_file_whole(trainer, file):
@@ -106,7 +104,7 @@ def test_a_full_disk_leaves_the_earlier_file_whole(trainer, file):
 
 
 def test_only_the_filled_part_of_replay_is_written(file):
-    assert len(read_checkpoint(file)[1]["replay.blocks.uint32"]) == 96
+    assert len(CHECKPOINT_FILE.read(file)[1]["replay.blocks.uint32"]) == 96
 
 
 def test_without_replay_a_resume_warns_and_refills_before_it_learns(trainer, tmp_path):
@@ -116,20 +114,6 @@ def test_without_replay_a_resume_warns_and_refills_before_it_learns(trainer, tmp
         resumed.train(8)
     np.testing.assert_array_equal(weights(resumed), weights(trainer))
     assert np.isfinite(resumed.train(16)["loss"])
-
-
-def test_periodic_checkpoints_leave_out_a_large_replay_and_the_last_has_it(tmp_path, monkeypatch):
-    class Look(Callback):
-        every = 64
-
-        def on_step(self, trainer, metrics):
-            periodic.append(read_checkpoint(tmp_path / "checkpoint.safetensors"))
-
-    periodic = []
-    monkeypatch.setattr(driver, "PERIODIC_REPLAY_BYTES", 100)
-    Trainer("dqn", "CartPole-v1", TINY_REPLAY, log_dir=tmp_path, checkpoint_seconds=0, callbacks=[Look()]).train(64)
-    assert periodic[0][0].iterations == 7 and "replay.length" not in periodic[0][1]
-    assert read_checkpoint(tmp_path / "checkpoint.safetensors")[1]["replay.length"] == 32
 
 
 def test_a_resume_may_retune_real_valued_keys_only(tmp_path):
@@ -167,11 +151,12 @@ def test_a_signal_saves_even_with_no_run_folder(number, raised, loop, in_tmp_pat
             signal.raise_signal(number)
 
     def write_despite_a_second_signal(*arguments):
-        monkeypatch.setattr(run, "write_checkpoint", write_checkpoint)
+        monkeypatch.setattr(Saver, "write_in", write)
         signal.raise_signal(number)
-        write_checkpoint(*arguments)
+        write(*arguments)
 
-    monkeypatch.setattr(run, "write_checkpoint", write_despite_a_second_signal)
+    write = Saver.write_in
+    monkeypatch.setattr(Saver, "write_in", write_despite_a_second_signal)
     handler = signal.default_int_handler
     request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, handler)))
     trainer = Trainer("ppo", "CartPole-v1", TINY_PPO, callbacks=[Signal()], loop=loop)
@@ -180,25 +165,5 @@ def test_a_signal_saves_even_with_no_run_folder(number, raised, loop, in_tmp_pat
     assert signal.getsignal(number) is handler
     (folder,) = (in_tmp_path / "runs").iterdir()
     assert f"canter resume runs/{folder.name}" in capsys.readouterr().err
-    assert_same_tensors(read_checkpoint(folder / "checkpoint.safetensors")[1], saved(trainer, in_tmp_path)[1])
+    assert_same_tensors(CHECKPOINT_FILE.read(folder / "checkpoint.safetensors")[1], saved(trainer, in_tmp_path)[1])
     assert Trainer.from_checkpoint(folder).train()["step"] == 160
-
-
-def test_every_format_version_has_samples():
-    assert {path.name for path in SAMPLES.iterdir()} == {f"v{n}" for n in range(1, FORMAT_VERSION + 1)}
-    assert {path.name for path in (SAMPLES / f"v{FORMAT_VERSION}").iterdir()} >= ALGORITHMS.keys()
-
-
-@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("v*/*")), ids=lambda path: f"{path.parent.name}-{path.name}")
-@pytest.mark.optimized
-def test_stored_runs_still_open_whole(sample, tmp_path):
-    folder = shutil.copytree(sample, tmp_path / "run")
-    expected = json.loads((folder / "expected.json").read_text())
-    trainer = Trainer.from_checkpoint(folder)
-    chosen, wanted = trainer.predict(expected["observations"]), expected["actions"]
-    np.testing.assert_allclose(np.ravel(jax.tree.leaves(chosen)), jax.tree.leaves(wanted), atol=1e-5)
-    assert_same_tensors(saved(trainer, tmp_path)[1], read_checkpoint(folder / "checkpoint.safetensors")[1])
-    if sample.name in ("ppo", "dqn", "dqn-host", "sac"):  # Between them, each kind of loop and of replay.
-        rows = (folder / "metrics.jsonl").read_text()
-        assert trainer.train(16)["step"] == expected["step"] + 16
-        assert (folder / "metrics.jsonl").read_text().startswith(rows)

@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from canter import Trainer, VecEnv
 from canter.envs.builtin.classic_control import CartPole
 from canter.training.episodes import EpisodeLog, Finished
+from tests.algorithms.internals import lowered
 from tests.probe_envs import Corridor, Counter, OneState
 from tests.support import Recorder, last_batch
 
@@ -157,6 +158,6 @@ def test_compiled_episode_log_keeps_the_last_hundred_in_order(shape, rate):
 @pytest.mark.parametrize("train_freq", [1, 4])
 def test_the_compiled_loop_never_copies_its_replay(prioritized, train_freq):
     config = {"buffer_size": 1_000_000, "prioritized": prioritized, "train_freq": train_freq, "hidden_sizes": [8]}
-    memory = Trainer("dqn", "CartPole-v1", config)._run.loop(None).program.lower().compile().memory_analysis()
+    memory = lowered(Trainer("dqn", "CartPole-v1", config)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 1e6 and memory.output_size_in_bytes - memory.alias_size_in_bytes < 1e4
     assert 43e6 < memory.argument_size_in_bytes < 1.2 * 43e6

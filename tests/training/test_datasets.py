@@ -15,7 +15,7 @@ from canter import Dataset, DatasetError, DimensionMismatch, EnvError, InvalidHy
 from canter.algorithms import BC, IQL, Algorithm, Feedback, Recorded, Replay
 from canter.cli import main
 from canter.steps import Spec
-from canter.training.replay.dataset import DatasetStore
+from canter.training.replay.dataset import DatasetArrays
 from tests.algorithms.offline.datasets import CONFIGS, bandit
 from tests.probe_envs import ACTIONS, AWKWARD_ACTIONS, NUMBER, AnySpaces, FollowTheCue, OneState
 from tests.support import assert_same_tensors, saved, weights
@@ -28,7 +28,7 @@ CUT = Dataset.from_arrays(
 
 
 def drawn(algorithm, data):
-    store = jax.device_put(DatasetStore.of(CUT, algorithm, SPEC, 0))
+    store = jax.device_put(DatasetArrays.of(CUT, algorithm, SPEC, 0))
     return jax.device_get(jax.jit(store.draw, static_argnums=(1, 2))(jax.random.key(0), 200, data))
 
 

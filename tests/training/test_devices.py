@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from canter.training.wide_product import high_word
+from canter.training.jax_internals import high_word
 from tests.support import run_python
 
 

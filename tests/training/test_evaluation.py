@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 from canter import Callback, EvalCallback, InvalidHyperparameter, Trainer
-from canter.training.checkpoint.file import read_checkpoint
+from canter.training.checkpoint.file import CHECKPOINT_FILE
 from tests.probe_envs import Counter
 from tests.support import TINY_PPO, Recorder, assert_same_tensors, saved
 
@@ -123,7 +123,7 @@ def test_the_best_policy_is_kept_across_a_resume_and_patience_stops_training(tmp
     for score, expected in ((4, (2, 5)), (6, (6, 6))):
         callback = EvalCallback(8, n_episodes=1, env=scripted(score))
         Trainer.from_checkpoint(tmp_path, Counter(), Recorder, callbacks=[callback]).train(8)
-        best = read_checkpoint(tmp_path / "best.safetensors")[0]
+        best = CHECKPOINT_FILE.read(tmp_path / "best.safetensors")[0]
         assert (best.iterations, best.score) == expected
 
     with pytest.raises(InvalidHyperparameter, match="another run's checkpoint"):

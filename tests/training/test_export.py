@@ -35,11 +35,17 @@ CASES = [
 def shaken(trainer):
     """Fresh weights are near zero and fresh statistics change nothing, which would hide most faults."""
     learner, rng = trainer._run.learner, np.random.default_rng(0)
-    for places, low in ((learner.places.learning.agent.policy, -0.4), (learner.places.learning.scaling, 0)):
-        for index in jax.tree.leaves(places):
-            if (leaf := learner.leaves[index]).dtype == np.float32:
-                moved = np.asarray(leaf) + rng.uniform(low, 0.4, leaf.shape).astype(np.float32)
-                learner.leaves[index] = jax.device_put(moved, learner.device)
+    learning = learner.state.learning
+    lows = {id(x): -0.4 for x in jax.tree.leaves(learning.agent.policy)}
+    lows |= {id(x): 0 for x in jax.tree.leaves(learning.scaling)}
+
+    def shake(leaf):
+        if id(leaf) not in lows or leaf.dtype != np.float32:
+            return leaf
+        moved = np.asarray(leaf) + rng.uniform(lows[id(leaf)], 0.4, leaf.shape).astype(np.float32)
+        return jax.device_put(moved, learner.device)
+
+    learner.state = jax.tree.map(shake, learner.state)
     return trainer
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from canter import Callback, EnvError, NonFiniteError, Trainer
-from canter.training.checkpoint.file import read_checkpoint
+from canter.training.checkpoint.file import CHECKPOINT_FILE
 from tests.probe_envs import Counter, Spoiling
 from tests.support import TINY_PPO, TINY_REPLAY, assert_same_tensors, weights
 
@@ -40,12 +40,12 @@ def test_a_diverged_loss_is_named_and_the_last_good_checkpoint_stays(loop, tmp_p
 
     trainer = Trainer("ppo", Exploding("reward", 0), TINY_PPO, loop=loop, log_dir=tmp_path, checkpoint_seconds=0)
     trainer.train(32)
-    good = read_checkpoint(tmp_path / "checkpoint.safetensors")[1]
+    good = CHECKPOINT_FILE.read(tmp_path / "checkpoint.safetensors")[1]
     with pytest.raises(NonFiniteError, match=r"loss .* not finite in the update at step 48 .*value_loss = (inf|nan)"):
         trainer.train(1000)
     with pytest.raises(NonFiniteError, match="not saved"):
         trainer.save(tmp_path / "checkpoint.safetensors")
-    assert_same_tensors(read_checkpoint(tmp_path / "checkpoint.safetensors")[1], good)
+    assert_same_tensors(CHECKPOINT_FILE.read(tmp_path / "checkpoint.safetensors")[1], good)
 
 
 def test_an_env_error_saves_what_was_learned(tmp_path):

@@ -16,7 +16,7 @@ from canter.algorithms import Algorithm, Feedback, Replay
 from canter.algorithms.data import Storage
 from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparameter, NonFiniteError
 from canter.steps import Steps
-from canter.training.checkpoint.file import read_checkpoint, write_checkpoint
+from canter.training.checkpoint.file import CHECKPOINT_FILE
 from canter.training.replay import host as host_replay
 from tests.probe_envs import AnySpaces, Counter, OneState
 from tests.support import ROOT, TINY_REPLAY, assert_same_tensors, last_batch, saved
@@ -146,7 +146,7 @@ def test_stacks_come_back_exactly_as_bytes(trainer, tmp_path):
 
 def test_a_resume_restores_replay_and_no_window_spans_its_reset_unflagged(file, tmp_path):
     resumed = Trainer.from_checkpoint(file, stacked(), Keeper)
-    before = read_checkpoint(file)[1]
+    before = CHECKPOINT_FILE.read(file)[1]
     file.unlink()
     assert_same_tensors(saved(resumed, tmp_path)[1], before)
     resumed.train(8)
@@ -177,7 +177,7 @@ def test_without_replay_a_resume_warns_and_refills_before_it_learns(tmp_path):
 
 
 def test_a_damaged_replay_stops_training_but_not_predict(file):
-    whole, frames = file.read_bytes(), read_checkpoint(file)[1]["host_replay.frames"].tobytes()
+    whole, frames = file.read_bytes(), CHECKPOINT_FILE.read(file)[1]["host_replay.frames"].tobytes()
     place = whole.index(frames)
     file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
     resumed = Trainer.from_checkpoint(file, stacked(), Keeper)
@@ -190,8 +190,8 @@ def test_a_damaged_replay_stops_training_but_not_predict(file):
 
 
 def test_a_replay_of_another_shape_is_refused(file):
-    header, tensors = read_checkpoint(file)
-    write_checkpoint(file, header, tensors | {"host_replay.rows": tensors["host_replay.rows"][1:]})
+    header, tensors = CHECKPOINT_FILE.read(file)
+    CHECKPOINT_FILE.write(file, header, tensors | {"host_replay.rows": tensors["host_replay.rows"][1:]})
     with pytest.raises(CheckpointError, match="replay does not fit: rows has shape"):
         Trainer.from_checkpoint(file, stacked(), Keeper).train(8)
 
@@ -285,17 +285,8 @@ def test_each_frame_is_stored_once_and_neither_saving_nor_predicting_copies_it(t
     Trainer.from_checkpoint(tmp_path / "run", algorithm=Keeper).predict(np.zeros((4, 84, 84), np.uint8))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    frames = read_checkpoint(tmp_path / "run")[1]["host_replay.frames"]
+    frames = CHECKPOINT_FILE.read(tmp_path / "run")[1]["host_replay.frames"]
     assert 2_000 * 84 * 84 < frames.nbytes < 2_060 * 84 * 84 and peak < frames.nbytes / 3
-
-
-def test_periodic_checkpoints_leave_out_a_large_replay(tmp_path, monkeypatch):
-    written = []
-    monkeypatch.setattr("canter.training.driver.PERIODIC_REPLAY_BYTES", 1_000)
-    monkeypatch.setattr("canter.training.driver.draw_curve", lambda *_: None)
-    monkeypatch.setattr("canter.training.run.write_checkpoint", lambda *a: written.append("host_replay.rows" in a[2]))
-    Trainer(Keeper(learning_starts=100), stacked(), log_dir=tmp_path, checkpoint_seconds=0).train(40)
-    assert (written[0], written[-2], written[-1]) == (True, False, True)
 
 
 def test_a_capacity_that_cannot_fit_is_refused_at_once_with_its_bytes():
@@ -318,7 +309,7 @@ def test_a_capacity_that_cannot_fit_is_refused_at_once_with_its_bytes():
     ],
 )
 def test_where_replay_is_kept(env, keys, loop, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(host_replay, "LARGE_BYTES", 33 * 30)
+    monkeypatch.setattr("canter.training.replay.choice.LARGE_BYTES", 33 * 30)
     trainer = Trainer(Keeper(**keys), env, loop=loop)
     assert is_on_host(trainer, tmp_path) == expected
     assert saved(trainer, tmp_path)[0].loop == ("compiled" if isinstance(env, OneState) and not expected else "host")

@@ -8,8 +8,9 @@ from canter import Trainer, VecEnv
 from canter.algorithms import AWR, DQN, PPO
 from canter.algorithms.registry import configure, preset_timesteps
 from canter.steps import Spec
-from canter.training.backend import largest_product
+from canter.training.jax_internals import largest_product
 from canter.training.learner import Learner
+from canter.training.replay.choice import Placement
 from tests.probe_envs import Counter
 from tests.support import Recorder, last_batch
 
@@ -39,7 +40,10 @@ def test_the_largest_product_is_counted_through_loops_and_convolutions():
 
 def has_threads(algorithm, shape):
     device = jax.devices("cpu")[0]
-    return Learner(algorithm, Spec(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2)), device).device is device
+    return (
+        Learner(algorithm, Spec(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(2)), device, Placement()).device
+        is device
+    )
 
 
 def test_a_convolution_counts_by_its_work_and_not_by_its_weights():

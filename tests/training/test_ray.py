@@ -21,12 +21,17 @@ from gymnasium import spaces
 
 from canter import Callback, EnvError, InvalidHyperparameter, Trainer, sweep
 from canter.algorithms import IMPALA, PPO
-from canter.training.checkpoint.file import read_checkpoint, saved_iterations
+from canter.training.checkpoint.file import CHECKPOINT_FILE
 from canter.training.ray.local import local_ray
 from canter.training.ray.loop import LEAST_REPLAY_STEPS, Plan
 from tests.algorithms.offline.datasets import bandit
 from tests.probe_envs import NUMBER, Counter, FailsInAWorker
 from tests.support import Recorder, last_batch, weights
+
+
+def saved_iterations(folder):
+    file = folder / "checkpoint.safetensors"
+    return CHECKPOINT_FILE.read_header(file).iterations if file.exists() else 0
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -99,7 +104,7 @@ def test_impala_learns_from_lagging_actors_on_two_nodes_though_one_is_killed(two
 
     def note(trainer, metrics):
         rows.append(metrics)
-        queued.extend(len(seat.queue) for seat in trainer._run.open_loop.collector._seats)
+        queued.extend(len(seat.queue) for seat in trainer._run.loop().collector._seats)
 
     def wait_for(n_actors):
         for _ in range(3000):
@@ -168,7 +173,7 @@ def test_an_env_that_always_fails_ends_the_run_which_is_saved(crash, message, tw
     with pytest.raises(EnvError, match=message) as caught:
         trainer.train(100)
     assert f"--ray-address {two_nodes}" in caught.value.__notes__[0]
-    assert read_checkpoint(tmp_path / "checkpoint.safetensors")[0].n_workers == 1
+    assert CHECKPOINT_FILE.read(tmp_path / "checkpoint.safetensors")[0].n_workers == 1
     assert not sys.modules["ray"].is_initialized()
 
 
@@ -231,7 +236,7 @@ def training_past(iterations, folder, *words):
     command = [sys.executable, "-m", "canter", *words, "--checkpoint-seconds", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as learner:
         try:
-            while saved_iterations(folder / "checkpoint.safetensors") <= iterations:
+            while saved_iterations(folder) <= iterations:
                 assert learner.poll() is None, learner.stderr.read()
                 time.sleep(0.1)
             yield learner, psutil.Process(learner.pid).children(recursive=True)
@@ -261,7 +266,7 @@ def test_a_local_ray_keeps_to_loopback_and_ends_with_a_learner_that_is_killed_or
     psutil.wait_procs(children, timeout=60)
     assert alive(children) == []
 
-    killed_at = saved_iterations(tmp_path / "checkpoint.safetensors")
+    killed_at = saved_iterations(tmp_path)
     with training_past(killed_at, tmp_path, "resume", str(tmp_path)) as (learner, children):
         assert any(process.name().startswith("ray::RayActor") for process in children)
         os.killpg(learner.pid, signal.SIGINT)

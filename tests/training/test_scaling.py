@@ -52,7 +52,7 @@ def test_step_counters_keep_rising(start, tmp_path):
     config = TINY_PPO | {"learning_rate": Schedule(1e-3, 0), "schedule_steps": 32 * start}
     trainer = Trainer("ppo", "CartPole-v1", config)
     learner = trainer._run.learner
-    learner.iterations, learner.leaves[learner.places.iterations] = start, np.array([0, start], np.uint32)
+    learner.iterations, learner.state = start, learner.state._replace(iterations=np.array([0, start], np.uint32))
     metrics = trainer.train(48)
     high, low = saved(trainer, tmp_path)[1]["iterations"].tolist()
     assert (metrics["step"], high * 2**32 + low) == (16 * (start + 3), start + 3)

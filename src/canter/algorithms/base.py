@@ -11,7 +11,7 @@ from canter.algorithms.data import Batch, Feedback, Recorded, Replay, Rollouts
 from canter.arrays import Scalar
 from canter.config.kinds import Count, Fraction, LargeCount, field_kinds, parse_fields
 from canter.config.schedule import Schedule
-from canter.steps import ActionKind, Seen, Spec, Tree
+from canter.steps import ActionKind, Seen, Spec, Steps, Tree
 
 Metrics: TypeAlias = dict[str, jax.Array]
 Decision: TypeAlias = tuple[Tree, Tree, Tree]
@@ -73,6 +73,10 @@ class Algorithm(ABC):
     @abstractmethod
     def update(self, state: Any, batch: Batch, key: jax.Array) -> tuple[Any, Feedback, Metrics]:
         """Return the new state, feedback for replay, and scalar metrics. A metric that is not finite stops training."""
+
+    def relabel(self, steps: Steps, key: jax.Array) -> Steps:
+        """A batch as `update` is to see it. It comes in the env's own units, before any clipping or normalization."""
+        return steps
 
     def validate(self, state: Any, batch: Batch, key: jax.Array) -> Metrics:
         """Metrics on a batch of held-out episodes, if `data` asks for any."""

@@ -19,6 +19,14 @@ class Rollouts:
     older policy, and a column need not go on from that of the update before.
     """
 
+    learns_online: ClassVar[bool] = True
+    learns_offline: ClassVar[bool] = False
+    on_policy: ClassVar[bool] = True
+    gradient_steps: ClassVar[int] = 1
+    learning_starts: ClassVar[int] = 0
+    random_warmup: ClassVar[bool] = False
+    prioritized: ClassVar[bool] = False
+
     n_steps: int
     queue_size: int = 0
 
@@ -28,11 +36,19 @@ class Replay:
     """After every `n_steps` of each env come `gradient_steps` updates, each on `[window, batch_size, ...]` from replay.
 
     They begin once `learning_starts` env steps are done. Until then, with `random_warmup`, continuous actions are
-    uniform. `alpha`, `beta` and `eps` are those of `JaxReplay`. `storage` says in whose memory the steps are kept.
+    uniform, unless `act` keeps a record of its own action, in `extras` or a recurrent carry.
+    `alpha`, `beta` and `eps` are those of `JaxReplay`. `storage` says in whose memory the steps are kept.
     `whole_windows` says that networks are run on every step of a window, which decides how many threads pay.
 
     Given a dataset, it can also learn from that alone; and in an env, `dataset_percent` of each batch comes from it.
     """
+
+    learns_online: ClassVar[bool] = True
+    learns_offline: ClassVar[bool] = True
+    on_policy: ClassVar[bool] = False
+    needs_rewards: ClassVar[bool] = True
+    validation_percent: ClassVar[int] = 0
+    queue_size: ClassVar[int] = 1
 
     n_steps: int
     capacity: int
@@ -58,7 +74,12 @@ class Recorded:
     the nearest step inside. `next_obs` is not to be relied on. `validation_percent` of the episodes are held out.
     """
 
+    learns_online: ClassVar[bool] = False
+    learns_offline: ClassVar[bool] = True
+    on_policy: ClassVar[bool] = False
     n_steps: ClassVar[int] = 1
+    random_warmup: ClassVar[bool] = False
+    prioritized: ClassVar[bool] = False
 
     batch_size: int = 1
     window: int = 1

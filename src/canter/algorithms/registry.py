@@ -10,7 +10,6 @@ from typing import Any
 
 from canter import algorithms
 from canter.algorithms.base import Algorithm
-from canter.algorithms.data import Recorded, Rollouts
 from canter.errors import InvalidHyperparameter, unknown_name
 from canter.runs.status import LANGUAGE_ALGORITHMS
 from canter.steps import Spec
@@ -86,7 +85,7 @@ def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs:
         )
     # Keep the updates for each env step as they were tuned.
     changes: dict[str, Any] = {"n_envs": fixed_n_envs}
-    length = "n_steps" if isinstance(configured.data(), Rollouts) else "train_freq"
+    length = "n_steps" if configured.data().on_policy else "train_freq"
     if length not in chosen and hasattr(configured, length):
         steps = getattr(configured, length) * configured.n_envs
         changes[length] = max(getattr(configured, "sequence_length", 1), steps // fixed_n_envs)
@@ -99,13 +98,13 @@ def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs:
 
 def check_sources(algorithm: Algorithm, has_env: bool, has_dataset: bool) -> None:
     name, data = algorithm.name, algorithm.data()
-    if not has_dataset and (algorithm.needs_dataset or isinstance(data, Recorded)):
+    if not has_dataset and (algorithm.needs_dataset or not data.learns_online):
         raise InvalidHyperparameter(
             f"{name} learns from a dataset: pass dataset= in Python, or --dataset on the command line."
         )
     if not has_dataset and not has_env:
         raise InvalidHyperparameter(f"{name} needs an env to train in.")
-    if has_dataset and isinstance(data, Rollouts):
+    if has_dataset and not data.learns_offline:
         able = ", ".join(name for name, cls in ALGORITHMS.items() if cls.starts_offline)
         raise InvalidHyperparameter(f"{name} learns only from its own fresh rollouts. For a dataset, use: {able}.")
 

@@ -6,8 +6,9 @@ import warnings
 
 import typer
 
-from canter.cli import datasets, inspection, language, results, sweep, training, validation
+from canter.cli import datasets, inspection, language, results, resuming, sweep, training, validation
 from canter.errors import RlError
+from canter.runs.progress import say
 
 app = typer.Typer(
     help="Train, resume and evaluate reinforcement-learning agents.",
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(training.train)
-app.command()(training.resume)
+app.command()(resuming.resume)
 app.command()(sweep.sweep)
 app.command("eval")(training.evaluate)
 app.command()(datasets.collect)
@@ -45,5 +46,5 @@ def main() -> None:
     try:
         app(prog_name="canter")
     except (RlError, OSError) as error:
-        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        say("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]))
         sys.exit(2)

@@ -1,5 +1,7 @@
 """`canter sweep`."""
 
+import dataclasses
+import itertools
 import re
 import statistics
 from pathlib import Path
@@ -19,11 +21,14 @@ from canter.cli.training import (
     read_dataset,
     step_count,
     subject_of,
+    typed_words,
 )
 from canter.errors import InvalidHyperparameter
 
 if TYPE_CHECKING:
-    from canter.sweeps import SweepMember
+    from canter.sweeps.group import Settings
+    from canter.sweeps.plan import Plan
+    from canter.sweeps.running import SweepMember
 
 _MOST_SEEDS = 1_000_000
 
@@ -40,6 +45,7 @@ def sweep(
     dataset_options: DatasetOptions = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Holds the run folders. By default in runs/.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace runs that are already in --out.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with the runs that are already in --out.")] = False,
     device: Device = None,
     episodes: Annotated[int, Option(min=0, metavar="N", help="Episodes to evaluate each run on; 0 skips it.")] = 20,
     checkpoint_seconds: CheckpointSeconds = 60,
@@ -52,29 +58,27 @@ def sweep(
 
     keys = config_keys(config, assignments)
     chosen, values, budget = _seeds(seeds), parse_assignments(_as_lists(grid or [])), step_count("--steps", steps)
-    from canter import sweeps
+    from canter.sweeps.plan import plan_sweep
+    from canter.sweeps.running import sweep_settings
 
     dataset = read_dataset(datasets, dataset_options)
-    folder = out or unused_folder("sweep", algorithm.lower(), subject_of(env, dataset))
-    members = sweeps.sweep(
-        algorithm,
-        env,
-        keys,
-        seeds=chosen,
-        grid=values,
-        total_timesteps=budget,
-        dataset=dataset,
-        log_dir=folder,
-        overwrite=overwrite,
-        progress=True,
-        device=device,
-        checkpoint_seconds=checkpoint_seconds,
-        n_workers=n_workers,
-        ray_address=ray_address,
-    )
-    for start in range(0, len(members), len(chosen)):
-        _report(members[start : start + len(chosen)], episodes)
-    print(f"Run folders: {folder}")
+    folder = out or (None if resume else unused_folder("sweep", algorithm.lower(), subject_of(env, dataset)))
+    settings = sweep_settings(folder, overwrite, resume, True, device, checkpoint_seconds, n_workers, ray_address)
+    plan = plan_sweep(algorithm, env, dataset, keys, chosen, values, budget, for_ray=bool(n_workers))
+    plan.subject.episodes = episodes
+    run_and_report(plan, settings, typed_words(env, datasets, dataset_options))
+
+
+def run_and_report(plan: "Plan", settings: "Settings", typed: dict[str, list[str]]) -> None:
+    from canter.runs.folder import shown
+    from canter.sweeps.running import run_sweep
+
+    assert settings.folder
+    members = run_sweep(plan, dataclasses.replace(settings, typed=typed))
+    episodes = 20 if plan.subject.episodes is None else plan.subject.episodes
+    for _, point in itertools.groupby(members, lambda member: str(member.log_dir).rpartition("seed=")[0]):
+        _report(list(point), episodes)
+    print(f"Run folders: {shown(settings.folder)}")
     raise Exit(1 if any(member.error for member in members) else 0)
 
 

@@ -1,4 +1,4 @@
-"""`canter train`, `resume` and `eval`."""
+"""`canter train` and `eval`."""
 
 import json
 from pathlib import Path
@@ -73,49 +73,11 @@ def train(
     dataset = read_dataset(datasets, dataset_options)
     _check_phase(algorithm, env, dataset, online, evaluates=eval_every is not None or stop_at is not None)
     folder = out or unused_folder(algorithm.lower(), subject_of(env, dataset))
-    options = _options(device, episodes, eval_every, stop_at, checkpoint_seconds, env_workers)
-    options |= {"loop": loop, "n_workers": n_workers or 0, "ray_address": ray_address}
-    with Trainer(
-        algorithm, env, keys, seed, dataset=dataset, log_dir=folder, overwrite=overwrite, **options
-    ) as trainer:
-        _note_words(trainer, env, datasets, dataset_options)
-        _train_and_report(trainer, None, online, episodes)
-
-
-def resume(
-    folder: RunPath,
-    steps: Annotated[str | None, Option(metavar="N", help="Further steps. By default what is left.")] = None,
-    assignments: Assignments = None,
-    datasets: Datasets = None,
-    dataset_options: DatasetOptions = None,
-    online: Online = None,
-    env: OwnEnv = None,
-    device: Devices = None,
-    episodes: Episodes = 20,
-    eval_every: EvalEvery = None,
-    stop_at: StopAt = None,
-    checkpoint_seconds: CheckpointSeconds = 60,
-    env_workers: Workers = None,
-    n_workers: RayWorkers = None,
-    ray_address: RayAddress = None,
-) -> None:
-    """Go on training from a run's checkpoint."""
-    from canter.config.files import parse_assignments
-
-    count, keys = step_count("--steps", steps), parse_assignments(assignments or [])
-    if folder.is_file():
-        raise InvalidHyperparameter(f"resume takes a run folder, such as {folder.parent}, and not the file {folder}.")
-    from canter.trainer import Trainer
-
-    options = _options(device, episodes, eval_every, stop_at, checkpoint_seconds, env_workers)
-    options |= {"n_workers": n_workers, "ray_address": ray_address}
-    dataset = read_dataset(datasets, dataset_options)
-    with Trainer.from_checkpoint(folder, env, dataset=dataset, config=keys, **options) as trainer:
-        _note_words(trainer, env, datasets, dataset_options)
-        if count or trainer.remaining_timesteps:
-            _train_and_report(trainer, count, online, episodes)
-        else:
-            print(f"This run finished at step {trainer.num_timesteps:,}. To train it further, give --steps.")
+    options: dict[str, Any] = {"callbacks": evaluation_callbacks(episodes, eval_every, stop_at), "progress": True}
+    options |= {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
+    options |= {"loop": loop, "n_workers": n_workers or 0, "ray_address": ray_address, "overwrite": overwrite}
+    with Trainer(algorithm, env, keys, seed, dataset=dataset, log_dir=folder, **options) as trainer:
+        train_and_report(trainer, None, online, episodes, typed_words(env, datasets, dataset_options))
 
 
 def evaluate(
@@ -169,27 +131,18 @@ def read_dataset(sources: list[str] | None, assignments: list[str] | None) -> An
     return first.join(*rest) if rest else first
 
 
-def _options(
-    device: str | None,
-    episodes: int,
-    eval_every: str | None,
-    stop_at: float | None,
-    checkpoint_seconds: float,
-    env_workers: int | None,
-) -> dict[str, Any]:
+def evaluation_callbacks(
+    episodes: int | None, eval_every: str | None, stop_at: float | None, stored: dict[str, Any] | None = None
+) -> list[Any]:
+    """The flags override `stored`, the arguments that a run was started with."""
+    from canter.config.kinds import check_keys
     from canter.training.callbacks import EvalCallback
 
-    callbacks = []
-    if eval_every is not None or stop_at is not None:
-        every = step_count("--eval-every", eval_every) or 10_000
-        callbacks.append(EvalCallback(every, n_episodes=episodes or 20, stop_at=stop_at))
-    return {
-        "callbacks": callbacks,
-        "device": device,
-        "progress": True,
-        "checkpoint_seconds": checkpoint_seconds,
-        "env_workers": env_workers,
-    }
+    if eval_every is None and stop_at is None and not stored:
+        return []
+    check_keys(stored or {}, ("every", "n_episodes", "seed", "stop_at", "patience"), "run.json's evaluation")
+    given = {"every": step_count("--eval-every", eval_every), "n_episodes": episodes or None, "stop_at": stop_at}
+    return [EvalCallback(**{"n_episodes": 20, **(stored or {}), **{k: v for k, v in given.items() if v is not None}})]
 
 
 def _check_phase(algorithm: str, env: str | None, dataset: Any, online: bool | None, evaluates: bool) -> None:
@@ -206,17 +159,20 @@ def _check_phase(algorithm: str, env: str | None, dataset: Any, online: bool | N
         raise InvalidHyperparameter(f"{flag} needs an env, as in `canter train {algorithm} ENV`.")
 
 
-def _note_words(trainer: "Trainer", env: str | None, datasets: list[str] | None, options: list[str] | None) -> None:
+def typed_words(env: str | None, datasets: list[str] | None, options: list[str] | None) -> dict[str, list[str]]:
     """A checkpoint holds neither the user's own env nor a dataset, so the command that goes on must name them again."""
     from canter.envs.by_name import names_code
 
     typed = {"env": [env] if env and names_code(env) else None, "dataset": datasets, "dataset-option": options}
-    trainer._options.typed = {flag: words for flag, words in typed.items() if words}
+    return {flag: words for flag, words in typed.items() if words}
 
 
-def _train_and_report(trainer: "Trainer", steps: int | None, online: bool | None, episodes: int) -> None:
-    from canter.runs.folder import BEST, CHECKPOINT, CURVE
+def train_and_report(
+    trainer: "Trainer", steps: int | None, online: bool | None, episodes: int, typed: dict[str, list[str]]
+) -> None:
+    from canter.runs.folder import BEST, CHECKPOINT, CURVE, shown
 
+    trainer._options.typed, trainer._options.episodes = typed, episodes
     trainer.train(steps, online=online)
     print(f"Trained for {trainer.num_timesteps:,} steps.")
     if episodes and trainer.has_env:
@@ -224,7 +180,7 @@ def _train_and_report(trainer: "Trainer", steps: int | None, online: bool | None
     assert trainer.log_dir
     for label, name in (("Checkpoint", CHECKPOINT), ("Best policy", BEST), ("Learning curve", CURVE)):
         if (trainer.log_dir / name).exists():
-            print(f"{label}: {trainer.log_dir / name}")
+            print(f"{label}: {shown(trainer.log_dir / name)}")
 
 
 def _summary(result: "Evaluation") -> str:

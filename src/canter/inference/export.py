@@ -10,17 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from canter.envs.jax_env import seed_words
 from canter.errors import RlError
 from canter.inference.policy import Inference, Policy
-from canter.runs.folder import check_unused, replacing
+from canter.runs.writing import check_unused, replacing
 from canter.spaces import MASK, map_space
 from canter.steps import UNMASKED, Seen, Spec, Tree
 from canter.team import ACTIVE, ALIVE
 from canter.training.acting import Memory
+from canter.training.jax_internals import pruned
 from canter.training.learner import Learner
 
 _CHECKED_ROWS, _CHECKED_STEPS = 16, 4
@@ -69,7 +68,7 @@ def _traced_step(learner: Learner) -> Step:
         first, carry = _unpacked(memory, blank)
         obs = jax.tree.map(lambda x: x[None], _as_when_acting(spec, obs))
         seen = Seen(spec.encode_observation(obs), first[None], reward[None])
-        acted, action, _ = learner.behaviour(hyper, state, False).act(Memory(seed_words(0), carry), seen, True)
+        acted, action, _ = learner.rule.behaviour(hyper, state, False).act(Memory(seed_words(0), carry), seen, True)
         action = map_space(_within_bounds, spec.action_space, spec.decode_action(action))
         return _named_actions(spec, jax.tree.map(lambda x: x[0], action)), _packed(acted.carry)
 
@@ -77,10 +76,10 @@ def _traced_step(learner: Learner) -> Step:
     with jax.disable_jit():  # This unrolls loops, which many runtimes lack.
         traced, (actions, _) = jax.make_jaxpr(step, return_shape=True)(*given)
     names = [*_named_observations(spec, given[0]), "reward", "memory"]
-    remembers = dce_jaxpr(traced.jaxpr, [True] * len(actions) + [False])[1][-1]
-    jaxpr, used = dce_jaxpr(traced.jaxpr, [True] * len(actions) + [remembers])
+    remembers = pruned(traced, [True] * len(actions) + [False])[1][-1]
+    function, used = pruned(traced, [True] * len(actions) + [remembers])
     inputs = {name: x for name, x, is_used in zip(names, jax.tree.leaves(given), used, strict=True) if is_used}
-    return Step(jaxpr_as_fun(ClosedJaxpr(jaxpr, traced.consts)), inputs, [*actions, *["next_memory"] * remembers])
+    return Step(function, inputs, [*actions, *["next_memory"] * remembers])
 
 
 def _as_when_acting(spec: Spec, obs: Tree) -> Tree:

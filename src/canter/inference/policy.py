@@ -26,16 +26,10 @@ class Inference:
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
-        self._unused = set(jax.tree.leaves(learner.places.learning.replay))
         self.act = jit_for(learner.device, self._act, static_argnums=0)
 
-    def weights(self, copy: bool) -> list[Any]:
-        """Training reuses the memory of its state, so weights that are to outlive its next step must be a copy."""
-        weights = [None if index in self._unused else leaf for index, leaf in enumerate(self.learner.leaves)]
-        return jax.device_put(weights, self.learner.device, may_alias=False) if copy else weights
-
     def _act(self, deterministic: bool, hyper: Any, weights: list[Any], words: Any, carry: Tree, seen: Seen) -> Any:
-        behaviour = self.learner.behaviour(hyper, self.learner.unflatten(weights), collecting=False)
+        behaviour = self.learner.behaviour(hyper, weights, collecting=False)
         memory, action, _ = behaviour.act(Memory(words, carry), seen, deterministic)
         return memory.key, memory.carry, action
 
@@ -46,7 +40,7 @@ class Policy:
     def __init__(self, inference: Inference, deterministic: bool, seed: tuple[int, ...], copy: bool = True) -> None:
         learner = inference.learner
         self._algorithm, self._spec = learner.algorithm, learner.spec
-        self._act = functools.partial(inference.act, bool(deterministic), learner.hyper, inference.weights(copy))
+        self._act = functools.partial(inference.act, bool(deterministic), learner.hyper, learner.weights(copy))
         self._words: Any = jax.device_put(seed_words(*seed), learner.device)
         self._device = learner.device
         self.reset()

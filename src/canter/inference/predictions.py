@@ -14,7 +14,7 @@ from canter.envs.vec_env import HostEnvs
 from canter.errors import InvalidHyperparameter
 from canter.inference.playing import Round
 from canter.networks.images import image_axes
-from canter.runs.folder import replacing
+from canter.runs.writing import replacing
 from canter.spaces import leaves
 from canter.steps import Seen, Tree
 from canter.training.acting import Memory
@@ -47,7 +47,7 @@ def write_predictions(
     context = min(context, len(jax.tree.leaves(actions)[0]))
 
     def predict(hyper: jax.Array, state: Any, obs: Tree, actions: Tree, words: jax.Array) -> Tree:
-        algorithm, policy, scaling, *_ = learner.behaviour(hyper, state, collecting=False)
+        algorithm, policy, scaling, *_ = learner.rule.behaviour(hyper, state, collecting=False)
         assert isinstance(algorithm, Dreamer)
         found, structure = jax.tree.flatten(
             algorithm.open_loop(policy, scaling.scale_obs(obs), actions, key_from(words))
@@ -69,7 +69,7 @@ class _Explorer:
 
     def __init__(self, learner: Learner, state: Any, n_envs: int, seed: int) -> None:
         def act(hyper: jax.Array, state: Any, memory: Memory, seen: Seen) -> Any:
-            return learner.behaviour(hyper, state, collecting=False).act(memory, seen)[:2]
+            return learner.rule.behaviour(hyper, state, collecting=False).act(memory, seen)[:2]
 
         self._spec = learner.spec
         self._act = functools.partial(jit_for(learner.device, act, compiler_options=RUNS_ONCE), learner.hyper, state)

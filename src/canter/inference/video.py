@@ -54,12 +54,12 @@ def filming(checkpoint: Path, env: Any, seed: int, deterministic: bool, device: 
         renderer = adapt(envs.envs[0]).renderer if envs.n_envs == len(envs.envs) == 1 else None
         if not hasattr(renderer, "render"):
             raise EnvError(
-                f"{run.env_name} cannot be filmed: that needs one Gymnasium or PettingZoo env with render()."
+                f"{run.record.env_name} cannot be filmed: that needs one Gymnasium or PettingZoo env with render()."
             )
         if sys.platform == "linux" and "DISPLAY" not in os.environ:
             os.environ.setdefault("MUJOCO_GL", "egl")  # Not before now: where EGL is missing, it stops the import.
         policy = Policy(Inference(run.learner), deterministic, (seed, 4), copy=False)
-        yield Film(_Camera(envs.envs[0], renderer, run.env_name), run.learner.spec.mask_in_info, policy, seed)
+        yield Film(_Camera(envs.envs[0], renderer, run.record.env_name), run.learner.spec.mask_in_info, policy, seed)
 
 
 class _Camera:

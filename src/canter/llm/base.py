@@ -1,15 +1,12 @@
-"""What `DPOTrainer` and `GRPOTrainer` share: setting up, the loop, the run folder and resuming."""
+"""What `DPOTrainer` and `GRPOTrainer` share: setting up, a step, saving and resuming."""
 
 import abc
-import contextlib
 import json
 import os
-import shlex
-import sys
 import time
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -21,19 +18,18 @@ from canter.config.kinds import Count, NonNegative, Seed, as_plain, check_keys, 
 from canter.config.paths import user_path
 from canter.errors import CheckpointError, InvalidHyperparameter
 from canter.llm import model_folders
-from canter.llm.checkpoint import Header, read_checkpoint, write_checkpoint
+from canter.llm.checkpoint import CHECKPOINT_FILE, Header
 from canter.llm.config import CONFIGS, FIXED_ON_RESUME, LanguageConfig
 from canter.llm.divergence import Diverged
 from canter.llm.encoding import Encoder, Pair, Prompt
 from canter.llm.learner import Batches, Optimizer
 from canter.llm.loading import load_tokenizer, name_of
+from canter.llm.member import LanguageMember
 from canter.llm.policy import Policy
 from canter.llm.processes import Processes
 from canter.llm.rows import Data, Row, read_rows
-from canter.runs.curve import draw_curve
-from canter.runs.folder import CHECKPOINT, CURVE, RunFolder, unused_folder
-from canter.runs.progress import Report, show_progress
-from canter.runs.signals import Interrupts
+from canter.runs.driver import Driver
+from canter.runs.folder import CHECKPOINT, Description, RunFolder
 from canter.runs.status import Status, read_record, status_of
 
 Config = TypeVar("Config", bound=LanguageConfig)
@@ -64,7 +60,7 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         self._folder = None if log_dir is None else RunFolder(user_path(log_dir))
         if resume and (self._folder is None or overwrite):
             raise InvalidHyperparameter("resume needs the run's folder (--out, or log_dir=), and not overwrite.")
-        saved, tensors = read_checkpoint(self._folder.path / CHECKPOINT) if resume and self._folder else (None, {})
+        saved, tensors = _stored(self._folder) if resume and self._folder else (None, {})
         self._config: Config = self._configure({} if config is None else config, saved)
         rows = read_rows(dataset)
         held_out = [] if eval_dataset is None else read_rows(eval_dataset, "eval_dataset")
@@ -81,11 +77,12 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         self._held_out: list[Example] = self._encode(encoder, held_out)
         self._batches = Batches([example.prompt for example in self._examples], self._config, self._seed)
         self._data_fingerprint = _fingerprint(self._examples)
-        self._steps, self._seconds = (saved.steps, saved.seconds) if saved else (0, 0.0)
+        self._steps: int = saved.steps if saved else 0
+        self._seconds: float = saved.seconds if saved else 0.0
         if saved:
             self._check_resumes(saved)
         elif folder := self._folder:
-            self._processes.on_main(lambda: model_folders.check_usable(folder, overwrite, self._model_name))
+            self._processes.on_main(lambda: model_folders.check_usable(folder, overwrite, self._describe()))
 
         if self._config.lora_rank:
             self._policy.add_adapter(self._config, self._seed)
@@ -95,7 +92,7 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         if saved:
             self._optimizer.restore(tensors)
         elif folder := self._folder:  # Last, so that a run which fails to start costs no earlier one.
-            self._processes.on_main(lambda: model_folders.claim(folder, overwrite))
+            self._processes.on_main(lambda: model_folders.claim(folder, overwrite, self._describe()))
         if self.status != "validated":
             warnings.warn(f"{self._algorithm} is experimental: its records do not reach every score.", stacklevel=2)
 
@@ -160,18 +157,20 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
             warnings.warn(f"This run ended at step {self._steps:,}. To go on, raise total_steps.", stacklevel=2)
         elif self._now().learning_rate == 0 and self._steps >= self._total_steps:
             warnings.warn("The learning rate has fallen to 0, so further training changes nothing.", stacklevel=2)
-        with (
-            Interrupts() as interrupts,
-            self._recording(),
-            self._saving_on_error(interrupts),
-            show_progress(self._title, steps, self._progress) as report,
-        ):
-            metrics = self._run(steps, interrupts, report)
-            interrupts.patient = True
-            if folder := self._folder:
-                self._processes.on_main(lambda: self._save_result(folder))
-        interrupts.raise_if_received()
-        return metrics
+        member = LanguageMember(self, steps)
+        Driver(
+            members=[member],
+            advance=member.advance,
+            n_iterations=steps,
+            iterations_per_row=1,
+            checkpoint_seconds=self._checkpoint_seconds,
+            progress=self._progress,
+            interrupted=member.interrupted,
+            together=self._processes.together,
+        ).drive()
+        if member.error:
+            raise member.error
+        return member.metrics
 
     def save_model(self, path: str | os.PathLike[str], *, merge: bool = True) -> None:
         """Write a new folder that transformers loads. With `merge=False` it holds only the adapter, for peft."""
@@ -225,81 +224,21 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
                 "The run was on other tokens or columns. Give the same dataset, tokenizer and limits."
             )
 
-    def _run(self, steps: int, interrupts: Interrupts, report: Report) -> dict[str, float]:
-        metrics: dict[str, float] = {"step": self._steps}
-        saved_at, folder, every = time.monotonic(), self._folder, self._config.eval_every
-        for done in range(1, steps + 1):
-            started, config = time.monotonic(), self._now()
-            self._optimizer.forget_gradients()
-            with torch.enable_grad():
-                learned = self._learn(self._batches.at(self._steps), config)
-            self._steps, self._updates_in_whole_steps = self._steps + 1, self._optimizer.updates_begun
-            seconds = time.monotonic() - started
-            self._seconds += seconds
-            timing = {"steps_per_second": 1 / max(seconds, 1e-6), "seconds": self._seconds}
-            metrics = {"step": self._steps, **learned, "learning_rate": config.learning_rate, **timing}
-            if self._held_out and (done == steps or (every and self._steps % every == 0)):
-                metrics |= {f"eval_{name}": value for name, value in self.evaluate().items()}
-            if folder and self._processes.is_main:
-                folder.log(metrics)
-                if done < steps and time.monotonic() - saved_at >= self._checkpoint_seconds:
-                    self._save(folder)
-                    saved_at = time.monotonic()
-            report(done, metrics)
-            if signals := [number for number in self._processes.gather([interrupts.received]) if number]:
-                interrupts.received = signals[0]
-                interrupts.raise_if_received()
-        return metrics
+    def _step(self) -> dict[str, float]:
+        started, config = time.monotonic(), self._now()
+        self._optimizer.forget_gradients()
+        with torch.enable_grad():
+            learned = self._learn(self._batches.at(self._steps), config)
+        self._steps, self._updates_in_whole_steps = self._steps + 1, self._optimizer.updates_begun
+        seconds = time.monotonic() - started
+        self._seconds += seconds
+        timing = {"steps_per_second": 1 / max(seconds, 1e-6), "seconds": self._seconds}
+        return {**learned, "learning_rate": config.learning_rate, **timing}
 
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        folder = self._folder
-        with contextlib.ExitStack() as stack:
-
-            def begin(folder: RunFolder) -> None:
-                file = folder.path / CHECKPOINT
-                if file.exists() and read_checkpoint(file, header_only=True)[0].steps > self._steps:
-                    raise CheckpointError(f"{file} is further on than this trainer. Go on from it with resume=True.")
-                stack.enter_context(folder.recording(self._steps))
-                self._describe(folder)
-
-            if folder:
-                self._processes.on_main(lambda: begin(folder))
-            yield
-
-    @contextlib.contextmanager
-    def _saving_on_error(self, interrupts: Interrupts) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            interrupts.patient = True  # An impatient second Ctrl-C must not cost the save.
-            folder = self._folder
-            # Weights that have diverged, or are in the middle of a step, must not replace the last good checkpoint.
-            diverged = isinstance(error, Diverged)
-            whole = self._updates_in_whole_steps == self._optimizer.updates_begun and not diverged
-            if not (whole and self._processes.is_main and (folder or interrupts.received)):
-                raise
-            if folder is None:
-                self._describe(folder := RunFolder(unused_folder(self._algorithm)))
-            try:
-                self._save(folder)
-                advice = (
-                    f"Saved at step {self._steps:,}. To go on, run the same command with "
-                    f"--out {shlex.quote(str(folder.path))} --resume\n"
-                    f"or in Python, make the same trainer with log_dir={str(folder.path)!r}, resume=True"
-                )
-            except (CheckpointError, Diverged) as failure:
-                advice = str(failure)
-            if interrupts.received:
-                print(advice, file=sys.stderr)
-            elif advice != str(error):
-                error.add_note(advice)
-            raise
-
-    def _describe(self, folder: RunFolder) -> None:
+    def _describe(self) -> Description:
         facts = {"algorithm": self._algorithm, "model": self._model_name, "seed": self._seed}
         facts |= {"data_fingerprint": self._data_fingerprint}
-        folder.describe({**facts, "canter_version": canter.__version__}, self.config)
+        return Description({**facts, "canter_version": canter.__version__}, self.config)
 
     def _save(self, folder: RunFolder) -> None:
         if not all(weight.isfinite().all() for weight in self._policy.weights.values()):
@@ -316,14 +255,21 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
             data_fingerprint=self._data_fingerprint,
             started=self._started,
         )
-        write_checkpoint(folder.path / CHECKPOINT, header, self._optimizer.tensors() | self._own_tensors())
-        draw_curve(folder.read_metrics(), self._title, folder.path / CURVE)
+        CHECKPOINT_FILE.write(folder.path / CHECKPOINT, header, self._optimizer.tensors() | self._own_tensors())
 
-    def _save_result(self, folder: RunFolder) -> None:
-        self._save(folder)
+    def _write_models(self, folder: RunFolder) -> None:
         if self._policy.has_adapter:
             model_folders.write_folder(folder.path / model_folders.ADAPTER, self._policy.write_adapter)
         model_folders.write_folder(folder.path / model_folders.MODEL, self._policy.write_model)
+
+
+def _stored(folder: RunFolder) -> tuple[Header | None, dict[str, torch.Tensor]]:
+    """A run that was killed before its first checkpoint has nothing, and starts again."""
+    if (file := folder.path / CHECKPOINT).is_file():
+        return CHECKPOINT_FILE.read(file)
+    if not folder.facts():
+        raise CheckpointError(f"There is no checkpoint at {file} to resume from.")
+    return None, {}
 
 
 def _fingerprint(examples: Sequence[Pair | Prompt]) -> str:

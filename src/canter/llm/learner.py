@@ -12,6 +12,7 @@ from canter.llm.config import LanguageConfig
 from canter.llm.divergence import Diverged
 from canter.llm.packing import Tokens
 from canter.llm.processes import Processes
+from canter.runs import signals
 
 T = TypeVar("T")
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
@@ -67,6 +68,7 @@ class Optimizer:
             torch.nn.utils.clip_grads_with_norm_(weights, config.max_grad_norm, norm)
         for group, decay in zip(self._adam.param_groups, (config.weight_decay, 0.0), strict=True):
             group.update(lr=config.learning_rate, weight_decay=decay)
+        signals.hold_to_end_of_block()  # Only the state after a whole step can be saved.
         self.updates_begun += 1
         self._adam.step()
         self._adam.zero_grad()

@@ -9,7 +9,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from canter.errors import CheckpointError
-from canter.runs.folder import RUN, SCRATCH, RunFolder
+from canter.runs.folder import Description, RunFolder
+from canter.runs.writing import SCRATCH
 
 MODEL, ADAPTER = "model", "adapter"
 
@@ -31,21 +32,21 @@ def write_folder(path: Path, write: Callable[[Path], None]) -> None:
         raise CheckpointError(f"Cannot write {path}: {error}") from error
 
 
-def check_usable(folder: RunFolder, overwrite: bool, starting_model: str) -> None:
+def check_usable(folder: RunFolder, overwrite: bool, run: Description) -> None:
     """Refuses a folder that a new run cannot have, and removes nothing. Only what a run wrote may be replaced."""
+    starting_model = run.facts["model"]
     for path in (path for name in (MODEL, ADAPTER) if (path := folder.path / name).exists()):
         if starting_model and Path(starting_model).resolve().is_relative_to(path.resolve()):
             raise CheckpointError(f"This run would replace {path}, the model that it starts from. Use another folder.")
-        if not (folder.path / RUN).exists():
+        if not folder.facts():
             raise CheckpointError(f"{path} is in the way, and no run wrote it. Use another folder.")
     if starting_model and Path(starting_model).resolve() == folder.path.resolve():
         raise CheckpointError(f"{folder.path} holds the model that this run starts from. Use another folder.")
-    if not overwrite:
-        folder.claim(overwrite=False)
+    folder.check_free(overwrite, run)
 
 
-def claim(folder: RunFolder, overwrite: bool) -> None:
+def claim(folder: RunFolder, overwrite: bool, run: Description) -> None:
     """After `check_usable`: as `RunFolder.claim`, for the model folders too."""
-    folder.claim(overwrite)
+    folder.claim(overwrite, run)
     for name in (MODEL, ADAPTER):
         shutil.rmtree(folder.path / name, ignore_errors=True)

@@ -12,7 +12,7 @@ import canter
 from canter.reports import figures
 from canter.reports.comparison import MEASURES, Standing, Task, cautions, overall_standings
 from canter.reports.statistics import Estimate, probability_of_improvement
-from canter.runs.folder import check_unused, replacing
+from canter.runs.writing import check_unused, replacing
 
 Cell: TypeAlias = str | Element
 PAGE = "report.html"

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from canter.errors import InvalidHyperparameter, RlError
-from canter.runs.folder import check_unused, replacing
+from canter.runs.writing import check_unused, replacing
 
 # Browsers slow down a GIF of more than 50 frames a second. One palette for all frames would need them all at once.
 _GIF_FILTERS = r"fps=min(source_fps\,50),split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"

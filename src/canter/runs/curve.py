@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from canter.runs.folder import replacing
+from canter.runs.writing import replacing
 
 _importing = threading.Lock()
 _RETURNS = {"mean_reward": ("training", "-"), "eval_mean_reward": ("evaluation", "o-")}

@@ -1,29 +1,30 @@
-"""A run's folder: its config, metrics, TensorBoard events, curve and checkpoints."""
+"""A run's folder: whose it is, and what it holds."""
 
 import contextlib
 import json
-import math
-import os
 import re
 import shutil
-import tempfile
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from filelock import FileLock, Timeout
 
 from canter.config.files import read_config
 from canter.errors import CheckpointError, InvalidHyperparameter
-from canter.runs.tensorboard import EventFile
+from canter.runs.tensor_file import is_canters
+from canter.runs.writing import SCRATCH, write_json, writing_to
 
-CHECKPOINT, BEST, CONFIG = "checkpoint.safetensors", "best.safetensors", "config.json"
-RUN, METRICS, CURVE = "run.json", "metrics.jsonl", "curve.png"
+CHECKPOINT, BEST, EARLIER = WEIGHTS = "checkpoint.safetensors", "best.safetensors", "earlier.safetensors"
+CONFIG, RUN, METRICS, CURVE = "config.json", "run.json", "metrics.jsonl", "curve.png"
+REPLAY, PIECE = "replay", r"[0-9a-f]{32}\.piece"
+SWEEP = "sweep.json"
 FOLDER_VERSION = 1
-SCRATCH = ".canter-partial-"
-_OWN_FILES = (CHECKPOINT, BEST, CONFIG, RUN, METRICS, CURVE, "events.out.tfevents.*")
+_EVENTS = r"events\.out\.tfevents\..*\.\d{19}"
+_SUBJECT = ("algorithm", "seed", "env", "data_fingerprint", "model")
 
 
 def unused_folder(*words: object) -> Path:
@@ -36,70 +37,82 @@ def unused_folder(*words: object) -> Path:
     return path
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that replaces `path` once it is whole and on disk. A failure leaves `path` as it was."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=path.parent) as folder:
-            scratch = Path(folder, path.name)
-            scratch.touch()
-            usual_mode = scratch.stat().st_mode  # safetensors would leave its file readable by the owner alone.
-            yield scratch
-            scratch.chmod(usual_mode)
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
-            scratch.replace(path)
-    except OSError as error:
-        raise CheckpointError(f"Cannot write {path}: {error}. Any earlier file there is unchanged.") from error
-
-
-def check_unused(path: Path, overwrite: bool) -> None:
-    """For a result that is to be written at `path`, before the work of making it."""
-    if path.is_dir():
-        raise CheckpointError(f"{path} is a folder; give a file's path.")
-    if path.exists() and not overwrite:
-        raise CheckpointError(
-            f"{path} already exists. Choose another name, or ask to overwrite it (--overwrite, or overwrite=True)."
-        )
+def shown(path: Path) -> Path:
+    """As the user would type it from the working directory."""
+    with contextlib.suppress(OSError, ValueError):
+        return path.relative_to(Path.cwd())
+    return path
 
 
 class Facts(msgspec.Struct, kw_only=True):
-    """What `run.json` says of a run. A language model's has a `model`, and no `env` or `loop`."""
+    """What `run.json` says of a run. A language model's has a `model`, and no `env` or `loop`.
+
+    `evaluation` holds the arguments of its `EvalCallback`, and `episodes` those played at the end of a command.
+    """
 
     version: int
     algorithm: str
     seed: int
+    id: str | None = None
     env: str | None = None
+    env_id: str | None = None
     dataset: str | None = None
     data_fingerprint: str | None = None
     model: str | None = None
     loop: str | None = None
+    online: bool | None = None
+    evaluation: dict[str, Any] | None = None
+    episodes: int | None = None
+
+
+class Description(NamedTuple):
+    """The config has a file to itself, so that it can be given to `--config` as it is."""
+
+    facts: Mapping[str, Any]
+    config: Mapping[str, Any]
 
 
 class RunFolder:
+    """It stands for the run that is there when it is made, until `claim` makes it a new one's."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._events: Any = None
+        self.path = path.absolute()
+        self._id = facts.id if (facts := self.facts()) else None
 
-    def claim(self, overwrite: bool) -> None:
-        """Make the folder a new run's. Overwriting removes only the files that a run writes."""
+    def check_free(self, overwrite: bool, new: Description | None = None) -> None:
+        """Refuse a folder that a new run cannot have. A run that saved no weights may be started again as it was."""
+        found = self._own_files()
+        if found and not overwrite and not (new and self.has_no_weights() and self._describes(new)):
+            choice = "Resume that run, choose" if found[0].name == CHECKPOINT else "Choose"
+            raise CheckpointError(
+                f"{shown(self.path)} already holds {found[0].name}. {choice} another folder, or ask to "
+                "overwrite it (--overwrite, or overwrite=True)."
+            )
+
+    def has_no_weights(self) -> bool:
+        return not any((self.path / name).exists() for name in (*WEIGHTS, "model", "adapter"))
+
+    def claim(self, overwrite: bool, new: Description | None = None, loaded: Path | None = None) -> None:
+        """Make the folder a new run's. `loaded` is the checkpoint that it starts from, which stays."""
         with self._locked():
-            found = [file for pattern in _OWN_FILES for file in self.path.glob(pattern)]
-            if found and not overwrite:
-                choice = "Resume that run, choose" if found[0].name == CHECKPOINT else "Choose"
-                raise CheckpointError(
-                    f"{self.path} already holds {found[0].name}. {choice} another folder, or ask to "
-                    "overwrite it (--overwrite, or overwrite=True)."
-                )
-            for file in found:
-                file.unlink()
+            self.check_free(overwrite, new)
+            for file in self._own_files():
+                if not (loaded and (file.resolve() == loaded.resolve() or file.parent.name == REPLAY)):
+                    file.unlink()
+            self._id = None
+            if new:
+                self.describe(new)
 
-    def describe(self, run: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        """The config has a file to itself, so that it can be given to `--config` as it is."""
-        for name, content in ((RUN, {"version": FOLDER_VERSION, **run}), (CONFIG, config)):
-            with replacing(self.path / name) as scratch:
-                scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    def describe(self, run: Description) -> None:
+        self._id = self._id or uuid.uuid4().hex
+        write_json(self.path / RUN, {"version": FOLDER_VERSION, "id": self._id, **run.facts})
+        write_json(self.path / CONFIG, run.config)
+
+    def facts(self) -> Facts | None:
+        """None unless a run of Canter's is here."""
+        with contextlib.suppress(InvalidHyperparameter, msgspec.ValidationError):
+            return msgspec.convert(read_config(self.path / RUN), Facts)
+        return None
 
     def read_description(self) -> tuple[Facts, dict[str, Any]]:
         """What `describe` wrote."""
@@ -116,25 +129,18 @@ class RunFolder:
             raise CheckpointError(str(error)) from error
 
     @contextlib.contextmanager
-    def recording(self, from_step: int) -> Iterator[None]:
-        """Hold the folder for one writer. Rows past `from_step`, which a kill has left unsaved, are dropped."""
+    def recording(self) -> Iterator[None]:
+        """Hold the folder for one writer."""
         with self._locked():
-            for left_by_a_kill in self.path.glob(f"{SCRATCH}*"):
+            self._own_files()
+            if (facts := self.facts()) and facts.id != self._id:
+                raise CheckpointError(
+                    f"Another run has taken {shown(self.path)} since this one was made. To keep this one, save it "
+                    "elsewhere and load it with a new log_dir."
+                )
+            for left_by_a_kill in (*self.path.glob(f"{SCRATCH}*"), *self.path.glob(f"{REPLAY}/{SCRATCH}*")):
                 shutil.rmtree(left_by_a_kill, ignore_errors=True)
-            rows = [row for row in self.read_metrics() if row["step"] <= from_step]
-            with replacing(self.path / METRICS) as scratch:
-                scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-            with self._writing():
-                self._events = EventFile(self.path, from_step)
-            with contextlib.closing(self._events):
-                yield
-
-    def log(self, row: Mapping[str, float]) -> None:
-        """JSON has no NaN, so a metric that has no value yet is left out."""
-        row = {name: value for name, value in row.items() if math.isfinite(value)}
-        with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
-            self._events.write(row)
+            yield
 
     def read_metrics(self) -> list[dict[str, float]]:
         """Every whole row. A crash may have cut the last one short."""
@@ -153,10 +159,30 @@ class RunFolder:
                     raise CheckpointError(f"Line {number} of {path} is not a row of metrics: {error!r}") from error
         return rows
 
+    def _own_files(self) -> list[Path]:
+        """What Canter wrote here, weights first and `run.json` last. Another's file of such a name is refused."""
+        named = [file for name in (*WEIGHTS, CONFIG, METRICS, CURVE, RUN) if (file := self.path / name).exists()]
+        if not self.facts() and (foreign := [file.name for file in named if not is_canters(file)]):
+            raise CheckpointError(
+                f"{shown(self.path)} already holds {', '.join(foreign)}, but no {RUN} that says Canter wrote them. "
+                "They would be lost: move them, or choose another folder."
+            )
+        others = matching(self.path, _EVENTS) + matching(self.path / REPLAY, PIECE)
+        return named[:-1] + others + named[-1:] if self.facts() else named + others
+
+    def _describes(self, run: Description) -> bool:
+        """Schedules and the run's length are settled only as it trains."""
+        if (facts := self.facts()) is None:
+            return False
+        config = self.read_description()[1] if (self.path / CONFIG).exists() else run.config
+        keys = run.config.keys() - {"schedule_steps", "total_timesteps"}
+        same_facts = all(getattr(facts, key) == run.facts.get(key) for key in _SUBJECT)
+        return same_facts and all(config.get(key) == json.loads(json.dumps(run.config[key])) for key in keys)
+
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         lock = FileLock(self.path / ".lock", timeout=0)
-        with self._writing():
+        with writing_to(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 lock.acquire()
@@ -167,9 +193,6 @@ class RunFolder:
         finally:
             lock.release()
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise CheckpointError(f"Cannot write to the run folder {self.path}: {error}") from error
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    return sorted(file for file in folder.glob("*") if re.fullmatch(pattern, file.name))

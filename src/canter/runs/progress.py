@@ -14,6 +14,12 @@ _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_REDRAWS = 5.0, 0.2
 _BAR_WIDTH = 20
 
 
+def say(text: str, end: str = "\n") -> None:
+    """Print to stderr, unless nobody is reading: a closed pipe or terminal is no reason to stop training."""
+    with contextlib.suppress(OSError, ValueError):
+        print(text, end=end, file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def show_progress(title: str, total: int, wanted: bool | None) -> Iterator[Report]:
     """With `wanted=None`, progress is shown only where a bar can be."""
@@ -38,9 +44,14 @@ def show_progress(title: str, total: int, wanted: bool | None) -> Iterator[Repor
         progress.TextColumn("{task.fields[status]}"),
         progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
     )
-    with progress.Progress(*columns, console=console, refresh_per_second=5, redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=total, status="compiling")
+    bar = progress.Progress(*columns, console=console, refresh_per_second=5, redirect_stdout=False)
+    task = bar.add_task(title, total=total, status="compiling")
+    bar.start()
+    try:
         yield lambda done, metrics: bar.update(task, completed=done, status=_status(metrics))
+    finally:
+        with contextlib.suppress(OSError):  # The terminal may have closed.
+            bar.stop()
 
 
 @contextlib.contextmanager
@@ -54,13 +65,13 @@ def _rewritten_line(title: str, total: int) -> Iterator[Report]:
             bar = ("━" * (_BAR_WIDTH * done // max(total, 1))).ljust(_BAR_WIDTH, "·")
             line = f"{title}  {bar}  {done:,}/{total:,}  {_status(metrics)}".ljust(width)
             last_printed, width = time.monotonic(), len(line)
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+            say(f"\r{line}", end="")
 
     report(0, {})
     try:
         yield report
     finally:
-        print(file=sys.stderr)
+        say("")
 
 
 def _line_printer(title: str, total: int) -> Report:
@@ -70,7 +81,7 @@ def _line_printer(title: str, total: int) -> Report:
         nonlocal last_printed
         if done >= total or time.monotonic() - last_printed >= _SECONDS_BETWEEN_LINES:
             last_printed = time.monotonic()
-            print(f"{title}  {done:,}/{total:,}  {_status(metrics)}", file=sys.stderr, flush=True)
+            say(f"{title}  {done:,}/{total:,}  {_status(metrics)}")
 
     return report
 

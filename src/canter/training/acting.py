@@ -22,7 +22,10 @@ class Memory(NamedTuple):
 
 
 class Behaviour(NamedTuple):
-    """All that it takes to act. While `warming_up`, exploring actions are uniform."""
+    """All that it takes to act. While `warming_up`, exploring actions are uniform.
+
+    An `act` that returns extras or a recurrent carry may have recorded its action there, so that action stands.
+    """
 
     algorithm: Algorithm
     policy: Any
@@ -34,7 +37,8 @@ class Behaviour(NamedTuple):
         key, policy_key, warmup_key = jax.random.split(key_from(memory.key), 3)
         seen = seen._replace(obs=self.scaling.scale_obs(seen.obs))
         action, carry, extras = self.algorithm.act(self.policy, memory.carry, seen, policy_key, deterministic)
-        if self.warming_up is not None:
+        recorded = jax.tree.leaves((extras, () if self.algorithm.carries_only_noise else carry))
+        if self.warming_up is not None and not recorded:
             uniform = jax.random.uniform(warmup_key, action.shape, action.dtype, -1, 1)
             action = jnp.where(self.warming_up, uniform, action)
         return Memory(jax.random.key_data(key), carry), action, extras

@@ -1,6 +1,5 @@
 """Choosing a device, and compiling for it through the persistent cache."""
 
-import functools
 import math
 import os
 from collections.abc import Callable
@@ -8,17 +7,30 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.extend.core import subjaxprs
-from jaxlib.xla_client import make_cpu_client
+import jax.numpy as jnp
 
 from canter.envs.source import usable_cores
-from canter.errors import InvalidHyperparameter
+from canter.errors import InvalidHyperparameter, RlError
 from canter.networks.batch_axis import BATCH
-from canter.training.wide_product import lower_mulhi_plainly
+from canter.primitives import checks
+from canter.training.jax_internals import lower_mulhi_plainly, one_thread_cpu
 
 _WORTH_THREADS = 4_000_000
 RUNS_ONCE = {"xla_backend_optimization_level": 0}
 """Compiler options for a program that would take longer to optimize than to run."""
+
+_jax_process: int | None = None
+
+
+def check_not_forked() -> None:
+    """JAX's threads do not come along into a forked process, which would wait for them for ever."""
+    global _jax_process
+    _jax_process = _jax_process or os.getpid()
+    if _jax_process != os.getpid():
+        raise RlError(
+            "This process was forked after JAX had started, and JAX cannot run in it. Start it afresh, with "
+            'multiprocessing.get_context("spawn"), or use canter.sweep for several runs.'
+        )
 
 
 def cache_folder() -> Path | None:
@@ -46,6 +58,7 @@ def find_device(device: Any) -> Any:
 
     Several come back as the sharding that puts a whole copy on each, which JAX takes wherever it takes a device.
     """
+    check_not_forked()
     if device is None:
         return jax.local_devices()[0]
     if isinstance(device, str):
@@ -76,24 +89,13 @@ def _one_device(device: Any) -> Any:
         ) from None
 
 
-def largest_product(jaxpr: Any) -> int:
-    """The multiplications in a traced function's largest matrix product or convolution."""
-    counts = [largest_product(inner) for inner in subjaxprs(jaxpr)]
-    for equation in jaxpr.eqns:
-        if equation.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p):
-            shape, axes = equation.invars[1].aval.shape, equation.params["dimension_numbers"]
-            summed = axes[0][1] if equation.primitive is jax.lax.dot_general_p else axes.rhs_spec[1:]
-            counts.append(equation.outvars[0].aval.size * math.prod(shape[axis] for axis in summed))
-    return max(counts, default=0)
-
-
 def fastest_for(device: Any, multiplications: int) -> Any:
     """The device to run on, given the multiplications in the largest matrix product of an update.
 
     XLA hands a program's operations out to its threads, which for small networks costs more than the operations do.
     """
     is_one_cpu = isinstance(device, jax.Device) and device.platform == "cpu"
-    return _one_thread_cpu(0) if is_one_cpu and multiplications < _WORTH_THREADS else device
+    return (is_one_cpu and multiplications < _WORTH_THREADS and one_thread_cpu(0)) or device
 
 
 def side_by_side(device: Any, n_runs: int) -> list[Any]:
@@ -101,24 +103,9 @@ def side_by_side(device: Any, n_runs: int) -> list[Any]:
 
     Cores gain far more from runs of their own than from a share of each operation.
     """
-    if device.platform != "cpu" or (n_runs < usable_cores() and device != _one_thread_cpu(0)):
+    if device.platform != "cpu" or not one_thread_cpu(0) or (n_runs < usable_cores() and device != one_thread_cpu(0)):
         return [device]
-    return [_one_thread_cpu(number) for number in range(min(n_runs, usable_cores()))]
-
-
-@functools.cache
-def _one_thread_cpu(number: int) -> Any:
-    """A CPU client of our own, so that the user's other JAX code keeps its threads. Each `number` has its own."""
-    # A client reads its number of threads from this variable, once, and has no argument for it.
-    previous = os.environ.get("PJRT_NPROC")
-    os.environ["PJRT_NPROC"] = "1"
-    try:
-        client: Any = make_cpu_client(asynchronous=False, num_devices=1)
-        return client.devices()[0]
-    finally:
-        del os.environ["PJRT_NPROC"]
-        if previous is not None:
-            os.environ["PJRT_NPROC"] = previous
+    return [one_thread_cpu(number) for number in range(min(n_runs, usable_cores()))]
 
 
 def jit_for(device: Any, fn: Callable[..., Any], **options: Any) -> Any:
@@ -133,3 +120,11 @@ def jit_for(device: Any, fn: Callable[..., Any], **options: Any) -> Any:
             return fn(*arguments)
 
     return jax.jit(on_mesh, in_shardings=device, out_shardings=device, **options)
+
+
+def bytes_in(tree: Any) -> int:
+    return sum(math.prod(jnp.shape(x)) * jnp.result_type(x).itemsize for x in jax.tree.leaves(tree))
+
+
+def check_memory(what: str, tree: Any, copies: int, device: Any) -> None:
+    checks.fits_in_memory(what, bytes_in(tree) * copies, (first_of(device).memory_stats() or {}).get("bytes_limit"))

@@ -1,4 +1,4 @@
-"""Code that runs at fixed steps of training."""
+"""Evaluating at fixed steps of training."""
 
 import math
 import weakref
@@ -9,31 +9,13 @@ from typing import TYPE_CHECKING, Any
 from canter.config.kinds import Count, LargeCount, Seed, parse
 from canter.config.paths import user_path
 from canter.errors import InvalidHyperparameter
+from canter.runs.callback import Callback
 from canter.runs.folder import BEST
-from canter.training.checkpoint.file import read_checkpoint
+from canter.training.checkpoint.file import CHECKPOINT_FILE
 
 if TYPE_CHECKING:
     from canter.inference.evaluation import Evaluation
     from canter.trainer import Trainer
-
-
-class Callback:
-    """Override any of the three methods. In them, `trainer.stop()` ends training and `trainer.log(...)` adds metrics.
-
-    `on_step` runs at the end of the first iteration that reaches each multiple of `every` steps; with `every=None`,
-    whenever metrics are logged.
-    """
-
-    every: int | None = None
-
-    def on_start(self, trainer: "Trainer") -> None:
-        """Runs as each `train` call begins."""
-
-    def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
-        """Runs between iterations."""
-
-    def on_end(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
-        """Runs when a `train` call ends without an error."""
 
 
 class EvalCallback(Callback):
@@ -61,13 +43,21 @@ class EvalCallback(Callback):
             "seed": parse("seed", seed, Seed),
             "env": env,
         }
-        self._best_path = None if best_path is None else user_path(best_path)
+        self._best_path = None if best_path is None else user_path(best_path).absolute()
         self._stop_at = parse("stop_at", stop_at, float | None)
         self._patience = parse("patience", patience, Count | None)
         self._trainer: Callable[[], Trainer | None] = lambda: None
         self._since_best = 0
         self.best_reward = -math.inf
         self.history: list[tuple[int, Evaluation]] = []
+
+    @property
+    def _arguments(self) -> dict[str, Any] | None:
+        """What makes it again, unless that would take an env, a path or a subclass of the user's."""
+        if type(self) is not EvalCallback or self._options["env"] is not None or self._best_path:
+            return None
+        counts = {"every": self.every, "n_episodes": self._options["n_episodes"], "seed": self._options["seed"]}
+        return counts | {"stop_at": self._stop_at, "patience": self._patience}
 
     def on_start(self, trainer: "Trainer") -> None:
         if self._options["env"] is None and not trainer.has_env:
@@ -78,7 +68,7 @@ class EvalCallback(Callback):
         # A resumed run must not replace its best policy with a worse one.
         path = self._path(trainer)
         if path and path.exists() and not self.history:
-            score = read_checkpoint(path)[0].score
+            score = CHECKPOINT_FILE.read(path)[0].score
             if score is None or trainer.num_timesteps == 0:
                 raise InvalidHyperparameter(f"best_path {path} holds another run's checkpoint; choose another.")
             self.best_reward = score

@@ -1,210 +1,139 @@
-"""The learner: an algorithm's state, and the pure step from collected experience to the next state."""
+"""The learner: one run's state on its device, and the only code that hands that state to a compiled call."""
 
 import copy
-import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from canter.algorithms import Algorithm, Recorded, Replay
-from canter.arrays import Array
-from canter.envs.jax_env import key_from, seed_words, strongly_typed
+from canter.algorithms import Algorithm
+from canter.envs.jax_env import seed_words
 from canter.errors import NonFiniteError
-from canter.primitives import checks
-from canter.steps import Seen, Spec, Steps
-from canter.training.acting import Behaviour, Memory
-from canter.training.backend import RUNS_ONCE, fastest_for, first_of, jit_for, largest_product
+from canter.steps import Spec
+from canter.training.acting import Behaviour
+from canter.training.backend import RUNS_ONCE, check_memory, check_not_forked, fastest_for, first_of, jit_for
+from canter.training.executables import Executable, make_room
+from canter.training.jax_internals import inputs_read
 from canter.training.normalization import Scaling
-from canter.training.replay.dataset import DatasetStore
-from canter.training.replay.updates import (
-    MAX_METRICS,
-    Drawn,
-    Learning,
-    MetricSlots,
-    learn_from_dataset,
-    learn_from_drawn,
-    learn_from_replay,
-    learn_from_rollout,
-    replay_for,
-    steps_before_updates,
-    with_statistics,
-)
-
-
-class LearnerState(NamedTuple):
-    """`iterations` is a 64-bit count as two uint32, high then low."""
-
-    learning: Learning
-    memory: Memory
-    iterations: jax.Array
-
-
-class Report(NamedTuple):
-    """The mean metrics of an iteration's updates, if it had any."""
-
-    metrics: Array
-    updated: Array
-
-    @classmethod
-    def empty(cls) -> "Report":
-        return cls(jnp.zeros(MAX_METRICS, jnp.float32), jnp.asarray(False))
+from canter.training.replay.choice import Placement
+from canter.training.replay.dataset import DatasetArrays
+from canter.training.rule import LearningRule, hyperparameters
+from canter.training.state import LearnerState, Report
 
 
 class Learner:
-    """Holds the state as a flat list, `leaves`, since flattening Equinox modules on each call would cost more than it.
+    """Holds the state as a flat list, since flattening Equinox modules on each call would cost more than the call.
 
-    Compiled functions take `hyper`, the real-valued hyperparameters, as an argument: changing one compiles nothing.
-    A replay of more than `replay_limit` bytes is left out of the state, to be kept on the host.
     `iterations` counts those in an env, and `updates` those on a dataset alone.
     """
 
-    # Both are found while the initial state is traced.
-    step_shapes: Steps
-    _largest_in_act: int
-
-    def __init__(self, algorithm: Algorithm, spec: Spec, device: Any, replay_limit: float = math.inf) -> None:
-        self._home, self._replay_limit = device, replay_limit
-        self.spec, self.device, self.data = spec, device, algorithm.data()
-        self.steps_per_iteration = self.data.n_steps * algorithm.n_envs
+    def __init__(self, algorithm: Algorithm, spec: Spec, device: Any, placement: Placement) -> None:
+        make_room()
+        self.rule = rule = LearningRule(algorithm, spec, placement, device)
+        self.spec, self.store, self._home = spec, copy.copy(rule.store), device
+        self.device = fastest_for(device, rule.multiplications)
         self.iterations = self.updates = 0
-        self.dataset: DatasetStore | None = None
+        self.dataset: DatasetArrays | None = None
         self.metrics: dict[str, float] = {}
-        self._slots = MetricSlots()
-        self._leaves: list[jax.Array] | Callable[[], list[jax.Array]] = []
-        self._initial_program: Future[Any] | None = None
-        # No traced code reads schedule_steps, which as a constant would tie the compiled program to one run length.
-        self._algorithm_structure = jax.tree.structure(dataclasses.replace(algorithm, schedule_steps=None))
-        self._initial = jax.jit(self._initial_state)  # So that one trace serves for its shapes and for compiling.
-        self.shapes: LearnerState = jax.eval_shape(self._initial, _hyper(algorithm, 0), seed_words(0))
-        self.replay_is_on_host = isinstance(self.data, Replay) and self.shapes.learning.replay is None
-        widest = max((x.size for x in jax.tree.leaves(self.shapes.learning.agent) if x.ndim > 1), default=0)
-        # A convolution uses its weights many times over, which only its trace shows.
-        self.device = fastest_for(device, max(widest, self._largest_in_act) * self._rows_in_a_pass(algorithm))
         self.configure(algorithm)
-        self._structure = jax.tree.structure(self.shapes)
-        # The state with each leaf replaced by its place in `leaves`.
-        self.places = self.unflatten(list(range(len(jax.tree.leaves(self.shapes)))))
+        self._shapes, self._structure = jax.tree.flatten(rule.shapes)
+        self._leaves: list[jax.Array] | Callable[[], LearnerState] = []
+        initial = jit_for(self.device, rule.initial_state, compiler_options=RUNS_ONCE)
+        self._lower_initial = functools.partial(initial.lower, self.hyper, seed_words(0))
+        self._initial = Executable(self._lower_initial, self.device)
+        self._read_by_acting: list[int] = []
+        self._memory_leaves = len(jax.tree.leaves(rule.shapes.memory))
 
     def configure(self, algorithm: Algorithm) -> None:
-        """Take new real-valued hyperparameters, or a new `schedule_steps`."""
+        """Take new float hyperparameters, or a new `schedule_steps`."""
         self.algorithm = algorithm
-        self.hyper = jax.device_put(_hyper(algorithm, self.updates), self.device)
+        self.hyper = jax.device_put(hyperparameters(algorithm, self.updates), self.device)
 
-    def hold(self, store: DatasetStore) -> None:
-        check_memory("The dataset", store, 1, self.device)
-        self.dataset = jax.device_put(store, self.device)
+    def hold(self, dataset: DatasetArrays) -> None:
+        check_memory("The dataset", dataset, 1, self.device)
+        self.dataset = jax.device_put(dataset, self.device)
 
-    def twin(self, algorithm: Algorithm) -> "Learner":
-        """One with other real-valued hyperparameters, to be initialized. It shares all that has been traced."""
-        twin = copy.copy(self)
-        twin.data = algorithm.data()
-        twin.configure(algorithm)
-        return twin
+    def clone(self, algorithm: Algorithm) -> "Learner":
+        """One with other float hyperparameters and no state yet. It shares all that has been traced and compiled."""
+        clone = copy.copy(self)
+        clone.store, clone.metrics, clone.iterations, clone.updates = copy.copy(self.rule.store), {}, 0, 0
+        clone.configure(algorithm)
+        return clone
 
-    def initialize(self, seed: int, scaling: Scaling | None = None) -> None:
-        """Compiles on another thread, so that the loop can be traced and compiled meanwhile."""
-        hyper, words = self.hyper, seed_words(seed, 1)
-        if self._initial_program is None:
-            lowered = jit_for(self.device, self._initial, compiler_options=RUNS_ONCE).lower(hyper, words)
+    def initialize(self, seed: int, scaling: Scaling | None, ahead: bool) -> None:
+        """`ahead` compiles on another thread, so that the loop can be traced and compiled meanwhile."""
+        hyper, words, device = self.hyper, seed_words(seed, 1), self.device
+        program: Callable[[], Any] = self._initial.get
+        if ahead:
             pool = ThreadPoolExecutor(1)
-            self._initial_program = pool.submit(lowered.compile)
+            program = pool.submit(self._initial.get, self._lower_initial()).result
             pool.shutdown(wait=False)
-        program, device = self._initial_program, self.device
 
-        def initial_leaves() -> list[jax.Array]:
-            state = program.result()(hyper, words)
-            if scaling is not None:
-                given = jax.device_put(scaling, device, may_alias=False)
-                state = state._replace(learning=state.learning._replace(scaling=given))
-            return jax.tree.leaves(state)
+        def initial_state() -> LearnerState:
+            state = program()(hyper, words)
+            return state.with_learning(scaling=jax.device_put(scaling, device, may_alias=False)) if scaling else state
 
-        self._leaves = initial_leaves
-
-    @property
-    def leaves(self) -> list[jax.Array]:
-        if callable(self._leaves):
-            self._leaves = self._leaves()
-        return self._leaves
-
-    @leaves.setter
-    def leaves(self, leaves: list[jax.Array] | Callable[[], list[jax.Array]]) -> None:
-        """A function is called once they are needed."""
-        self._leaves = leaves
+        self.state = initial_state
 
     @property
     def state(self) -> LearnerState:
-        return self.unflatten(self.leaves)
+        return self._unflatten(self._current())
+
+    @state.setter
+    def state(self, state: LearnerState | Callable[[], LearnerState]) -> None:
+        """A function is called once the state is needed."""
+        self._leaves = state if callable(state) else jax.tree.leaves(state)
 
     @property
     def num_timesteps(self) -> int:
-        return self.updates + self.iterations * self.steps_per_iteration
+        return self.updates + self.iterations * self.rule.steps_per_iteration
 
     def copy_of_agent(self) -> Any:
         """On the device that was asked for, which the user's own arrays can be used with."""
         return jax.device_put(self.state.learning.agent, first_of(self._home), may_alias=False)
 
-    def unflatten(self, leaves: list[Any]) -> LearnerState:
-        return jax.tree.unflatten(self._structure, leaves)
+    def weights(self, copy: bool = False) -> list[jax.Array]:
+        """The arrays that `behaviour` takes. Training reuses their memory, so to keep them, ask for a `copy`."""
+        if not self._read_by_acting:  # Each argument of a call costs time, and most of the state is optimizers.
+            traced = jax.make_jaxpr(lambda x, hyper: jax.tree.leaves(self.rule.behaviour(hyper, self._unflatten(x))))
+            self._read_by_acting += np.flatnonzero(inputs_read(traced(self._shapes, self.hyper))[:-1]).tolist()
+        leaves = self._current()
+        weights = [leaves[place] for place in self._read_by_acting]
+        return jax.device_put(weights, self.device, may_alias=False) if copy else weights
 
-    def behaviour(self, hyper: jax.Array, state: LearnerState, collecting: bool = True) -> Behaviour:
-        warms_up = isinstance(self.data, Replay) and self.data.random_warmup and self.spec.action_kind == "continuous"
-        warming_up = ~self._has_started(state.iterations) if warms_up and collecting else None
-        algorithm = self.algorithm_at(hyper, self._progress(hyper, state.iterations))
-        return Behaviour(algorithm, state.learning.agent.policy, state.learning.scaling, warming_up)
+    def memory(self) -> list[jax.Array]:
+        """The leaves of the state's `Memory`, which come last but for the count of iterations."""
+        return self._current()[-1 - self._memory_leaves : -1]
 
-    def learn(
-        self, hyper: jax.Array, state: LearnerState, steps: Steps, store: DatasetStore | None
-    ) -> tuple[LearnerState, Report]:
-        """With replay on the host it only takes note of `steps`, and reports whether `learn_drawn` may follow."""
-        progress = self._progress(hyper, state.iterations)
-        iterations = count_on(state.iterations, 1)
-        arguments = (self.algorithm_at(hyper, progress), state.learning, steps, progress, self._slots)
-        if self.replay_is_on_host:
-            learning = state.learning._replace(scaling=with_statistics(arguments[0], state.learning.scaling, steps))
-            metrics, updated = Report.empty().metrics, self._has_started(iterations)
-        elif isinstance(self.data, Replay):
-            learning, metrics, updated = learn_from_replay(*arguments, self._has_started(iterations), store)
-        else:
-            (learning, metrics), updated = learn_from_rollout(*arguments), jnp.asarray(True)
-        return LearnerState(learning, state.memory, iterations), Report(metrics, updated)
+    def behaviour(self, hyper: jax.Array, weights: list[jax.Array], collecting: bool = True) -> Behaviour:
+        given = dict(zip(self._read_by_acting, weights, strict=True))
+        return self.rule.behaviour(hyper, self._unflatten([given.get(i) for i in range(len(self._shapes))]), collecting)
 
-    def learn_drawn(
-        self, hyper: jax.Array, state: LearnerState, drawn: Drawn, store: DatasetStore | None
-    ) -> tuple[LearnerState, jax.Array, Any]:
-        """Updates of the iteration that `learn` has just counted. The further results are `learn_from_drawn`'s."""
-        high, low = state.iterations
-        progress = self._progress(hyper, jnp.stack([high - (low == 0).astype(jnp.uint32), low - 1]))
-        algorithm = self.algorithm_at(hyper, progress)
-        learning, metrics, masses = learn_from_drawn(algorithm, state.learning, drawn, progress, self._slots, store)
-        return state._replace(learning=learning), metrics, masses
+    def program(self, step: Callable[..., tuple[LearnerState, Any]], *shapes: Any) -> "Program":
+        """Compile `step(hyper, state, dataset, *arguments)`, which returns the next state and a result."""
 
-    def learn_offline(
-        self, hyper: jax.Array, learning: Learning, store: DatasetStore, steps_before: jax.Array
-    ) -> tuple[Learning, Report]:
-        progress = jnp.minimum(_as_real(steps_before) / hyper[0], 1)
-        learning, metrics = learn_from_dataset(
-            self.algorithm_at(hyper, progress), learning, store, progress, self._slots
-        )
-        return learning, Report(metrics, jnp.asarray(True))
+        @functools.wraps(step)
+        def flat(hyper: jax.Array, leaves: list[jax.Array], *arguments: Any) -> tuple[list[jax.Array], Any]:
+            state, result = step(hyper, self._unflatten(leaves), *arguments)
+            return jax.tree.leaves(state), result
+
+        del flat.__wrapped__
+        return Program(self, flat, shapes)
 
     def record(self, iterations: int, report: Report) -> None:
         """Count finished iterations, and take in the report of the last."""
         self.iterations += iterations
         if np.asarray(report.updated):
-            self._take(self.named(report))
+            self._take(self.rule.slots.unpack(report.metrics))
 
     def record_offline(self, updates: int, metrics: dict[str, float]) -> None:
         self.updates += updates
         self.configure(self.algorithm)
         self._take(metrics)
-
-    def named(self, report: Report) -> dict[str, float]:
-        return dict(zip(self._slots.names, np.asarray(report.metrics).tolist(), strict=False))
 
     def _take(self, metrics: dict[str, float]) -> None:
         self.metrics = metrics
@@ -215,80 +144,31 @@ class Learner:
                 "Try a lower learning_rate, or normalize_obs and normalize_reward."
             )
 
-    def algorithm_at(self, hyper: jax.Array, progress: Any) -> Algorithm:
-        return jax.tree.unflatten(self._algorithm_structure, list(hyper[2:])).at(progress)
+    def _current(self) -> list[jax.Array]:
+        check_not_forked()
+        if callable(self._leaves):
+            self._leaves = jax.tree.leaves(self._leaves())
+        return self._leaves
 
-    def _progress(self, hyper: jax.Array, iterations: jax.Array) -> jax.Array:
-        return jnp.minimum((hyper[1] + _as_real(iterations) * float(self.steps_per_iteration)) / hyper[0], 1)
-
-    def _has_started(self, iterations: jax.Array) -> jax.Array:
-        assert isinstance(self.data, Replay)
-        return (iterations[0] > 0) | (iterations[1] >= -(-self.data.learning_starts // self.steps_per_iteration))
-
-    def _rows_in_a_pass(self, algorithm: Algorithm) -> int:
-        if isinstance(self.data, Recorded):  # Acting already takes in a whole window.
-            return self.data.batch_size
-        if not isinstance(self.data, Replay):
-            return getattr(algorithm, "batch_size", None) or self.steps_per_iteration
-        # A policy with memory is run over whole windows too. Otherwise a window is only summed into an n-step return.
-        whole = self.data.whole_windows or jax.tree.leaves(self.shapes.memory.carry)
-        return self.data.batch_size * (self.data.window if whole else 1)
-
-    def _initial_state(self, hyper: jax.Array, words: jax.Array) -> LearnerState:
-        algorithm = self.algorithm_at(hyper, jnp.float32(0))
-        init_key, learn_key, act_key = jax.random.split(key_from(words), 3)
-        agent, scaling = algorithm.init(init_key, self.spec), Scaling.create(algorithm, self.spec)
-        check_memory("Networks of these hidden_sizes", agent, 1, self.device)
-        memory = Memory(jax.random.key_data(act_key), algorithm.initial_carry(self.spec, algorithm.n_envs))
-        acting, step = self._one_step(Behaviour(algorithm, agent.policy, scaling), memory.key)
-        self.step_shapes, self._largest_in_act = step, largest_product(acting.jaxpr)
-        check_memory(f"A rollout of {self.steps_per_iteration:,} steps", step, self.steps_per_iteration, self.device)
-        replay = None
-        if isinstance(self.data, Replay | Recorded):
-            sampled = self.data.batch_size * self.data.window
-            check_memory(f"A batch_size of {self.data.batch_size:,}", step, sampled, self.device)
-        if isinstance(self.data, Replay):
-            steps_before_updates(algorithm)  # It refuses a capacity that is too small.
-            if bytes_in(step) * self.data.capacity <= self._replay_limit:
-                check_memory(f"A buffer_size of {self.data.capacity:,}", step, self.data.capacity, self.device)
-                replay = replay_for(algorithm).init(step)
-        state = LearnerState(Learning(agent, scaling, replay, learn_key), memory, jnp.zeros(2, jnp.uint32))
-        return jax.tree.map(strongly_typed, state)
-
-    def _one_step(self, behaviour: Behaviour, key: jax.Array) -> tuple[Any, Steps]:
-        """The trace of acting in one env, and the shapes of its step."""
-
-        def step() -> Steps:
-            obs, flag, reward = self.spec.blank_observation(1), jnp.zeros(1, bool), jnp.zeros(1, jnp.float32)
-            memory = Memory(key, behaviour.algorithm.initial_carry(self.spec, 1))
-            _, action, extras = behaviour.act(memory, Seen(obs, flag, reward))
-            return jax.tree.map(lambda x: x[0], Steps(obs, action, reward, flag, flag, obs, flag, extras))
-
-        return jax.make_jaxpr(step, return_shape=True)()
+    def _unflatten(self, leaves: list[Any]) -> LearnerState:
+        return jax.tree.unflatten(self._structure, leaves)
 
 
-def bytes_in(tree: Any) -> int:
-    return sum(math.prod(jnp.shape(x)) * jnp.result_type(x).itemsize for x in jax.tree.leaves(tree))
+class Program:
+    """A compiled step that takes over the memory of the learner's state. Call it only while signals are held.
 
+    Given the `shapes` of its arguments, it is compiled before the state is needed, is shared with like runs, and takes
+    over the memory of its first argument too.
+    """
 
-def as_words(count: int) -> np.ndarray:
-    """A 64-bit count as two uint32, high then low."""
-    return np.array(divmod(count, 2**32), np.uint32)
+    def __init__(self, learner: Learner, flat: Callable[..., Any], shapes: tuple[Any, ...]) -> None:
+        self._learner = learner
+        self.flat, self.shapes = flat, (learner.hyper, learner._shapes, learner.dataset, *shapes)
+        self.jitted = jitted = jit_for(learner.device, flat, donate_argnums=(1, 3) if shapes else 1)
+        lower = functools.partial(jitted.lower, *self.shapes)
+        self._compiled = Executable(lower, learner.device).get if shapes else lambda: jitted
 
-
-def count_on(words: jax.Array, more: Any) -> jax.Array:
-    low = words[1] + jnp.asarray(more, jnp.uint32)
-    return jnp.stack([words[0] + (low < words[1]).astype(jnp.uint32), low])
-
-
-def _as_real(words: jax.Array) -> jax.Array:
-    high, low = words.astype(jnp.float32)
-    return high * 2.0**32 + low
-
-
-def _hyper(algorithm: Algorithm, updates: int) -> np.ndarray:
-    return np.array([algorithm.schedule_steps or math.inf, updates, *jax.tree.leaves(algorithm)], np.float32)
-
-
-def check_memory(what: str, tree: Any, copies: int, device: Any) -> None:
-    checks.fits_in_memory(what, bytes_in(tree) * copies, (first_of(device).memory_stats() or {}).get("bytes_limit"))
+    def __call__(self, *arguments: Any) -> Any:
+        learner, compiled = self._learner, self._compiled()
+        learner._leaves, result = compiled(learner.hyper, learner._current(), learner.dataset, *arguments)
+        return result

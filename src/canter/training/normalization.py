@@ -14,7 +14,7 @@ from canter.primitives.moments import Moments, advance_returns, no_moments, resc
 from canter.steps import Spec, Steps, Tree
 from canter.stored import stored_as
 from canter.team import REWARDS
-from canter.training.replay.dataset import DatasetStore
+from canter.training.replay.dataset import DatasetArrays
 
 CLIP = 10.0
 
@@ -42,15 +42,15 @@ class Scaling(NamedTuple):
             return cls(obs, None, None)
         return cls(obs, no_moments(jnp, (), jnp.float32), jnp.zeros(algorithm.n_envs, jnp.float32))
 
-    def of_dataset(self, store: DatasetStore, algorithm: Algorithm) -> "Scaling":
+    def of_dataset(self, dataset: DatasetArrays, algorithm: Algorithm) -> "Scaling":
         """With the statistics of the steps that are trained on, as NumPy. `self` may hold only shapes."""
-        rows, pairs = store.training, zip(self.obs, jax.tree.leaves(store.observations), strict=True)
+        rows, pairs = dataset.training, zip(self.obs, jax.tree.leaves(dataset.observations), strict=True)
         obs = [None if m is None else _moments_of(x, rows) for m, x in pairs]
         if self.reward is None:
             return self._replace(obs=obs)
-        rewards = np.clip(store.reward, -1, 1) if algorithm.clip_reward else store.reward
+        rewards = np.clip(dataset.reward, -1, 1) if algorithm.clip_reward else dataset.reward
         # A running discounted sum is a return-to-go with time reversed.
-        running = compute_returns(rewards[::-1], store.timestep[::-1] == 0, gamma=algorithm.at(1.0).gamma)[::-1]
+        running = compute_returns(rewards[::-1], dataset.timestep[::-1] == 0, gamma=algorithm.at(1.0).gamma)[::-1]
         return Scaling(obs, _moments_of(running, rows), np.zeros(algorithm.n_envs, np.float32))
 
     def scale_values(self, values: jax.Array) -> jax.Array:

@@ -15,8 +15,8 @@ import numpy as np
 from filelock import FileLock
 
 from canter.runs import status
-from canter.runs.folder import replacing
 from canter.runs.status import TaskRecord, central_interval, interquartile_mean, resample
+from canter.runs.writing import replacing
 
 PACKAGE = Path(__file__).parents[1]
 Result = dict[str, Any]

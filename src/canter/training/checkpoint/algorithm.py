@@ -23,7 +23,9 @@ def retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:
             and key != "schedule_steps"
             and not any(isinstance(x, float | Schedule) for x in (before, after))
         ):
-            raise InvalidHyperparameter(f"{key} cannot change on a resume; real-valued keys and schedule_steps can.")
+            raise InvalidHyperparameter(
+                f"{key} cannot change on a resume; float hyperparameters and schedule_steps can."
+            )
     return changed
 
 
@@ -37,7 +39,10 @@ def stored_algorithm(header: Header, given: Any, config: Mapping[str, Any]) -> A
             raise InvalidHyperparameter(f"it was made by {header.algorithm}, not {cls.name}.")
         check_keys(header.config, field_kinds(cls), cls.name)
         own = {key: _own_code(key, header.config[key]["own"], given, cls, config) for key in own_keys(header.config)}
-        keys = {**header.config, **own}
+        implied = {key: value for key, value in header.implied_config.items() if key in field_kinds(cls)}
+        keys = {**implied, **header.config, **own}
+        if not header.own_algorithm and (missing := sorted(field_kinds(cls).keys() - keys.keys())):
+            raise InvalidHyperparameter(f"its config has no {', '.join(missing)}.")
         rebuilt = dataclasses.replace(given, **keys) if isinstance(given, Algorithm) else cls(**keys)
         for key in (key for key in own if not holds_own_code(rebuilt, key)):
             raise _not_passed(key, header.config[key]["own"])

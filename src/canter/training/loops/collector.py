@@ -17,7 +17,7 @@ Act: TypeAlias = Callable[[Seen], tuple[Tree, Tree]]
 
 
 class HostCollector:
-    """Errors count the envs from `first_index`."""
+    """Steps Python envs and returns their transitions. Errors count the envs from `first_index`."""
 
     def __init__(self, envs: HostEnvs, spec: Spec, episodes: EpisodeLog, seed: int, first_index: int = 0) -> None:
         self.envs, self._spec, self._episodes, self._seed = envs, spec, episodes, seed
@@ -28,7 +28,7 @@ class HostCollector:
     def restart_episodes(self) -> None:
         self._seen = None
 
-    def collect(self, act: Act, n_steps: int, steps_before: int, stop_requested: Callable[[], bool]) -> Steps | None:
+    def collect(self, act: Act, n_steps: int, steps_before: int, stop_requested: Callable[[], object]) -> Steps | None:
         """`n_steps` of each env, or None if asked to stop first.
 
         After a stop or an error the episodes start afresh, since the steps played so far are gone.

@@ -1,7 +1,6 @@
 """Training on a JAX env: many iterations of collecting and updating in one compiled call."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +9,17 @@ import numpy as np
 
 from canter.envs.jax_env import BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words
 from canter.networks.batch_axis import split_along, unsplit
+from canter.runs.tensor_file import Tensors
 from canter.steps import Seen, Spec, Steps
 from canter.stored import stored_as
 from canter.training.acting import Behaviour, Memory
 from canter.training.backend import jit_for
-from canter.training.checkpoint.file import Tensors, from_tensors, to_tensors
+from canter.training.checkpoint.tensors import from_tensors
 from canter.training.episodes import EpisodeLog, Finished
 from canter.training.faults import KINDS, fault, not_finite
-from canter.training.learner import Learner, LearnerState, Report
+from canter.training.learner import Learner
+from canter.training.loops.on_device import DeviceLoop
+from canter.training.state import LearnerState, Report
 
 
 @stored_as("envs", "seen", "returns")
@@ -56,7 +58,7 @@ def collect(
     return memory, playing, unsplit(steps), unsplit(totals)
 
 
-class Progress(NamedTuple):
+class Iterations(NamedTuple):
     """What one compiled call has done. `faults` are its last rollout's, `[time, kind, env]`."""
 
     done: jax.Array
@@ -64,17 +66,15 @@ class Progress(NamedTuple):
     report: Report
     faults: jax.Array
 
-    @classmethod
-    def none(cls, learner: Learner) -> "Progress":
-        no_faults = jnp.zeros((learner.data.n_steps, len(KINDS), learner.algorithm.n_envs), bool)
-        return cls(jnp.int32(0), Finished.none(), Report.empty(), no_faults)
+    @property
+    def envs_are_sound(self) -> bool:
+        return not np.asarray(self.faults).any()
 
     @property
     def is_sound(self) -> jax.Array:
         return ~self.faults.any() & jnp.isfinite(self.report.metrics).all()
 
     def report_to(self, learner: Learner, episodes: EpisodeLog) -> None:
-        """Raises `NonFiniteError` unless it is sound."""
         self.finished.move_to(episodes)
         learner.record(int(self.done), self.report)
         if (faults := np.asarray(self.faults)).any():
@@ -82,65 +82,37 @@ class Progress(NamedTuple):
             raise fault(KINDS[kind], env, learner.num_timesteps + (time + bool(kind)) * n_envs)
 
 
-class CompiledLoop:
+class CompiledLoop(DeviceLoop):
     """`saved` holds the envs' state from a checkpoint; without it they start afresh."""
 
     def __init__(self, learner: Learner, env: JaxEnv, episodes: EpisodeLog, seed: int, saved: Tensors) -> None:
-        self._learner, self._episodes, self._seed = learner, episodes, seed
+        super().__init__(learner, episodes, seed)
         self._envs = JaxEnvBatch(env, learner.algorithm.n_envs)
         self._start = jit_for(learner.device, lambda words: start_playing(self._envs, learner.spec, key_from(words)))
-        self._playing: Playing | None = None
         self.playing_shapes = self._start.eval_shape(seed_words(0))
+        self._playing = self.start(seed, 0, saved) if saved else None
+
+    def start(self, seed: int, iterations: int, saved: Tensors) -> Playing:
         if saved:
-            self._playing = from_tensors(self.playing_shapes, saved, "envs", learner.device)
-
-    @functools.cached_property
-    def program(self) -> Any:
-        learner = self._learner
-        return jit_for(learner.device, self._iterate, donate_argnums=(1, 2)).trace(
-            learner.hyper, jax.tree.leaves(learner.shapes), self.playing_shapes, np.int32(0), learner.dataset
-        )
-
-    @functools.cached_property
-    def _run(self) -> Any:
-        return self.program.lower().compile()
-
-    def start(self, seed: int, iterations: int) -> Playing:
+            return from_tensors(self.playing_shapes, saved, "envs", self.learner.device)
         return self._start(seed_words(seed, 2, iterations))
 
-    def run(self, n_iterations: int, stop_requested: Callable[[], bool]) -> None:
-        learner, program = self._learner, self._run
-        playing = self._playing or self.start(self._seed, learner.iterations)
-        learner.leaves, playing, progress = program(
-            learner.hyper, learner.leaves, playing, np.int32(n_iterations), learner.dataset
-        )
-        self._playing = None if np.asarray(progress.faults).any() else playing
-        progress.report_to(learner, self._episodes)
+    def no_progress(self) -> Iterations:
+        no_faults = jnp.zeros((self.learner.rule.data.n_steps, len(KINDS), self._envs.n_envs), bool)
+        return Iterations(jnp.int32(0), Finished.none(), Report.empty(), no_faults)
 
-    def restart_episodes(self) -> None:
-        self._playing = None
-
-    def tensors(self) -> Tensors:
-        return to_tensors(self._playing, "envs")
-
-    def close(self) -> None:
-        """It holds nothing to release."""
-
-    def iteration(
-        self, hyper: jax.Array, store: Any, state: LearnerState, playing: Playing, progress: Progress, guarded: bool
-    ) -> tuple[LearnerState, Playing, Progress]:
+    def turn(self, hyper: jax.Array, dataset: Any, before: jax.Array, carry: Any, guarded: bool) -> Any:
         """A rollout with a fault is never counted. If `guarded`, it is not learned from either."""
-        learner = self._learner
-        behaviour = learner.behaviour(hyper, state)
+        (state, playing, progress), rule = carry, self.learner.rule
         memory, playing, steps, totals = collect(
-            self._envs, learner.spec, behaviour, state.memory, playing, learner.data.n_steps
+            self._envs, rule.spec, rule.behaviour(hyper, state), state.memory, playing, rule.data.n_steps
         )
         parts = (steps.obs, steps.action, steps.reward, steps.next_obs)
         faults = jnp.stack([not_finite(part, steps.reward) for part in parts], axis=1)
 
-        def learn(_: Any, carry: tuple[LearnerState, Progress]) -> tuple[LearnerState, Progress]:
-            state, report = learner.learn(hyper, carry[0], steps, store)
-            return state, Progress(progress.done + 1, carry[1].finished.add(steps.ended, *totals), report, faults)
+        def learn(_: Any, carry: tuple[LearnerState, Iterations]) -> tuple[LearnerState, Iterations]:
+            state, report = rule.learn(hyper, carry[0], dataset, steps)
+            return state, Iterations(progress.done + 1, carry[1].finished.add(steps.ended, *totals), report, faults)
 
         start = (state._replace(memory=memory), progress._replace(faults=faults))
         if guarded:  # A loop of one turn or none: unlike `lax.cond`, it leaves replay in place.
@@ -148,14 +120,3 @@ class CompiledLoop:
             return state, playing, after
         state, after = learn(0, start)
         return state, playing, jax.tree.map(functools.partial(jnp.where, faults.any()), start[1], after)
-
-    def _iterate(
-        self, hyper: jax.Array, leaves: list[jax.Array], playing: Playing, n_iterations: jax.Array, store: Any = None
-    ) -> tuple[list[jax.Array], Playing, Progress]:
-        """The count is an argument, so that where the calls break changes neither the program nor its result."""
-        state, playing, progress = jax.lax.while_loop(
-            lambda carry: (carry[2].done < n_iterations) & carry[2].is_sound,
-            lambda carry: self.iteration(hyper, store, *carry, guarded=True),
-            (self._learner.unflatten(leaves), playing, Progress.none(self._learner)),
-        )
-        return jax.tree.leaves(state), playing, progress

@@ -1,19 +1,21 @@
 """Training on a dataset: many updates in one compiled call, or one fit on the host."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from canter.algorithms import Batch, Fitted
+from canter.algorithms import Batch
 from canter.envs.jax_env import key_from, seed_words
+from canter.runs import signals
 from canter.training.backend import jit_for
-from canter.training.learner import Learner, Report, as_words, count_on
-from canter.training.replay.dataset import DatasetStore
-from canter.training.replay.updates import Learning, dataset_batch
+from canter.training.episodes import EpisodeLog
+from canter.training.learner import Learner
+from canter.training.loops.loop import Loop
+from canter.training.loops.on_device import DeviceLoop
+from canter.training.replay.dataset import DatasetArrays
+from canter.training.replay.updates import prepared
+from canter.training.state import LearnerState, Report, count_on
 
 VALIDATION_BATCHES = 4
 
@@ -24,100 +26,62 @@ class Updates(NamedTuple):
     done: jax.Array
     report: Report
 
-    @classmethod
-    def none(cls) -> "Updates":
-        return cls(jnp.int32(0), Report.empty())
-
     @property
     def is_sound(self) -> jax.Array:
         return jnp.isfinite(self.report.metrics).all()
 
-    def report_to(self, learner: Learner) -> None:
-        """Raises `NonFiniteError` unless it is sound."""
-        learner.record_offline(int(self.done), learner.named(self.report))
+    @property
+    def envs_are_sound(self) -> bool:
+        return True
+
+    def report_to(self, learner: Learner, episodes: EpisodeLog) -> None:
+        learner.record_offline(int(self.done), learner.rule.slots.unpack(self.report.metrics))
 
 
-class OfflineLoop:
-    def __init__(self, learner: Learner) -> None:
-        assert learner.dataset
-        self._learner, self._store = learner, learner.dataset
-        # Replay is left out: it waits, untouched, for an online phase.
-        self._places = learner.places.learning._replace(replay=None)
-        self._indices = jax.tree.leaves(self._places)
-        self.can_validate = len(self._store.held_out) > 0
-        self._validate = jit_for(
-            learner.device, lambda hyper, leaves, store: self.validation(hyper, self._learning(leaves), store)
-        )
+class OfflineLoop(DeviceLoop):
+    def __init__(self, learner: Learner, episodes: EpisodeLog, seed: int) -> None:
+        super().__init__(learner, episodes, seed)
+        self._validate = jit_for(learner.device, self.validation)
 
-    @functools.cached_property
-    def program(self) -> Any:
-        learner = self._learner
-        shapes = jax.tree.leaves(learner.shapes.learning._replace(replay=None))
-        return jit_for(learner.device, self._iterate, donate_argnums=1).trace(
-            learner.hyper, shapes, self._store, as_words(0), np.int32(0)
-        )
+    def no_progress(self) -> Updates:
+        return Updates(jnp.int32(0), Report.empty())
 
-    @functools.cached_property
-    def _run(self) -> Any:
-        return self.program.lower().compile()
+    def turn(self, hyper: jax.Array, dataset: Any, before: jax.Array, carry: Any, guarded: bool) -> Any:
+        state, _, updates = carry
+        state, report = self.learner.rule.learn_offline(hyper, state, dataset, count_on(before, updates.done))
+        return state, None, Updates(updates.done + 1, report)
 
-    def run(self, n_iterations: int, stop_requested: Callable[[], bool]) -> None:
-        learner, program = self._learner, self._run
-        leaves, before = [learner.leaves[index] for index in self._indices], as_words(learner.num_timesteps)
-        leaves, updates = program(learner.hyper, leaves, self._store, before, np.int32(n_iterations))
-        for index, leaf in zip(self._indices, leaves, strict=True):
-            learner.leaves[index] = leaf
-        updates.report_to(learner)
-
-    def validate(self) -> dict[str, float]:
-        if not self.can_validate:
+    def metrics(self, for_row: bool) -> dict[str, float]:
+        learner = self.learner
+        if not (for_row and learner.dataset and len(learner.dataset.held_out)):
             return {}
-        leaves = [self._learner.leaves[index] for index in self._indices]
-        return {name: float(x) for name, x in self._validate(self._learner.hyper, leaves, self._store).items()}
+        return {name: float(x) for name, x in self._validate(learner.hyper, learner.state, learner.dataset).items()}
 
-    def update(
-        self, hyper: jax.Array, store: DatasetStore, before: jax.Array, learning: Learning, updates: Updates
-    ) -> tuple[Learning, Updates]:
-        learning, report = self._learner.learn_offline(hyper, learning, store, count_on(before, updates.done))
-        return learning, Updates(updates.done + 1, report)
-
-    def validation(self, hyper: jax.Array, learning: Learning, store: DatasetStore) -> dict[str, jax.Array]:
+    def validation(self, hyper: jax.Array, state: LearnerState, dataset: DatasetArrays) -> dict[str, jax.Array]:
         """Always on the same windows and noise, so that a change in the result is a change in the policy."""
-        done = jnp.float32(1)
-        algorithm, (draw_key, key) = self._learner.algorithm_at(hyper, done), jax.random.split(key_from(seed_words(0)))
-        data: Any = algorithm.data()
-        drawn = store.draw(draw_key, VALIDATION_BATCHES * data.batch_size, data, held_out=True)
-        found = algorithm.validate(learning.agent, dataset_batch(algorithm, learning.scaling, *drawn, done), key)
-        return {f"validation_{name}": value for name, value in found.items()}
-
-    def _learning(self, leaves: list[jax.Array]) -> Learning:
-        return jax.tree.unflatten(jax.tree.structure(self._places), leaves)
-
-    def _iterate(
-        self, hyper: jax.Array, leaves: list[jax.Array], store: DatasetStore, before: jax.Array, n_updates: jax.Array
-    ) -> tuple[list[jax.Array], Updates]:
-        learning, updates = jax.lax.while_loop(
-            lambda carry: (carry[1].done < n_updates) & carry[1].is_sound,
-            lambda carry: self.update(hyper, store, before, *carry),
-            (self._learning(leaves), Updates.none()),
-        )
-        return jax.tree.leaves(learning), updates
+        if not len(dataset.held_out):
+            return {}
+        rule, done, (draw_key, key) = self.learner.rule, jnp.float32(1), jax.random.split(key_from(seed_words(0)))
+        algorithm = rule.algorithm_at(hyper, done)
+        drawn = dataset.draw(draw_key, VALIDATION_BATCHES * rule.data.batch_size, rule.data, held_out=True)
+        batch = prepared(algorithm, state.learning.scaling, *drawn, done, key)
+        return {f"validation_{name}": x for name, x in algorithm.validate(state.learning.agent, batch, key).items()}
 
 
-class FitLoop:
+class FitLoop(Loop):
     def __init__(self, learner: Learner, seed: int) -> None:
         self._learner, self._seed = learner, seed
 
-    def run(self, n_iterations: int, stop_requested: Callable[[], bool]) -> None:
+    def run(self, n_iterations: int) -> None:
         learner, state = self._learner, self._learner.state
-        algorithm, store = learner.algorithm.at(1.0), learner.dataset
-        assert store and isinstance(algorithm, Fitted)
+        algorithm: Any = learner.algorithm.at(1.0)
 
-        def whole(store: DatasetStore, scaling: Any) -> Batch:
-            return dataset_batch(algorithm, scaling, *store.at(store.training), jnp.float32(1))
+        def whole(dataset: DatasetArrays, scaling: Any) -> Batch:
+            key = key_from(seed_words(self._seed))
+            return prepared(algorithm, scaling, *dataset.at(dataset.training), jnp.float32(1), key)
 
-        batch = jax.device_get(jit_for(learner.device, whole)(store, state.learning.scaling))
-        agent, metrics = algorithm.fit(jax.device_get(state.learning.agent), batch, self._seed)
-        learning = state.learning._replace(agent=jax.device_put(agent, learner.device))
-        learner.leaves = jax.tree.leaves(state._replace(learning=learning))
+        batch = jax.device_get(jit_for(learner.device, whole)(learner.dataset, state.learning.scaling))
+        with signals.interruptible():
+            agent, metrics = algorithm.fit(jax.device_get(state.learning.agent), batch, self._seed)
+        learner.state = state.with_learning(agent=jax.device_put(agent, learner.device))
         learner.record_offline(1, metrics)

@@ -80,7 +80,7 @@ class RayCollector:
             self.close()
             raise
 
-    def collect(self, weights: Weights, stop_requested: Callable[[], bool]) -> list[Part] | None:
+    def collect(self, weights: Weights, stop_requested: Callable[[], object]) -> list[Part] | None:
         """A batch, in the order of the actors, or None if asked to stop first. New rollouts are played by `weights`."""
         weights = weights._replace(leaves=self._ray.put(weights.leaves))
         for seat in self._open_seats():

@@ -2,23 +2,23 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from canter.algorithms import Algorithm, Recorded, Replay, Rollouts
+from canter.algorithms import Algorithm
 from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter
+from canter.runs import signals
 from canter.steps import Steps
 from canter.training.backend import jit_for
 from canter.training.episodes import EpisodeLog
 from canter.training.learner import Learner
-from canter.training.loops.host_learning import HostLearning
+from canter.training.loops.host import HostLearning
+from canter.training.loops.loop import Loop
 from canter.training.ray.actor import Briefing
 from canter.training.ray.collector import Part, RayCollector, Weights
-from canter.training.replay.host import HostReplay
 
 # An iteration of an algorithm with replay may be a single step, which costs far less than a message.
 LEAST_REPLAY_STEPS = 32
@@ -34,10 +34,11 @@ class Plan(NamedTuple):
 
     @classmethod
     def of(cls, algorithm: Algorithm, n_workers: int) -> "Plan":
-        data, n_envs = algorithm.data(), algorithm.n_envs
-        if isinstance(data, Recorded):
+        data: Any = algorithm.data()
+        n_envs = algorithm.n_envs
+        if not data.learns_online:
             raise InvalidHyperparameter(f"n_workers is for stepping envs, and {algorithm.name} learns from a dataset.")
-        if isinstance(data, Rollouts) and data.queue_size:
+        if data.on_policy and data.queue_size:
             # Any actor's rollout must fit any place in a batch.
             size = next(n for n in range(max(1, n_envs // n_workers), 0, -1) if n_envs % n == 0)
             return cls([range(i * size, (i + 1) * size) for i in range(n_workers)], 1, data.queue_size, n_envs // size)
@@ -46,68 +47,54 @@ class Plan(NamedTuple):
                 f"n_workers is {n_workers}, but they share n_envs={n_envs}. Set n_envs to at least {n_workers}."
             )
         shares = [range(x[0], x[-1] + 1) for x in np.array_split(range(n_envs), n_workers)]
-        return cls(shares, -(-LEAST_REPLAY_STEPS // data.n_steps), 1) if isinstance(data, Replay) else cls(shares)
+        return cls(shares) if data.on_policy else cls(shares, -(-LEAST_REPLAY_STEPS // data.n_steps), data.queue_size)
 
 
-class RayLoop:
-    """`metrics` are of the latest call to `run`."""
-
+class RayLoop(Loop):
     def __init__(
-        self,
-        learner: Learner,
-        source: EnvSource,
-        episodes: EpisodeLog,
-        seed: int,
-        n_workers: int,
-        address: str | None,
-        replay: HostReplay | None,
+        self, learner: Learner, source: EnvSource, episodes: EpisodeLog, seed: int, n_workers: int, address: str | None
     ) -> None:
-        self._learner, self._episodes, self._learning = learner, episodes, HostLearning(learner, replay)
+        self._learner, self._episodes, self._learning = learner, episodes, HostLearning(learner)
         self._plan = plan = Plan.of(learner.algorithm, n_workers)
         # It holds the normalizers' statistics too, which only the learner updates.
-        shapes, structure = jax.tree.flatten(jax.eval_shape(learner.behaviour, learner.hyper, learner.shapes))
+        shapes, structure = jax.tree.flatten(jax.eval_shape(learner.rule.behaviour, learner.hyper, learner.rule.shapes))
         places = jax.tree.unflatten(structure, range(len(shapes)))
-        self._weights = jit_for(
-            learner.device, lambda hyper, leaves: jax.tree.leaves(learner.behaviour(hyper, learner.unflatten(leaves)))
-        )
-        briefing = Briefing(source.share_opener(), learner.spec, places, plan.iterations * learner.data.n_steps)
+        self._weights = jit_for(learner.device, lambda *given: jax.tree.leaves(learner.behaviour(*given)))
+        briefing = Briefing(source.share_opener(), learner.spec, places, plan.iterations * learner.rule.data.n_steps)
         seeds = seed, 7, learner.iterations
         self.collector = RayCollector(briefing, plan.shares, plan.queue_size, plan.first_come, address, seeds)
         self._unlearned: deque[Steps] = deque()
         self._parts: list[Part] = []
-        self.metrics: dict[str, float] = {}
+        self._metrics: dict[str, float] = {}
 
-    def run(self, n_iterations: int, stop_requested: Callable[[], bool]) -> None:
+    def run(self, n_iterations: int) -> None:
         started, waited, lags = time.perf_counter(), 0.0, []
         for _ in range(n_iterations):
             asked = time.perf_counter()
-            if stop_requested() or not (self._unlearned or self._collect(stop_requested)):
+            if signals.received() or not (self._unlearned or self._collect()):
                 return
             waited += time.perf_counter() - asked
             lags += [self._learner.iterations - part.iteration for part in self._parts]
             self._learning.learn(self._unlearned.popleft())
         played = [part.played for part in self._parts]
-        self.metrics = {
+        self._metrics = {
             "policy_lag": sum(lags) / len(lags),
             "actor_steps_per_second": sum(x.steps.reward.size for x in played) / sum(x.seconds for x in played),
             "learner_waiting": waited / (time.perf_counter() - started),
             "actor_restarts": self.collector.restarts,
         }
 
-    def restart_episodes(self) -> None:
-        """The actors' envs are never borrowed."""
-
-    def tensors(self) -> dict[str, np.ndarray]:
-        """A Python env's own state cannot be saved."""
-        return {}
+    def metrics(self, for_row: bool) -> dict[str, float]:
+        """Of the latest call to `run`."""
+        return self._metrics
 
     def close(self) -> None:
         self.collector.close()
 
-    def _collect(self, stop_requested: Callable[[], bool]) -> bool:
-        learner, n_steps = self._learner, self._learner.data.n_steps
-        leaves = [np.asarray(leaf) for leaf in self._weights(learner.hyper, learner.leaves)]
-        parts = self.collector.collect(Weights(leaves, learner.iterations, learner.num_timesteps), stop_requested)
+    def _collect(self) -> bool:
+        learner, n_steps = self._learner, self._learner.rule.data.n_steps
+        leaves = [np.asarray(leaf) for leaf in self._weights(learner.hyper, learner.weights())]
+        parts = self.collector.collect(Weights(leaves, learner.iterations, learner.num_timesteps), signals.received)
         if parts is None:
             return False
         self._parts = parts

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from canter.errors import EnvError, RlError
-from canter.runs.signals import Interrupts
+from canter.runs import signals
 from canter.training.ray.cluster import POLL_SECONDS, Cluster, Parcel
 
 _SAVING_SECONDS = 30.0
@@ -16,11 +16,11 @@ def run_as_tasks(
     """`work(job, shared)` for each job, or the `RlError` that it ended with. Ctrl-C is passed on to those under way."""
     results: dict[int, Any] = {}
     running: dict[Any, int] = {}
-    with Interrupts() as interrupts, Cluster(address, n_workers) as cluster:
+    with signals.held(), Cluster(address, n_workers) as cluster:
         ray, task = cluster.ray, cluster.remote(_run, max_retries=0)
         common = ray.put(cluster.parcel((work, shared)))
         try:
-            while len(results) < len(jobs) and not interrupts.received:
+            while len(results) < len(jobs) and not signals.received():
                 while len(running) < n_workers and (index := len(results) + len(running)) < len(jobs):
                     running[task.remote(common, cluster.parcel(jobs[index]))] = index
                 for done in ray.wait(list(running), timeout=POLL_SECONDS)[0]:
@@ -29,7 +29,7 @@ def run_as_tasks(
             for result in running:
                 ray.cancel(result)
             ray.wait(list(running), num_returns=len(running) or 1, timeout=_SAVING_SECONDS)
-    interrupts.raise_if_received()
+    signals.raise_if_received()
     return [results[index] for index in range(len(jobs))]
 
 

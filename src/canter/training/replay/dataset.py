@@ -1,19 +1,20 @@
 """A dataset in the form that algorithms learn from, and batches drawn from it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.algorithms import Algorithm, Hindsight, Recorded, Replay
+from canter.algorithms import Algorithm, Hindsight
 from canter.arrays import Array
 from canter.data.dataset import Dataset
 from canter.errors import DatasetError
 from canter.steps import Spec, Steps, Tree
+from canter.training.replay.store import Round, Sample, Store
 
 
-class DatasetStore(NamedTuple):
+class DatasetArrays(NamedTuple):
     """Arrays with a row for each step. `observations` goes on with each episode's final one, so none is held twice.
 
     Batches are drawn from the steps listed in `training`. `remaining` counts the steps that follow in the episode.
@@ -35,19 +36,20 @@ class DatasetStore(NamedTuple):
     held_out: Array
 
     @classmethod
-    def of(cls, dataset: Dataset, algorithm: Algorithm, spec: Spec, seed: int) -> "DatasetStore":
+    def of(cls, dataset: Dataset, algorithm: Algorithm, spec: Spec, seed: int) -> "DatasetArrays":
         """In host memory. `dataset` must be in the spaces of `spec`."""
-        data, n, lengths = algorithm.data(), len(dataset), dataset.episode_lengths
-        if dataset.rewards is None and (isinstance(data, Replay) or data.needs_rewards):  # type: ignore[union-attr]
+        data: Any = algorithm.data()
+        n, lengths = len(dataset), dataset.episode_lengths
+        if dataset.rewards is None and data.needs_rewards:
             raise DatasetError(f"{algorithm.name} learns from rewards, and this dataset has none. Use bc or diffusion.")
         if n + len(lengths) >= 2**31:
             raise DatasetError(f"A dataset to train on may have at most {2**31 - 1:,} observations.")
         last_rows, rows = np.cumsum(lengths) - 1, np.arange(n, dtype=np.int32)
         remaining, next_row = np.repeat(last_rows.astype(np.int32), lengths) - rows, rows + 1
         next_row[last_rows] = n + np.arange(len(lengths))
-        held_out = np.repeat(_held_out_episodes(len(lengths), getattr(data, "validation_percent", 0), seed), lengths)
+        held_out = np.repeat(_held_out_episodes(len(lengths), data.validation_percent, seed), lengths)
         usable, truncated = ~held_out, dataset.truncated.copy()
-        if isinstance(data, Replay):
+        if data.learns_online:
             # A step that leads to nothing known can be no TD target, so its episode is cut one step sooner.
             usable &= dataset.has_next | dataset.terminated
             truncated[:-1] |= ~usable[1:] & ~dataset.terminated[:-1]
@@ -78,14 +80,12 @@ class DatasetStore(NamedTuple):
             rows[held_out],
         )
 
-    def draw(
-        self, key: jax.Array, size: int, data: Replay | Recorded, held_out: bool = False
-    ) -> tuple[Steps, Hindsight]:
+    def draw(self, key: jax.Array, size: int, data: Any, held_out: bool = False) -> tuple[Steps, Hindsight]:
         """Windows `[window, size, ...]`. Like replay's, those of a `Replay` run on past an episode's end."""
         rows = self.held_out if held_out else self.training
         picks = jax.random.randint(key, (1, size), 0, len(rows), jnp.int32)
         offsets = jnp.arange(data.window, dtype=jnp.int32)[:, None]
-        if isinstance(data, Replay):
+        if data.learns_online:
             return self.at(rows[(picks + offsets) % len(rows)])
         anchors, offsets = rows[picks], offsets - data.history
         inside = jnp.clip(offsets, -self.timestep[anchors], self.remaining[anchors])
@@ -99,6 +99,18 @@ class DatasetStore(NamedTuple):
         steps = Steps(obs, action, self.reward[rows], *flags, next_obs, timestep == 0, ())
         known = self.returns[rows], self.values[rows], timestep, rows >= 0
         return steps, Hindsight(*known, self.return_range, self.best_return)
+
+
+class DatasetStore(Store):
+    """Draws from the `DatasetArrays` that a round holds."""
+
+    def sample(self, algorithm: Algorithm, drawing: Round, index: Any, key: jax.Array, size: int) -> Sample:
+        key, draw_key, update_key = jax.random.split(key, 3)
+        steps, hindsight = drawing.contents.draw(draw_key, size, algorithm.data())
+        return Sample(steps, key, update_key, hindsight=hindsight)
+
+    def rows_in_a_pass(self, algorithm: Algorithm, is_recurrent: bool) -> int:
+        return algorithm.data().batch_size  # type: ignore[union-attr]  # Acting already takes in a whole window.
 
 
 def _held_out_episodes(n_episodes: int, percent: int, seed: int) -> np.ndarray:

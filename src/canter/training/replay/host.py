@@ -1,41 +1,29 @@
 """Replay in host memory, for when it is large or its observations share frames: `Steps` in the public buffers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from canter.algorithms import Algorithm, Replay
-from canter.envs.jax_env import seed_words
-from canter.envs.source import EnvSource
+from canter.algorithms import Algorithm
 from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparameter
 from canter.handle import RlHandle
 from canter.primitives.buffers.prioritized import PrioritizedReplayBuffer
 from canter.primitives.buffers.uniform import UniformReplayBuffer
+from canter.runs.tensor_file import Tensors
 from canter.steps import Steps, Tree
-from canter.training.checkpoint.file import HOST_REPLAY, Tensors
-from canter.training.learner import Learner, bytes_in
-from canter.training.replay.updates import Drawn, replayed_windows, steps_before_updates
+from canter.training.backend import bytes_in
+from canter.training.checkpoint.replay import Ring, SavedReplay
+from canter.training.replay.store import Round, Sample, Store, flag_resets, steps_before_updates
 
-LARGE_BYTES = 2**30
 DRAWN_BYTES = 32 * 2**20
 # Batches that are drawn together cannot know of each other's new priorities.
 DRAWN_BY_PRIORITY = 8
-
-
-def device_replay_limit(algorithm: Algorithm, source: EnvSource | None, loop: str) -> float:
-    """The bytes past which replay goes to host memory."""
-    storage = data.storage if isinstance(data := algorithm.data(), Replay) else "device"
-    if storage == "host" and loop == "compiled":
-        raise InvalidHyperparameter("replay_storage='host' needs the host loop, but loop is 'compiled'. Use 'auto'.")
-    if source is None:  # There may never be an env to fill it, and on the host it takes no memory until then.
-        return math.inf if storage == "device" else 0
-    if storage == "device" or (storage == "auto" and source.jax_env and loop != "host"):
-        return math.inf
-    return 0 if storage == "host" or source.frame_stack > 1 else LARGE_BYTES
+_PREFIX = "host_replay."
 
 
 class _Bits:
@@ -57,74 +45,82 @@ class _Bits:
         return jax.tree.unflatten(self._structure, leaves)
 
 
-class HostReplay:
-    """It takes no memory until `open`. `saved` gives the tensors of a checkpoint, which are then taken in."""
+class HostStore(Store):
+    """A round holds several batches, `[update, ...]`, with weights for a beta of 1. Unopened, it takes no memory."""
 
+    is_on_host = keeps_steps = True
     _buffer: Any = None
+    _drawn: list[Any]
 
-    def __init__(self, learner: Learner, frame_stack: int) -> None:
-        assert isinstance(learner.data, Replay)
-        self._learner, self._data, self.frame_stack = learner, learner.data, frame_stack
-        self.saved: Callable[[], Tensors] | None = None
-        step = learner.step_shapes
+    def __init__(self, algorithm: Algorithm, step: Steps, frame_stack: int) -> None:
+        data: Any = algorithm.data()
+        self._data = data
+        self._options: dict[str, Any] = {"n_envs": algorithm.n_envs, "frame_stack": frame_stack}
         self._obs, self._rest = _Bits(step.obs), _Bits((step.action, step.first, step.extras))
-        self._least = steps_before_updates(learner.algorithm) * learner.algorithm.n_envs
+        self._least = steps_before_updates(algorithm) * algorithm.n_envs
         most = max(1, DRAWN_BYTES // (bytes_in(step) * self._data.window * self._data.batch_size))
         calls = math.ceil(self._data.gradient_steps / min(most, DRAWN_BY_PRIORITY if self._data.prioritized else most))
         self.batches_per_draw = math.ceil(self._data.gradient_steps / calls)
 
-    def open(self, seed: int) -> None:
+    def sample(self, algorithm: Algorithm, drawing: Round, index: Any, key: jax.Array, size: int) -> Sample:
+        data: Any = algorithm.data()
+        key, update_key = jax.random.split(key)
+        windows, weights = jax.tree.map(lambda x: x[index], drawing.contents)
+        weights = weights**data.beta if data.prioritized else None
+        return Sample(flag_resets(windows), key, update_key, weights, places=index)
+
+    def write_back(self, algorithm: Algorithm, drawing: Round, sample: Sample, td_errors: jax.Array) -> Any:
+        data: Any = algorithm.data()
+        return drawing.priorities.at[sample.places].set((jnp.abs(td_errors) + data.eps) ** data.alpha)
+
+    def open(self, held: None, saved: SavedReplay | None, seed: int) -> None:
         """A capacity that cannot fit is refused here. The system hands out the memory only as it is filled."""
-        if self._buffer is not None:
-            return
-        learner = self._learner
-        arguments = self._data.capacity, self._obs.space, self._rest.space
-        handle = RlHandle(seed=int(seed_words(seed, 5, learner.iterations)[0]))
-        options: dict[str, Any] = {"n_envs": learner.algorithm.n_envs, "frame_stack": self.frame_stack}
+        arguments, handle = (self._data.capacity, self._obs.space, self._rest.space), RlHandle(seed=seed)
         # The exponents may follow schedules, so the update applies them, and the buffer none.
         buffer = (
-            PrioritizedReplayBuffer(*arguments, alpha=1, beta=1, eps=0, handle=handle, **options)
+            PrioritizedReplayBuffer(*arguments, alpha=1, beta=1, eps=0, handle=handle, **self._options)
             if self._data.prioritized
-            else UniformReplayBuffer(*arguments, handle=handle, **options)
+            else UniformReplayBuffer(*arguments, handle=handle, **self._options)
         )
-        if self.saved:
+        if saved:
             try:
-                buffer.load_state_dict({name.removeprefix(HOST_REPLAY): x for name, x in self.saved().items()})
+                buffer.load_state_dict({name.removeprefix(_PREFIX): x for name, x in saved.read().items()})
             except (DimensionMismatch, InvalidHyperparameter) as error:
                 raise CheckpointError(f"The checkpoint's replay does not fit: {error}") from error
-        self._buffer, self.saved = buffer, None
+            saved.fill(_views(buffer))
+        self._buffer = buffer
 
-    @property
-    def is_ready(self) -> bool:
-        return len(self._buffer) >= self._least
-
-    def add(self, steps: Steps) -> None:
-        rows = jax.tree.map(lambda x: x.reshape(steps.reward.size, *x.shape[2:]), steps)
+    def rounds(self, steps: Steps, started: Any, size: int) -> Iterator[Round]:
+        """Each is padded to `batches_per_draw`, so that one program serves."""
+        data, rows = self._data, jax.tree.map(lambda x: x.reshape(steps.reward.size, *x.shape[2:]), steps)
         obs, next_obs = self._obs.encode(rows.obs), self._obs.encode(rows.next_obs)
         rest = self._rest.encode((rows.action, rows.first, rows.extras))
         self._buffer.push_batch(obs, rest, rows.reward, next_obs, rows.terminated, rows.truncated)
+        if len(self._buffer) < self._least or not np.asarray(started):
+            return
+        for done in range(0, data.gradient_steps, self.batches_per_draw):
+            count = min(self.batches_per_draw, data.gradient_steps - done)
+            self._drawn = [self._buffer.sample(size, window=data.window, allow_fewer=True) for _ in range(count)]
+            parts = [(self._steps(batch), batch.weights if data.prioritized else None) for batch in self._drawn]
+            contents = jax.tree.map(_stack, *parts, *parts[:1] * (self.batches_per_draw - count))
+            yield Round(contents, np.int32(count), np.int32(0 if done else steps.reward.size), contents[1])
 
-    def draw(self, count: int, new_steps: int) -> tuple[Drawn, np.ndarray | None]:
-        """`count` batches, padded to `batches_per_draw`; and if prioritized, their indices for `set_masses`."""
-        data, size = self._data, replayed_windows(self._data, self._learner.dataset)
-        batches = [self._buffer.sample(size, window=data.window, allow_fewer=True) for _ in range(count)]
-        parts = [(self._steps(batch), batch.weights if data.prioritized else None) for batch in batches]
-        windows, weights = jax.tree.map(_stack, *parts, *parts[:1] * (self.batches_per_draw - count))
-        indices = np.concatenate([batch.indices for batch in batches]) if data.prioritized else None
-        return Drawn(windows, weights, np.int32(count), np.int32(new_steps)), indices
-
-    def set_masses(self, indices: np.ndarray, masses: jax.Array) -> None:
+    def settle(self, priorities: Any) -> None:
         """One that is not finite is skipped, as on the device: its loss is what stops training, and is named."""
-        found = np.asarray(masses).ravel()[: len(indices)]
-        self._buffer.update_priorities(indices[np.isfinite(found)], found[np.isfinite(found)])
+        if self._data.prioritized:
+            indices = np.concatenate([batch.indices for batch in self._drawn])
+            found = np.asarray(priorities).ravel()[: len(indices)]
+            self._buffer.update_priorities(indices[np.isfinite(found)], found[np.isfinite(found)])
 
-    def tensors(self, max_bytes: float) -> Tensors:
-        """Views of the filled part, unless that is more than `max_bytes`."""
-        if self._buffer is None:
-            tensors = self.saved() if self.saved and max_bytes > 0 else {}
-        else:
-            tensors = {HOST_REPLAY + name: x for name, x in self._buffer.state_dict(copy=False).items()}
-        return tensors if sum(x.nbytes for x in tensors.values()) <= max_bytes else {}
+    def tensors(self, held: None, n_added: int) -> tuple[Tensors, dict[str, Ring]]:
+        tensors = _views(self._buffer)
+        heads = {"rows": tensors[f"{_PREFIX}pushed"], "frames": tensors.get(f"{_PREFIX}frame_heads")}
+        rings = {
+            _PREFIX + name: Ring.of(tensors.pop(_PREFIX + name), int(at.min()), int(at.max()))
+            for name, at in heads.items()
+            if at is not None
+        }
+        return tensors, rings
 
     def _steps(self, batch: Any) -> Steps:
         obs, next_obs = self._obs.decode(batch.obs), self._obs.decode(batch.next_obs)
@@ -134,3 +130,7 @@ class HostReplay:
 
 def _stack(*parts: np.ndarray) -> np.ndarray:
     return parts[0][None] if len(parts) == 1 else np.stack(parts)
+
+
+def _views(buffer: Any) -> Tensors:
+    return {_PREFIX + name: view for name, view in buffer.state_dict(copy=False).items()}

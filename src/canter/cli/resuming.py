@@ -1,0 +1,119 @@
+"""`canter resume`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from canter.cli.sweep import run_and_report
+from canter.cli.training import (
+    Assignments,
+    CheckpointSeconds,
+    DatasetOptions,
+    Datasets,
+    Devices,
+    EvalEvery,
+    Online,
+    Overwrite,
+    OwnEnv,
+    RayAddress,
+    RayWorkers,
+    StopAt,
+    Workers,
+    evaluation_callbacks,
+    read_dataset,
+    step_count,
+    train_and_report,
+    typed_words,
+)
+from canter.errors import CheckpointError, InvalidHyperparameter
+
+
+def resume(
+    path: Annotated[Path, Argument(metavar="DIR", help="A run's or a sweep's folder; with --out, also a checkpoint.")],
+    steps: Annotated[str | None, Option(metavar="N", help="Further steps. By default what is left.")] = None,
+    assignments: Assignments = None,
+    datasets: Datasets = None,
+    dataset_options: DatasetOptions = None,
+    online: Online = None,
+    env: OwnEnv = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Start a new run there, from these weights.")] = None,
+    overwrite: Overwrite = False,
+    device: Devices = None,
+    episodes: Annotated[int | None, Option(min=0, metavar="N", help="Episodes in each evaluation.")] = None,
+    eval_every: EvalEvery = None,
+    stop_at: StopAt = None,
+    checkpoint_seconds: CheckpointSeconds = 60,
+    env_workers: Workers = None,
+    n_workers: RayWorkers = None,
+    ray_address: RayAddress = None,
+) -> None:
+    """Finish a run or a sweep, with the evaluation that it was started with, or train a run further."""
+    from canter.config.files import parse_assignments
+    from canter.config.paths import user_path
+    from canter.runs.folder import CHECKPOINT, SWEEP, RunFolder
+
+    path, count, keys = user_path(path), step_count("--steps", steps), parse_assignments(assignments or [])
+    if path.is_file() and out is None:
+        raise InvalidHyperparameter(
+            f"resume takes a run folder, such as {path.parent}, and not the file {path}. To start a new run from that "
+            "file, give --out."
+        )
+    dataset, typed = read_dataset(datasets, dataset_options), typed_words(env, datasets, dataset_options)
+    if (path / SWEEP).is_file() and not (path / CHECKPOINT).exists():
+        from canter.sweeps.plan import read_plan
+        from canter.sweeps.running import sweep_settings
+
+        if keys or any(x is not None for x in (count, online, out, eval_every, stop_at, env_workers)):
+            raise InvalidHyperparameter(
+                "A sweep is finished as it was started. To change a run, resume its own folder."
+            )
+        settings = sweep_settings(path, False, True, True, device, checkpoint_seconds, n_workers or 0, ray_address)
+        plan = read_plan(path, env, dataset, for_ray=bool(n_workers))
+        plan.subject.episodes = plan.subject.episodes if episodes is None else episodes
+        return run_and_report(plan, settings, typed)
+    from canter.trainer import Trainer
+
+    facts = RunFolder(path.parent if path.is_file() else path).facts()
+    options: dict[str, Any] = {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
+    options |= {"n_workers": n_workers, "ray_address": ray_address, "progress": True, "dataset": dataset}
+    options["callbacks"] = evaluation_callbacks(episodes, eval_every, stop_at, facts.evaluation if facts else None)
+    if episodes is None:
+        episodes = facts.episodes if facts and facts.episodes is not None else 20
+    if starts_again := bool(facts and not facts.model and path.is_dir() and not (path / CHECKPOINT).exists()):
+        assert facts
+        trainer = _started_again(path, env, keys, options | {"log_dir": out or path, "overwrite": overwrite or not out})
+        online = facts.online if online is None else online
+    else:
+        trainer = Trainer.from_checkpoint(path, env, config=keys, log_dir=out, overwrite=overwrite, **options)
+    with trainer:
+        if count or starts_again or trainer.remaining_timesteps:
+            return train_and_report(trainer, count, online, episodes, typed)
+    print(f"This run finished at step {trainer.num_timesteps:,}. To train it further, give --steps.")
+    return None
+
+
+def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: dict[str, Any]) -> Any:
+    """A run that was killed before its first checkpoint, from its description."""
+    from canter.data.dataset import fingerprint
+    from canter.envs.by_name import names_code
+    from canter.runs.folder import RunFolder
+    from canter.runs.progress import say
+    from canter.trainer import Trainer
+
+    folder = RunFolder(path)
+    facts, config = folder.read_description()
+    if options["log_dir"] == path and not folder.has_no_weights():
+        raise CheckpointError(
+            f"There is no checkpoint in {path}, and starting its run again would delete its other weights. Start it "
+            "in a new folder with --out, or resume one of its .safetensors files."
+        )
+    env, dataset = env or (None if names_code(facts.env_id or "") else facts.env_id), options["dataset"]
+    for flag, name, given in (("env", facts.env, env), ("dataset", facts.dataset, dataset)):
+        if name and given is None:
+            raise InvalidHyperparameter(f"This run's {flag} ({name}) is not stored. Pass it again, with --{flag}.")
+    if facts.data_fingerprint and facts.data_fingerprint != fingerprint(dataset):
+        raise InvalidHyperparameter(f"This run was on other data ({facts.dataset}). Use `canter train` for a new one.")
+    say(f"{path} has no checkpoint, so its run starts again.")
+    options |= {"loop": "host" if facts.loop == "host" else "auto", "n_workers": options["n_workers"] or 0}
+    return Trainer(facts.algorithm, env, config | keys, facts.seed, **options)

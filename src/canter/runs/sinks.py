@@ -1,0 +1,88 @@
+"""Where a run's rows of metrics go: `metrics.jsonl` and TensorBoard."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+from canter.runs.folder import METRICS, RunFolder
+from canter.runs.writing import replacing, writing_to
+
+_SECONDS_BETWEEN_FLUSHES = 5.0
+
+
+class Sink(Protocol):
+    """Takes the rows of one `train` call."""
+
+    def start(self, facts: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        """`facts` are those of `run.json`, and the `step` that the call starts from."""
+
+    def write(self, row: Mapping[str, float]) -> None:
+        """`row` has a `step`, and only finite numbers."""
+
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ended the call early."""
+
+
+class JsonLines:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._path = folder, folder.path / METRICS
+
+    def start(self, facts: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        """Rows past the checkpoint, which a kill has left, are dropped."""
+        rows = [row for row in self._folder.read_metrics() if row["step"] <= facts["step"]]
+        with replacing(self._path) as scratch:
+            scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+    def write(self, row: Mapping[str, float]) -> None:
+        with writing_to(self._folder.path), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def close(self, error: BaseException | None) -> None:
+        """It keeps no file open."""
+
+
+class TensorBoard:
+    """One event for each row, written in place: SummaryWriter's event for each number costs twenty times as much."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder.path
+
+    def start(self, facts: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+        with _pytorch_hidden():
+            from tensorboardX.event_file_writer import EventsWriter
+            from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        self._event, self._flushed_at = Event, time.monotonic()
+        with writing_to(self._folder):
+            self._writer = EventsWriter(str(self._folder / "events"), f".{time.time_ns()}")
+            # This has TensorBoard drop what an earlier file holds past the step that a run resumes from.
+            self._writer.write_event(Event(step=facts["step"] + 1, session_log=SessionLog(status=SessionLog.START)))
+
+    def write(self, row: Mapping[str, float]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in row.items() if name != "step"]
+        event = self._event(wall_time=time.time(), step=int(row["step"]), summary={"value": values})
+        with writing_to(self._folder):
+            self._writer.write_event(event)
+            if time.monotonic() - self._flushed_at > _SECONDS_BETWEEN_FLUSHES:
+                self._writer.flush()
+                self._flushed_at = time.monotonic()
+
+    def close(self, error: BaseException | None) -> None:
+        with writing_to(self._folder):
+            self._writer.close()
+
+
+@contextlib.contextmanager
+def _pytorch_hidden() -> Iterator[None]:
+    """tensorboardX imports PyTorch if it can, only for a type annotation, and that takes two seconds."""
+    hides = "torch" not in sys.modules
+    if hides:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hides:
+            del sys.modules["torch"]

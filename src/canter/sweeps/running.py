@@ -1,0 +1,209 @@
+"""A whole sweep: its folder, its groups of members, and what is saved if it is interrupted."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from canter.config.kinds import CountOrZero, NonNegative, as_plain, parse
+from canter.config.paths import user_path
+from canter.errors import CheckpointError, EnvError, InvalidHyperparameter, NonFiniteError, RlError
+from canter.runs import signals
+from canter.runs.folder import CHECKPOINT, SWEEP, RunFolder, shown, unused_folder
+from canter.runs.progress import say
+from canter.sweeps.group import Outcome, Settings, load_member, save_finished, train_group
+from canter.sweeps.plan import Plan, Planned, read_sweep_file
+from canter.trainer import Trainer
+from canter.training.backend import find_device
+from canter.training.checkpoint.file import CHECKPOINT_FILE, Header
+from canter.training.member import not_stored, resume_command
+from canter.training.ray.cluster import check_ray
+from canter.training.ray.tasks import run_as_tasks
+
+MOST_FOLDERS_AT_ONCE = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepMember:
+    """One run of a sweep. `config` is resolved, with every key. If it failed, it has an `error` and no `trainer`."""
+
+    seed: int
+    config: dict[str, Any]
+    metrics: dict[str, float]
+    trainer: Trainer | None
+    error: RlError | None
+    log_dir: Path | None
+
+
+def sweep_settings(
+    log_dir: str | Path | None,
+    overwrite: bool,
+    resume: bool,
+    progress: bool | None,
+    device: Any,
+    checkpoint_seconds: float,
+    n_workers: int,
+    ray_address: str | None,
+) -> Settings:
+    n_workers, ray_address = parse("n_workers", n_workers, CountOrZero), parse("ray_address", ray_address, str | None)
+    if n_workers or ray_address is not None:
+        check_ray(n_workers, ray_address)
+    if n_workers and device is not None:
+        raise InvalidHyperparameter("device was given with n_workers, but Ray tasks train on their CPUs.")
+    if resume and (log_dir is None or overwrite):
+        raise InvalidHyperparameter("resume needs the sweep's folder (--out, or log_dir=), and not overwrite.")
+    find_device(device)
+    return Settings(
+        folder=None if log_dir is None else user_path(log_dir).absolute(),
+        overwrite=overwrite,
+        resume=resume,
+        progress=parse("progress", progress, bool | None),
+        device=device,
+        checkpoint_seconds=parse("checkpoint_seconds", checkpoint_seconds, NonNegative),
+        n_workers=n_workers,
+        ray_address=ray_address,
+    )
+
+
+def run_sweep(plan: Plan, settings: Settings) -> list[SweepMember]:
+    spare = functools.cache(lambda: unused_folder("sweep", plan.subject.algorithm).absolute())
+    folder = settings.folder or (spare() if settings.n_workers else None)  # Tasks hand over their results in folders.
+    settings = dataclasses.replace(settings, folder=folder, env=plan.env, dataset=plan.dataset)
+    outcomes: dict[str, Outcome] = {}
+    with signals.held():
+        if folder:
+            _claim(plan, settings, folder)
+        groups = _groups(plan, settings)
+        try:
+            if settings.n_workers:
+                outcomes |= _train_on_ray(groups, settings)
+            for group in () if settings.n_workers else groups:
+                train_group(group, dataclasses.replace(settings, spare_folder=spare), outcomes)
+            signals.raise_if_received()
+        except (KeyboardInterrupt, SystemExit):
+            if not folder:
+                plan.write(folder := spare())
+                save_finished(outcomes, folder)
+            subject = plan.subject
+            needed = not_stored(bool(subject.env and not subject.env_id), bool(subject.dataset), settings.ray_address)
+            needed |= {"n_workers": str(settings.n_workers)} if settings.n_workers else {}
+            say(f"Saved the sweep in {shown(folder)}. To go on: {resume_command(folder, needed, settings.typed)}")
+            raise
+    errors = {name: outcome.error for name, outcome in outcomes.items() if outcome.error}
+    if len(errors) == len(outcomes) and not any(isinstance(x, EnvError | NonFiniteError) for x in errors.values()):
+        raise errors[plan.members[0].name]  # It is the call that is at fault.
+    for name, error in errors.items():
+        warnings.warn(f"The sweep's member {name} failed: {error}", stacklevel=3)
+    return [_record(member, outcomes[member.name], folder) for member in plan.members]
+
+
+def _claim(plan: Plan, settings: Settings, folder: Path) -> None:
+    """All that is in the way is found before anything is deleted or trained."""
+    if (folder / SWEEP).exists():
+        was, now = read_sweep_file(folder)[0], plan.subject
+        if settings.resume and (was.env, was.data_fingerprint) != (now.env, now.data_fingerprint):
+            raise CheckpointError(f"The sweep in {shown(folder)} was on another env or dataset. Choose a new folder.")
+    for planned in plan.members:
+        if saved := _saved(planned, settings):
+            _check_resumes(planned, saved, folder)
+    found = [RunFolder(folder / member.name) for member in plan.members if (folder / member.name).exists()]
+    for member in found:
+        if (member.path / CHECKPOINT).exists() and not (settings.overwrite or settings.resume):
+            raise CheckpointError(
+                f"{shown(member.path)} already holds {CHECKPOINT}. Finish that sweep (--resume, or resume=True), "
+                "choose another folder, or ask to overwrite it (--overwrite, or overwrite=True)."
+            )
+        if not settings.resume:
+            member.check_free(settings.overwrite or member.has_no_weights())
+    if settings.overwrite:  # An old run that stayed until its turn would look finished to a resume.
+        (folder / SWEEP).unlink(missing_ok=True)
+        for member in found:
+            member.claim(overwrite=True)
+    plan.write(folder)
+
+
+def _groups(plan: Plan, settings: Settings) -> list[list[Planned]]:
+    """Those that one program can train. A dataset is stored with its discounted returns, which depend on gamma."""
+    alike: dict[Any, list[Planned]] = {}
+    for member in plan.members:
+        key = jax.tree.structure(member.algorithm), member.budget, plan.dataset is not None and member.algorithm.gamma
+        alike.setdefault((key if plan.can_stack else member.name, _progress(member, settings)), []).append(member)
+    most = _most_folders() if settings.folder else len(plan.members)
+    return [group[start : start + most] for group in alike.values() for start in range(0, len(group), most)]
+
+
+def _saved(member: Planned, settings: Settings) -> Header | None:
+    """One that cannot be read fails its own member, once that is loaded."""
+    with contextlib.suppress(CheckpointError):
+        return CHECKPOINT_FILE.read_header(path) if (path := settings.checkpoint_of(member)) else None
+    return None
+
+
+def _check_resumes(member: Planned, saved: Header, folder: Path) -> None:
+    was = {**saved.config, "algorithm": saved.algorithm, "total_timesteps": saved.budget}
+    now = {**as_plain(member.algorithm), "algorithm": member.algorithm.name, "total_timesteps": member.budget}
+    now["schedule_steps"] = now["schedule_steps"] or was["schedule_steps"]
+    if changed := [key for key in sorted(was.keys() & now.keys()) if was[key] != now[key]]:
+        raise CheckpointError(
+            f"{shown(folder / member.name)} holds a run whose {changed[0]} is {was[changed[0]]}, not "
+            f"{now[changed[0]]}. Resume the sweep as it was started, or choose another folder."
+        )
+
+
+def _progress(member: Planned, settings: Settings) -> Any:
+    """Equal for members that can go on together."""
+    if (saved := _saved(member, settings)) is None:
+        return settings.checkpoint_of(member)
+    return saved.iterations, saved.updates, saved.target_timesteps, saved.online, saved.dataset and saved.split_seed
+
+
+def _most_folders() -> int:
+    """Each member with a folder keeps two files open."""
+    with contextlib.suppress(ImportError):
+        import resource
+
+        if (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
+            return max(1, min(MOST_FOLDERS_AT_ONCE, allowed // 4))
+    return MOST_FOLDERS_AT_ONCE
+
+
+def _train_on_ray(groups: list[list[Planned]], settings: Settings) -> dict[str, Outcome]:
+    in_task = dataclasses.replace(settings, progress=False, env_workers=0)
+    found = run_as_tasks(_train_in_task, groups, in_task, settings.n_workers, settings.ray_address)
+    outcomes = {}
+    for member, result in itertools.chain(*(zip(g, itertools.repeat(x)) for g, x in zip(groups, found, strict=True))):
+        outcome = Outcome({}, result) if isinstance(result, RlError) else result[member.name]
+        if not outcome.error:
+            with load_member(member, settings) as trainer:
+                outcome = outcome._replace(trainer=trainer)
+        outcomes[member.name] = outcome
+    return outcomes
+
+
+def _train_in_task(group: list[Planned], settings: Settings) -> dict[str, Outcome]:
+    if not (settings.folder and (settings.folder / SWEEP).exists()):
+        raise CheckpointError(f"A Ray task cannot see {settings.folder}. Give a log_dir that all nodes share.")
+    outcomes: dict[str, Outcome] = {}
+    train_group(group, settings, outcomes)
+    return {name: outcome._replace(trainer=None) for name, outcome in outcomes.items()}
+
+
+def _record(member: Planned, outcome: Outcome, folder: Path | None) -> SweepMember:
+    error = outcome.error
+    if error and not isinstance(error, RlError):
+        error = RlError(f"{type(error).__name__}: {error}")
+        error.__cause__ = outcome.error
+    return SweepMember(
+        seed=member.seed,
+        config=outcome.trainer.config if outcome.trainer else as_plain(member.algorithm),
+        metrics=outcome.metrics,
+        trainer=None if error else outcome.trainer,
+        error=error if isinstance(error, RlError) else None,
+        log_dir=folder and folder / member.name,
+    )

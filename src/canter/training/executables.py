@@ -1,0 +1,54 @@
+"""Compiled programs, shared among the runs that would each compile the same one.
+
+On a CPU each program takes hundreds of memory mappings, and a process that runs out of those crashes.
+"""
+
+import contextlib
+import gc
+import hashlib
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+
+
+@dataclass
+class _Slot:
+    compiled: Any = None
+
+
+_slots: weakref.WeakValueDictionary[Any, _Slot] = weakref.WeakValueDictionary()
+
+
+class Executable:
+    """`lower` gives the program. It is compiled when first needed, and again if it has been dropped to make room."""
+
+    def __init__(self, lower: Callable[[], Any], device: Any) -> None:
+        self._lower, self._device, self._slot = lower, device, _Slot()
+
+    def get(self, lowered: Any = None) -> Any:
+        if (compiled := self._slot.compiled) is None:
+            lowered = lowered or self._lower()
+            # The text has every constant, but only the number of a Python callback.
+            if "callback" not in (text := lowered.as_text()):
+                key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, self._device
+                self._slot = _slots.setdefault(key, _Slot())
+            else:
+                self._slot = _slots[object()] = _Slot()
+            compiled = self._slot.compiled = self._slot.compiled or lowered.compile()
+        return compiled
+
+
+def make_room() -> None:
+    """Once half of the mappings that Linux allows are in use, drop every compiled program."""
+    with contextlib.suppress(OSError):
+        if 2 * _MAPPINGS.read_bytes().count(b"\n") > int(_MOST_MAPPINGS.read_text()):
+            for slot in list(_slots.values()):
+                slot.compiled = None
+            jax.clear_caches()
+            gc.collect()

@@ -1,0 +1,92 @@
+"""Every use of a part of JAX that is not its stable interface. A new JAX release can break only this file."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, subjaxprs
+from jax.interpreters import mlir
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from canter.steps import Tree
+
+
+@functools.cache
+def one_thread_cpu(number: int) -> Any:
+    """A CPU client of our own, so that the user's other JAX code keeps its threads. Each `number` has its own.
+
+    If JAX can make none, the ordinary CPU device serves, more slowly.
+    """
+    # A client reads its number of threads from this variable, once, and has no argument for it.
+    previous = os.environ.get("PJRT_NPROC")
+    try:
+        from jaxlib.xla_client import make_cpu_client
+
+        os.environ["PJRT_NPROC"] = "1"
+        client: Any = make_cpu_client(asynchronous=False, num_devices=1)
+        return client.devices()[0]
+    except (ImportError, AttributeError, TypeError):
+        return None
+    finally:
+        os.environ.pop("PJRT_NPROC", None)
+        if previous is not None:
+            os.environ["PJRT_NPROC"] = previous
+
+
+def largest_product(jaxpr: Any) -> int:
+    """The multiplications in a traced function's largest matrix product or convolution."""
+    counts = [largest_product(inner) for inner in subjaxprs(jaxpr)]
+    for equation in jaxpr.eqns:
+        if equation.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p):
+            shape, axes = equation.invars[1].aval.shape, equation.params["dimension_numbers"]
+            summed = axes[0][1] if equation.primitive is jax.lax.dot_general_p else axes.rhs_spec[1:]
+            counts.append(equation.outvars[0].aval.size * math.prod(shape[axis] for axis in summed))
+    return max(counts, default=0)
+
+
+def inputs_read(traced: Any) -> list[bool]:
+    """For each input of a traced function, whether it is computed on or returned."""
+    jaxpr = traced.jaxpr
+    read = {id(variable) for variables in (jaxpr.outvars, *(e.invars for e in jaxpr.eqns)) for variable in variables}
+    return [id(variable) in read for variable in jaxpr.invars]
+
+
+def pruned(traced: Any, outputs: Sequence[bool]) -> tuple[Callable[..., Any], list[bool]]:
+    """A traced function with only those of its outputs, and which of its inputs it still takes."""
+    jaxpr, used = dce_jaxpr(traced.jaxpr, list(outputs))
+    return jaxpr_as_fun(ClosedJaxpr(jaxpr, traced.consts)), used
+
+
+def batched_results(fn: Callable[..., Any], in_axes: tuple[Any, ...], *arguments: Any) -> Tree:
+    """For each leaf of the result, whether it has the mapped axis under `jax.vmap`."""
+    found, probe = [], jax.custom_batching.custom_vmap(lambda results: results)
+
+    @probe.def_vmap
+    def note(size: int, batched: list[Tree], results: Tree) -> tuple[Tree, Tree]:
+        found.append(batched[0])
+        return results, batched[0]
+
+    jax.eval_shape(jax.vmap(lambda *given: probe(fn(*given)), in_axes), *arguments)
+    return found[0]
+
+
+def high_word(x: jax.Array, y: jax.Array) -> jax.Array:
+    """The upper half of each product of integers, by long multiplication of their halves."""
+    dtype, half = x.dtype, 4 * x.dtype.itemsize
+    a, b = (value.view(f"uint{2 * half}") for value in jnp.broadcast_arrays(x, y))
+    (a_high, a_low), (b_high, b_low) = ((value >> half, value << half >> half) for value in (a, b))
+    middle = a_high * b_low + (a_low * b_low >> half)
+    high = a_high * b_high + (middle >> half) + (a_low * b_high + (middle << half >> half) >> half)
+    if jnp.issubdtype(dtype, jnp.signedinteger):
+        high -= jnp.where(x < 0, b, 0) + jnp.where(y < 0, a, 0)
+    return high.view(dtype)
+
+
+@functools.cache
+def lower_mulhi_plainly() -> None:
+    """Philox needs `lax.mulhi`, and jaxlib 0.10 cannot compile its own for several devices. No result changes."""
+    mlir.register_lowering(jax.lax.mulhi_p, mlir.lower_fun(high_word, multiple_results=False))

@@ -1,0 +1,170 @@
+"""A Trainer's run under the driver."""
+
+import contextlib
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import canter
+from canter.config.kinds import as_plain
+from canter.errors import CheckpointError, NonFiniteError
+from canter.runs import signals
+from canter.runs.callback import Callback
+from canter.runs.curve import load_plotting_in_background
+from canter.runs.folder import CHECKPOINT, EARLIER, Description, RunFolder, shown, unused_folder
+from canter.runs.member import Member
+from canter.training.callbacks import EvalCallback
+from canter.training.checkpoint.file import CHECKPOINT_FILE
+from canter.training.run import Run
+
+
+@dataclass
+class Options:
+    """How a run is driven. None of it changes what is learned.
+
+    From a command line, `typed` holds the words that named the env and the data, for the advice on how to go on, and
+    `episodes` those to play at the end. In a sweep, `spare_folder` is where a member with no `folder` is saved.
+    """
+
+    callbacks: Sequence[Callback]
+    folder: RunFolder | None
+    progress: bool | None
+    checkpoint_seconds: float
+    env_workers: int | None
+    typed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    episodes: int | None = None
+    spare_folder: Callable[[], Path] | None = None
+
+
+class RunMember(Member):
+    def __init__(self, run: Run, options: Options, trainer: Any) -> None:
+        super().__init__(trainer, options.folder, options.callbacks)
+        self.run, self._options, self._subject = run, options, run.record.env_name or run.record.dataset or ""
+        self.title = f"{run.record.algorithm} on {self._subject}"
+        self.step_label = "steps" if run.learner.updates or not run.record.online else "env steps"
+        self.loop_metrics: Callable[[bool], dict[str, float]] | None = None
+
+    @property
+    def step(self) -> int:
+        return self.run.learner.num_timesteps
+
+    def advance(self, n_iterations: int) -> None:
+        loop = self.run.loop(self._options.env_workers)
+        if self.loop_metrics is None and self.folder and loop.leaves_python_idle:
+            load_plotting_in_background()
+        self.loop_metrics = loop.metrics
+        loop.run(n_iterations)
+
+    def describe(self) -> Description:
+        record, options = self.run.record, self._options
+        facts: dict[str, Any] = {"algorithm": record.algorithm, "env": record.env_name, "env_id": record.env_id}
+        facts |= {"seed": record.seed, "loop": record.loop}
+        if record.dataset:
+            facts |= {"dataset": record.dataset, "data_fingerprint": record.data_fingerprint, "online": record.online}
+        evaluations = [x._arguments for x in options.callbacks if isinstance(x, EvalCallback) and x._arguments]
+        facts |= {"evaluation": evaluations[0]} if evaluations else {}
+        facts |= {} if options.episodes is None else {"episodes": options.episodes}
+        steps = record.target_timesteps or self.run.default_timesteps
+        config = {"total_timesteps": steps, **as_plain(self.run.learner.algorithm)}
+        return Description({**facts, "canter_version": canter.__version__}, config)
+
+    def check(self, folder: RunFolder) -> None:
+        record, learner, facts, where = self.run.record, self.run.learner, folder.facts(), shown(folder.path)
+        try:
+            saved = CHECKPOINT_FILE.read_header(folder.path / CHECKPOINT)
+        except CheckpointError:
+            return
+        if saved.iterations + saved.updates > learner.iterations + learner.updates:
+            raise CheckpointError(
+                f"The checkpoint in {where} is further on than this Trainer, and would be overwritten. "
+                "Load it with Trainer.from_checkpoint."
+            )
+        other_env = saved.env_name not in ("", record.env_name)
+        fingerprint = saved.data_fingerprint or (facts and facts.data_fingerprint)
+        if other_env or (fingerprint and fingerprint != record.data_fingerprint):
+            was, now = (saved.env_name, record.env_name) if other_env else ("other data", record.dataset)
+            raise CheckpointError(
+                f"{where} holds a run on {was}, and this would go on with {now}. To start a new run from its weights, "
+                "give a new folder: log_dir= in Python, or --out on the command line."
+            )
+
+    def open(self) -> None:
+        super().open()
+        if self.folder and self.step:
+            self.remember()
+
+    def measure(self, for_row: bool) -> dict[str, float]:
+        own = self.loop_metrics(for_row) if self.loop_metrics else {}
+        return {**self.run.episodes.summary(), **self.run.learner.metrics, **own, "seconds": self.run.record.seconds}
+
+    def add_seconds(self, seconds: float) -> None:
+        self.run.record.seconds += seconds
+
+    def remember(self) -> None:
+        with contextlib.suppress(NonFiniteError):  # The next update or save reports it.
+            self.run.earlier.offer(*self.run.snapshot())
+
+    def save(self, folder: RunFolder) -> None:
+        header, tensors = self.run.snapshot()
+        if self.run.earlier.is_dwarfed_by(tensors):
+            self.run.earlier.write(folder.path / EARLIER)
+        self.run.saver.write_in(folder.path, header, tensors)
+
+    def conclude(self) -> dict[str, float]:
+        """Training on a dataset plays no episodes, so some are played at its end."""
+        if self.run.record.online or not self.run.has_env:
+            return {}
+        with signals.interruptible():
+            played = self.trainer.evaluate()
+        return {"mean_reward": played.mean_reward, "mean_length": played.mean_length}
+
+    def spare_folder(self) -> Path:
+        chosen = self._options.spare_folder
+        return chosen() if chosen else unused_folder(self.run.record.algorithm, self._subject)
+
+    def save_after(self, error: BaseException, folder: RunFolder) -> str:
+        """Weights that have diverged are never saved, so the last good checkpoint stays."""
+        try:
+            self.save(folder)
+        except CheckpointError:
+            raise
+        except Exception:
+            if not self.run.earlier.write(path := folder.path / EARLIER):
+                return ""
+            return f"An earlier policy is in {shown(path)}. To train it further: {self._command(path)} --out NEW_FOLDER"
+        if self._options.spare_folder and not isinstance(error, Exception):
+            return ""  # The sweep says how to go on with all of its members.
+        own = "".join(f", {name}=..." for name in self._not_in_checkpoint())
+        return (
+            f"Saved at step {self.step:,}. To go on: {self._command(folder.path)}\n"
+            f"or in Python: Trainer.from_checkpoint({str(shown(folder.path))!r}{own}).train()"
+        )
+
+    def close(self) -> None:
+        """After an error its envs may be broken or hung, and no process of theirs is to be left."""
+        try:
+            super().close()
+        finally:
+            if self.error and self.run.record.loop == "host":
+                self.run.close_loop()
+
+    def _command(self, path: Path) -> str:
+        return resume_command(path, self._not_in_checkpoint(), self._options.typed)
+
+    def _not_in_checkpoint(self) -> dict[str, str]:
+        record = self.run.record
+        return not_stored(bool(record.env_name and not record.env_id), bool(record.dataset), self.run.ray_address)
+
+
+def not_stored(own_env: bool, dataset: bool, ray_address: str | None) -> dict[str, str]:
+    """The arguments that a resume must be given again, each with its value or a stand-in."""
+    given = {"env": own_env and "FILE.py:NAME", "dataset": dataset and "DATASET", "ray_address": ray_address}
+    return {name: value for name, value in given.items() if value}
+
+
+def resume_command(path: Path, needed: Mapping[str, str], typed: Mapping[str, Sequence[str]]) -> str:
+    flags = {name.replace("_", "-"): [value] for name, value in needed.items()} | dict(typed)
+    words = [word for name, values in flags.items() for value in values for word in (f"--{name}", value)]
+    return shlex.join(["canter", "resume", str(shown(path)), *words])

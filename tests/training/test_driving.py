@@ -1,0 +1,150 @@
+"""Rows, callbacks and saves in a `train` call, however it ends."""
+
+import errno
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+from canter import Callback, CheckpointError, EvalCallback, NonFiniteError, Trainer
+from canter.runs import driver
+from canter.runs.folder import RunFolder
+from tests.support import TINY_PPO
+from tests.test_sweeps import Fragile, Grower
+
+
+class Witness(Callback):
+    def __init__(self):
+        self.rows, self.events = [], []
+
+    def on_step(self, trainer, metrics):
+        self.rows.append(dict(metrics))
+
+    def on_error(self, trainer, error):
+        self.events.append((type(error), Trainer.from_checkpoint(trainer.log_dir, algorithm=Grower).num_timesteps))
+
+    def on_end(self, trainer, metrics):
+        self.events.append(metrics["step"])
+
+
+class At(Callback):
+    def __init__(self, every, action):
+        self.every, self.action = every, action
+
+    def on_step(self, trainer, metrics):
+        self.action()
+
+
+def steps_in(folder):
+    return [row["step"] for row in RunFolder(folder).read_metrics()]
+
+
+def fail():
+    raise ValueError("a slip")
+
+
+def test_a_callback_sees_every_row_wherever_it_is_listed(tmp_path):
+    before, after = Witness(), Witness()
+    callbacks = [before, EvalCallback(48, n_episodes=1), after]
+    Trainer("ppo", "CartPole-v1", TINY_PPO, callbacks=callbacks, log_dir=tmp_path).train(3200)
+    assert (
+        [row["step"] for row in before.rows]
+        == steps_in(tmp_path)
+        == sorted({*range(32, 3201, 32), *range(48, 3201, 48)})
+    )
+    for witness in (before, after):
+        assert [row["step"] for row in witness.rows if "eval_mean_reward" in row] == list(range(48, 3201, 48))
+
+
+@pytest.mark.parametrize(
+    ("action", "raised"), [(fail, ValueError), (lambda: signal.raise_signal(signal.SIGINT), KeyboardInterrupt)]
+)
+def test_a_long_run_that_ends_early_is_saved_has_a_last_row_and_tells_its_callbacks(action, raised, tmp_path):
+    witness = Witness()
+    with pytest.raises(raised):
+        Trainer(Grower, Fragile(), callbacks=[witness, At(100, action)], log_dir=tmp_path).train(10**9)
+    assert steps_in(tmp_path) == [row["step"] for row in witness.rows] == [100]
+    assert witness.events == [(raised, 100), 100]
+
+
+def test_rows_come_by_the_clock_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "ROW_SECONDS", 0)
+    with pytest.raises(ValueError, match="a slip"):
+        Trainer(Grower, Fragile(), callbacks=[At(2, lambda: None), At(10, fail)], log_dir=tmp_path).train(10**9)
+    assert steps_in(tmp_path) == [4, 6, 8, 10]
+
+
+def test_a_callback_that_fails_at_the_end_hides_neither_the_first_error_nor_the_end(tmp_path):
+    class Clumsy(Callback):
+        def on_end(self, trainer, metrics):
+            raise RuntimeError("another slip")
+
+    witness = Witness()
+    with pytest.raises(ValueError, match="a slip") as raised:
+        Trainer(Grower, Fragile(), callbacks=[At(4, fail), Clumsy(), witness], log_dir=tmp_path).train(8)
+    assert "another slip" in raised.value.__notes__ and witness.events == [(ValueError, 4), 4]
+
+
+def test_an_error_saves_a_run_with_no_folder_once_it_would_have_had_a_checkpoint(in_tmp_path):
+    for seconds in (60, 0):
+        assert not (in_tmp_path / "runs").exists()
+        with pytest.raises(ValueError, match="a slip") as raised:
+            Trainer(Grower, Fragile(), callbacks=[At(4, fail)], checkpoint_seconds=seconds).train(8)
+    (folder,) = in_tmp_path.glob("runs/*")
+    assert f"canter resume runs/{folder.name}" in raised.value.__notes__[0]
+    assert Trainer.from_checkpoint(folder, algorithm=Grower).num_timesteps == 4
+
+
+def test_a_closed_pipe_does_not_stop_training(monkeypatch):
+    class Closed:
+        def write(self, text):
+            raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+        def isatty(self):
+            return False
+
+    monkeypatch.setattr(sys, "stderr", Closed())
+    assert Trainer(Grower, Fragile(), progress=True).train(8)["step"] == 8
+
+
+def test_a_full_disk_is_a_checkpoint_error_that_names_the_folder(tmp_path, monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill():
+        for method in ("write_event", "close"):
+            monkeypatch.setattr(f"tensorboardX.event_file_writer.EventsWriter.{method}", no_space)
+
+    with pytest.raises(CheckpointError, match=f"{tmp_path}.*No space"):
+        Trainer(Grower, Fragile(), callbacks=[At(4, fill)], log_dir=tmp_path).train(8)
+    assert Trainer.from_checkpoint(tmp_path, algorithm=Grower).num_timesteps == 4
+
+
+class Matrix(Grower):
+    def init(self, key, spec):
+        return super().init(key, spec)._replace(policy=np.ones((1, 1), np.float32))
+
+    def act(self, policy, carry, seen, key, deterministic):
+        return policy, carry, ()
+
+    def update(self, state, batch, key):
+        state, feedback, metrics = super().update(state, batch, key)
+        return state, feedback, {"level": metrics["level"][0]}
+
+
+@pytest.mark.parametrize("checkpoint_seconds", [0, 60])
+def test_a_run_that_blows_up_leaves_the_policy_from_before(checkpoint_seconds, tmp_path):
+    Trainer(Matrix(growth=1.5), Fragile(), log_dir=tmp_path).train(4)
+    for _ in range(2):  # The second starts from the wreck that periodic saves have left.
+        options = {"config": {"growth": 1e3}, "checkpoint_seconds": checkpoint_seconds}
+        with pytest.raises(NonFiniteError) as raised:
+            Trainer.from_checkpoint(tmp_path, Fragile(), Matrix, **options).train(100)
+        assert "An earlier policy is in" in raised.value.__notes__[0]
+        assert Trainer.from_checkpoint(tmp_path / "earlier.safetensors", algorithm=Matrix).state.policy == 2.25
+
+
+def test_a_run_that_diverges_before_its_first_checkpoint_leaves_a_policy(tmp_path):
+    with pytest.raises(NonFiniteError):
+        Trainer(Matrix(growth=1e3), Fragile(), log_dir=tmp_path).train(100)
+    assert Trainer.from_checkpoint(tmp_path / "earlier.safetensors", algorithm=Matrix).state.policy == 1e3
