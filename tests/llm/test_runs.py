@@ -114,7 +114,7 @@ def test_resuming_as_another_run_is_refused(make, changes, message, stopped_run)
     [
         (lambda file: file.write_bytes(file.read_bytes()[:-9]), "cut short"),
         (lambda file: file.write_bytes(file.read_bytes()[:-4] + b"1234"), "checksum"),
-        (lambda file: save_file({"a": torch.ones(1)}, file), "not a checkpoint of DPO or GRPO"),
+        (lambda file: save_file({"a": torch.ones(1)}, file), "not a Canter checkpoint"),
         (lambda file: save_file({}, file, {"canter_llm_format": "2"}), "format version 2"),
         (Path.unlink, "no checkpoint"),
     ],
@@ -123,6 +123,12 @@ def test_a_spoiled_checkpoint_is_refused(spoil, message, stopped_run):
     spoil(stopped_run / "checkpoint.safetensors")
     with pytest.raises(CheckpointError, match=message):
         dpo(log_dir=stopped_run, resume=True)
+
+
+def test_a_run_that_was_killed_before_its_first_checkpoint_starts_again_as_it_was(tmp_path):
+    dpo({"beta": 0.25}, log_dir=tmp_path)
+    resumed = dpo(log_dir=tmp_path, resume=True)
+    assert (resumed.config["beta"], resumed.train(1)["step"]) == (0.25, 1)
 
 
 @pytest.mark.parametrize("fault", ["divergence", "full disk"])

@@ -61,7 +61,7 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         if resume and (self._folder is None or overwrite):
             raise InvalidHyperparameter("resume needs the run's folder (--out, or log_dir=), and not overwrite.")
         saved, tensors = _stored(self._folder) if resume and self._folder else (None, {})
-        self._config: Config = self._configure({} if config is None else config, saved)
+        self._config: Config = self._configure({} if config is None else config, saved, resume)
         rows = read_rows(dataset)
         held_out = [] if eval_dataset is None else read_rows(eval_dataset, "eval_dataset")
         if self._config.eval_every and not held_out:
@@ -204,11 +204,12 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
             raise InvalidHyperparameter("There is nothing to evaluate on: give the trainer an eval_dataset.")
         return self._held_out
 
-    def _configure(self, keys: Mapping[str, Any], saved: Header | None) -> Any:
+    def _configure(self, keys: Mapping[str, Any], saved: Header | None, resume: bool) -> Any:
         cls: Any = CONFIGS[self._algorithm]
         if saved and saved.algorithm != self._algorithm:
             raise CheckpointError(f"The run to resume is one of {saved.algorithm}, not of {self._algorithm}.")
-        for given in (keys, stored := saved.config if saved else {}):
+        stored = saved.config if saved else self._folder.read_description()[1] if resume and self._folder else {}
+        for given in (keys, stored):
             check_keys(given, field_kinds(cls), self._algorithm)
         return cls(**{**stored, **keys})
 
@@ -267,7 +268,7 @@ def _stored(folder: RunFolder) -> tuple[Header | None, dict[str, torch.Tensor]]:
     """A run that was killed before its first checkpoint has nothing, and starts again."""
     if (file := folder.path / CHECKPOINT).is_file():
         return CHECKPOINT_FILE.read(file)
-    if not folder.facts():
+    if not (folder.facts() and folder.has_no_weights()):
         raise CheckpointError(f"There is no checkpoint at {file} to resume from.")
     return None, {}
 
