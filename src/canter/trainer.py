@@ -280,7 +280,7 @@ class Trainer:
     def predict(self, obs: Tree, deterministic: bool = True, *, action_mask: Any = None) -> Tree:
         """The action for one observation, or the actions for a batch `[n, ...]`, as NumPy in the env's own units.
 
-        If the env gives a mask in its info, pass that as `action_mask`. To a policy with memory, each call is the first
+        If the env gives a mask in its info, pass that as `action_mask`. To a recurrent policy, each call is the first
         step of an episode.
         """
         policy = Policy(self._inference, deterministic, self._policy_seed(), copy=False)

@@ -268,7 +268,7 @@ def _stored(folder: RunFolder) -> tuple[Header | None, dict[str, torch.Tensor]]:
     """A run that was killed before its first checkpoint has nothing, and starts again."""
     if (file := folder.path / CHECKPOINT).is_file():
         return CHECKPOINT_FILE.read(file)
-    if not (folder.facts() and folder.has_no_weights()):
+    if not ((facts := folder.facts()) and facts.data_fingerprint and folder.has_no_weights()):
         raise CheckpointError(f"There is no checkpoint at {file} to resume from.")
     return None, {}
 
