@@ -77,7 +77,7 @@ class LearningRule:
                 algorithm, self.store, learning, drawing, progress, self.slots, dataset
             )
             learning = learning._replace(replay=self.store.held_after(drawing))
-            report = Report(total / self.data.gradient_steps, jnp.asarray(drawing.count > 0))
+            report = Report(total / self.data.gradient_steps, jnp.asarray(drawing.is_ready))
         return LearnerState(learning._replace(scaling=moved), state.memory, iterations), report
 
     def learn_round(

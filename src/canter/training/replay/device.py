@@ -29,8 +29,8 @@ class DeviceStore(Store):
 
     def add(self, algorithm: Algorithm, held: ReplayState, steps: Steps, started: jax.Array) -> Round:
         held, data = _replay(algorithm).add(held, steps), _data(algorithm)
-        count = jnp.where(started & (held.length >= steps_before_updates(algorithm)), data.gradient_steps, 0)
-        return Round(held, count, steps.reward.size, _priorities(held))
+        ready = started & (held.length >= steps_before_updates(algorithm))
+        return Round(held, jnp.where(ready, data.gradient_steps, 0), steps.reward.size, _priorities(held), ready)
 
     def sample(self, algorithm: Algorithm, drawing: Round, index: Any, key: jax.Array, size: int) -> Sample:
         data, (key, sample_key, update_key) = _data(algorithm), jax.random.split(key, 3)

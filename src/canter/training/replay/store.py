@@ -17,13 +17,14 @@ from canter.training.checkpoint.replay import Ring, SavedReplay
 class Round(NamedTuple):
     """A run of `count` updates. They draw on `contents`, and may change `priorities`.
 
-    `new_steps` have been collected since the round before.
+    `new_steps` have been collected since the round before. Unless it `is_ready`, `count` is 0.
     """
 
     contents: Any
     count: Any
     new_steps: Any
     priorities: Any = None
+    is_ready: Any = True
 
 
 class Sample(NamedTuple):
