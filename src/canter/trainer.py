@@ -10,7 +10,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
-from canter.algorithms import Algorithm, Fitted
+from canter.algorithms import Algorithm
 from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, configure
 from canter.config.kinds import (
     Count,
@@ -251,7 +251,7 @@ class Trainer:
         steps = parse("total_timesteps", total_timesteps, LargeCount | None)
         online = record.online if online is None else parse("online", online, bool)
         steps = steps or (online == record.online and self.remaining_timesteps) or self._run.default_timesteps
-        steps = 1 if isinstance(learner.algorithm, Fitted) else steps
+        steps = min(steps, learner.algorithm.most_steps or steps)
         self._run.enter(online)
         if learner.algorithm.schedule_steps is None:
             learner.configure(dataclasses.replace(learner.algorithm, schedule_steps=steps))

@@ -36,6 +36,8 @@ class Algorithm(ABC):
     needs_dataset: ClassVar[bool] = False
     starts_offline: ClassVar[bool] = False
     """Whether, given a dataset, `train` learns from that alone until it is told to go online."""
+    most_steps: ClassVar[int | None] = None
+    """The most steps in one `train` call, if further ones would change nothing."""
     carries_only_noise: ClassVar[bool] = False
     """Whether any carry is just exploration noise, so that the policy is not recurrent and `predict` may drop it."""
 
@@ -108,6 +110,7 @@ class Fitted(Algorithm):
     """An algorithm that has no updates, but is fitted to a whole dataset at once, on the host."""
 
     needs_dataset = starts_offline = True
+    most_steps = 1
 
     def data(self) -> Recorded:
         return Recorded()

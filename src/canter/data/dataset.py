@@ -105,7 +105,7 @@ class Dataset:
     def values(self, *, gamma: float, clip: bool = False) -> np.ndarray:
         """For each row, an estimate of the discounted return had its episode never been cut off.
 
-        A truncated episode is taken to go on paying its mean reward of late: over its second half, or over its last
+        A truncated episode is bootstrapped with its recent mean reward: over its second half, or over its last
         `1 / (1 - gamma)` steps if those are fewer. At a `gamma` of 1 nothing is added. `clip` holds rewards to [-1, 1].
         """
         gamma, rewards, tails = parse("gamma", gamma, Fraction), self._rewards_as_float64(), np.zeros(len(self))
