@@ -16,8 +16,8 @@ from canter.envs import JaxEnv
 from canter.runs.folder import RunFolder
 from canter.training.loops.stacked import Stack
 from tests.algorithms.offline.datasets import bandit
-from tests.probe_envs import ACTIONS, NUMBER, Counter
-from tests.support import TINY_PPO, TINY_REPLAY, assert_same_tensors, saved, weights
+from tests.probe_envs import ACTIONS, NUMBER, Corridor, Counter
+from tests.support import TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, weights
 
 
 @pytest.fixture(autouse=True)
@@ -265,6 +265,34 @@ def test_a_member_whose_folder_breaks_costs_no_other_its_work(tmp_path, monkeypa
         members = sweep(Grower(growth=2.0), Fragile(), seeds=range(3), total_timesteps=8, log_dir=tmp_path)
     assert [member.error is None for member in members] == [True, False, True]
     assert [Trainer.from_checkpoint(x.log_dir, algorithm=Grower).state.policy for x in members] == [16, 2, 16]
+
+
+def test_a_member_whose_files_are_damaged_keeps_no_other_from_resuming(tmp_path, monkeypatch):
+    monkeypatch.setattr("canter.training.checkpoint.replay.INLINE_BYTES", 0)
+    arguments = (Recorder(n_steps=2, window=1, batch_size=2), Corridor("discrete"))
+    options = {"seeds": range(3), "total_timesteps": 12, "log_dir": tmp_path}
+    interrupt_after(monkeypatch, 4)
+    with pytest.raises(SystemExit):
+        sweep(*arguments, **options)
+    shutil.rmtree(tmp_path / "seed=1" / "replay")
+    with pytest.warns(UserWarning, match="seed=1 failed: This checkpoint's replay"):
+        members = sweep(*arguments, **options, resume=True)
+    assert [member.metrics.get("step") for member in members] == [12, None, 12]
+    (tmp_path / "seed=2" / "metrics.jsonl").write_text("no row\n")
+    with pytest.warns(UserWarning, match="seed=[12] failed"):
+        members = sweep(*arguments, **options, resume=True)
+    assert [member.metrics.get("step") for member in members] == [12, None, None]
+
+
+def test_a_member_whose_env_fails_to_close_keeps_its_result():
+    class Sticky(Counter):
+        def close(self):
+            if self.steps:
+                raise OSError("the port is stuck")
+
+    with pytest.warns(UserWarning, match="failed to close: the port is stuck"):
+        members = sweep(Recorder(), Sticky, seeds=range(2), total_timesteps=8)
+    assert [member.trainer.num_timesteps for member in members] == [8, 8]
 
 
 def test_a_sweep_keeps_within_the_open_files_allowed(tmp_path, monkeypatch):

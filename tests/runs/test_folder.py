@@ -53,5 +53,6 @@ def test_a_file_in_place_of_the_folder_is_refused(tmp_path):
 def test_names_stay_text(in_tmp_path):
     folder = unused_folder("ppo", "../ALE/Pong $(x)")
     assert folder.parent.name == "runs" and folder.name.startswith("ppo-.._ALE_Pong_x_")
+    assert len({unused_folder("ppo") for _ in range(5)}) == 5  # Jobs that start together must not share one.
     draw_curve([{"step": 1, "mean_reward": 2}], r"$\notacommand$", in_tmp_path / "curve.png")
     assert (in_tmp_path / "curve.png").stat().st_size > 1000

@@ -1,3 +1,5 @@
+import contextlib
+import random
 import signal
 import threading
 import time
@@ -5,6 +7,7 @@ import time
 import pytest
 
 from canter.runs import signals
+from tests.moments import Trouble, survey
 
 
 @pytest.fixture
@@ -62,3 +65,32 @@ def test_the_programs_own_handlers_run_at_a_safe_point_and_stop_nothing(handler)
         assert signals.received() is None and calls == [signal.SIGUSR1]
         signal.raise_signal(signal.SIGUSR1)
     assert calls == [signal.SIGUSR1] * 2
+
+
+def test_a_wait_that_follows_a_swallowed_signal_ends_too(monkeypatch):
+    monkeypatch.setattr(signals, "GRACE_SECONDS", 0.01)
+    waited = []
+    with pytest.raises(KeyboardInterrupt), signals.held(), signals.interruptible():
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+            time.sleep(5)
+        waited.append(threading.Event().wait(5))
+    assert not waited
+
+
+def test_ctrl_c_at_any_moment_leaves_the_next_block_working():
+    def block():
+        with signals.held(), signals.interruptible():
+            signals.received()
+
+    visits, rng = survey(block), random.Random(0)
+    for _ in range(1000):
+        (trouble := Trouble(rng, visits)).during(block)
+        assert isinstance(trouble.raised, KeyboardInterrupt | SystemExit) or not trouble.happened, trouble
+        done = []
+        with pytest.raises(KeyboardInterrupt), signals.held():
+            done.append(signals.received())
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+            done.append("held")
+        assert done == [None, "held"] and signal.getsignal(signal.SIGINT) is signal.default_int_handler, trouble

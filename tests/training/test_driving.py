@@ -1,16 +1,19 @@
 """Rows, callbacks and saves in a `train` call, however it ends."""
 
 import errno
+import shutil
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
 
-from canter import Callback, CheckpointError, EvalCallback, NonFiniteError, Trainer
+from canter import Callback, CheckpointError, EnvError, EvalCallback, NonFiniteError, Trainer
 from canter.runs import driver
 from canter.runs.folder import RunFolder
-from tests.support import TINY_PPO
+from tests.probe_envs import Counter
+from tests.support import TINY_PPO, Recorder
 from tests.test_sweeps import Fragile, Grower
 
 
@@ -94,6 +97,78 @@ def test_an_error_saves_a_run_with_no_folder_once_it_would_have_had_a_checkpoint
     (folder,) = in_tmp_path.glob("runs/*")
     assert f"canter resume runs/{folder.name}" in raised.value.__notes__[0]
     assert Trainer.from_checkpoint(folder, algorithm=Grower).num_timesteps == 4
+
+
+class Simulated(Counter):
+    """Its simulator is lost in its sixth step: `stepping` is what happens then, and `closing` what `close` does."""
+
+    def __init__(self, stepping, closing=lambda: None):
+        super().__init__()
+        self.stepping, self.closing = stepping, closing
+
+    def step(self, action):
+        if self.steps == 5:
+            self.stepping()
+        return super().step(action)
+
+    def close(self):
+        self.closing()
+
+
+def test_a_signal_that_ends_the_envs_simulator_too_is_still_a_signal(in_tmp_path):
+    def lose():
+        signal.raise_signal(signal.SIGTERM)
+        raise BrokenPipeError
+
+    with pytest.raises(SystemExit, match="143"):
+        Trainer(Recorder(n_steps=1), lambda: Simulated(lose)).train(100)
+    (folder,) = in_tmp_path.glob("runs/*")
+    assert Trainer.from_checkpoint(folder, algorithm=Recorder).num_timesteps == 5
+
+
+@pytest.mark.parametrize("in_evaluation", [False, True])
+def test_an_env_that_hangs_in_its_step_and_again_as_it_closes_is_given_up(in_evaluation, tmp_path, monkeypatch):
+    monkeypatch.setattr("canter.runs.signals.GRACE_SECONDS", 0.01)
+    waits = []
+
+    def hang():
+        signal.raise_signal(signal.SIGINT)
+        waits.append(time.sleep(5))
+
+    def make():
+        env = Simulated(hang, hang)
+        env.length = 10
+        return env
+
+    callbacks = [EvalCallback(5, n_episodes=1, env=make)] * in_evaluation
+    trainer = Trainer(Recorder(n_steps=1), Counter if in_evaluation else make, callbacks=callbacks, log_dir=tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train(100)
+    assert not waits and Trainer.from_checkpoint(tmp_path, algorithm=Recorder).num_timesteps == 5
+
+
+def test_an_env_that_fails_to_close_hides_no_error_and_leaves_no_other_open(tmp_path):
+    closed = []
+
+    def make():
+        return Simulated(fail, lambda: closed.append(1) or 1 / 0)
+
+    with pytest.raises(EnvError, match="a slip") as raised:
+        Trainer(Recorder(n_steps=1, n_envs=3), make, log_dir=tmp_path).train(100)
+    assert len(closed) == 3 and "division by zero" in raised.value.__notes__
+
+
+def test_a_run_that_was_saved_at_its_start_is_saved_again_with_its_first_best_policy(tmp_path):
+    class Impatient(Callback):
+        def on_start(self, trainer):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        Trainer(Recorder(n_steps=1), Counter, callbacks=[Impatient()], log_dir=tmp_path / "run").train(8)
+    kill = At(4, lambda: shutil.copytree(tmp_path / "run", tmp_path / "killed", dirs_exist_ok=True))
+    Trainer.from_checkpoint(tmp_path / "run", Counter, Recorder, callbacks=[EvalCallback(3), kill]).train(5)
+    resumed = Trainer.from_checkpoint(tmp_path / "killed", Counter, Recorder, callbacks=[EvalCallback(3)])
+    assert resumed.num_timesteps == 3 and resumed.train()["step"] == 5
 
 
 def test_a_closed_pipe_does_not_stop_training(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,3 +114,16 @@ def test_resume_finishes_a_run_with_its_evaluation_however_early_it_ended(canter
         assert [row["step"] for row in rows if "eval_mean_reward" in row] == [32, 64, 96]
         np.testing.assert_array_equal(weights(Trainer.from_checkpoint(name)), weights(Trainer.from_checkpoint("whole")))
     assert "Trained for 112 steps" in canter("resume", "cut/checkpoint.safetensors", "--out", "new", "--steps", "16")
+
+
+def test_a_run_that_is_stopped_in_its_closing_evaluation_is_evaluated_and_not_trained_again(canter, monkeypatch):
+    steps = np.arange(40)
+    np.savez("data.npz", observations=np.zeros((40, 4)), actions=steps % 2, rewards=steps, terminals=steps % 4 == 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "evaluate", lambda *_: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+        words = ["--dataset", "data.npz", "--steps", "3", "--episodes", "2", "--out", "run"]
+        advice = canter("train", "bc", "CartPole-v1", *words, status=130)
+    assert "To evaluate it: canter resume run --dataset data.npz" in advice and ".train()" not in advice
+    assert "over 2 episodes" in canter("resume", "run", "--dataset", "data.npz")
+    last = RunFolder(Path("run")).read_metrics()[-1]
+    assert last["step"] == 3 and last["mean_reward"] > 0

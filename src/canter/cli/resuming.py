@@ -22,6 +22,7 @@ from canter.cli.training import (
     Workers,
     evaluation_callbacks,
     read_dataset,
+    report_results,
     step_count,
     train_and_report,
     typed_words,
@@ -73,6 +74,7 @@ def resume(
         plan.subject.episodes = plan.subject.episodes if episodes is None else episodes
         return run_and_report(plan, settings, typed)
     from canter.trainer import Trainer
+    from canter.training.member import RunMember
 
     facts = RunFolder(path.parent if path.is_file() else path).facts()
     options: dict[str, Any] = {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
@@ -89,8 +91,10 @@ def resume(
     with trainer:
         if count or starts_again or trainer.remaining_timesteps:
             return train_and_report(trainer, count, online, episodes, typed)
-    print(f"This run finished at step {trainer.num_timesteps:,}. To train it further, give --steps.")
-    return None
+        print(f"This run finished at step {trainer.num_timesteps:,}. To train it further, give --steps.")
+        trainer._options.episodes = episodes
+        RunMember(trainer._run, trainer._options, trainer).last_metrics()
+        return report_results(trainer, episodes)
 
 
 def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: dict[str, Any]) -> Any:

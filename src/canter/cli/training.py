@@ -170,11 +170,15 @@ def typed_words(env: str | None, datasets: list[str] | None, options: list[str] 
 def train_and_report(
     trainer: "Trainer", steps: int | None, online: bool | None, episodes: int, typed: dict[str, list[str]]
 ) -> None:
-    from canter.runs.folder import BEST, CHECKPOINT, CURVE, shown
-
     trainer._options.typed, trainer._options.episodes = typed, episodes
     trainer.train(steps, online=online)
     print(f"Trained for {trainer.num_timesteps:,} steps.")
+    report_results(trainer, episodes)
+
+
+def report_results(trainer: "Trainer", episodes: int) -> None:
+    from canter.runs.folder import BEST, CHECKPOINT, CURVE, shown
+
     if episodes and trainer.has_env:
         print(_summary(trainer.evaluate(episodes)))
     assert trainer.log_dir

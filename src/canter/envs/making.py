@@ -6,11 +6,13 @@ from typing import Any
 from canter.envs.masks import guard_masks
 from canter.envs.vec_env import Env, HostEnvs, VecEnv, describe_error
 from canter.errors import EnvError, RlError
+from canter.runs import signals
 
 
 def call_maker(make: Callable[[], Any]) -> Any:
     try:
-        return make()
+        with signals.interruptible():
+            return make()
     except RlError:
         raise
     except Exception as error:

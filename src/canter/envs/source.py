@@ -20,6 +20,7 @@ from canter.envs.masks import gives_mask_in_info, guard_masks, spec_of
 from canter.envs.vec_env import Env, HostEnvs, VecEnv
 from canter.envs.workers import WorkerEnvs
 from canter.errors import EnvError
+from canter.runs import signals
 
 # A worker pays for its messages once its share of a step takes about this long.
 _SECONDS_WORTH_A_WORKER = 200e-6
@@ -103,7 +104,8 @@ class EnvSource:
         """Close what was made here."""
         for made in (self._spare, self._fixed if self._make else None):
             if made is not None and hasattr(made, "close"):
-                made.close()
+                with signals.interruptible():
+                    made.close()
         self._spare = None
 
     @contextlib.contextmanager
@@ -138,7 +140,7 @@ class EnvSource:
         cores = usable_cores()
         if not self.id or not is_packaged(self.id) or min(cores, n_envs) < 2:
             return 0
-        with contextlib.closing(VecEnv([self._take_single()])) as probe:
+        with contextlib.closing(VecEnv([self._take_single()])) as probe, signals.interruptible():
             seconds = _seconds_per_step(probe)
         return max(0, min(cores, n_envs, int(seconds * n_envs / _SECONDS_WORTH_A_WORKER)) - 1)
 

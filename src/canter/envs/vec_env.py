@@ -15,6 +15,7 @@ from gymnasium.spaces import Space
 
 from canter.arrays import framework_of
 from canter.errors import DimensionMismatch, EnvError, InvalidHyperparameter
+from canter.runs import signals
 from canter.spaces import leaves, map_space
 from canter.steps import MASK, Tree
 
@@ -150,10 +151,17 @@ class VecEnv:
         return VecStep(obs, rewards, terminated, truncated, final_obs, infos)
 
     def close(self) -> None:
-        """Close each env that can be."""
-        for env in self.envs:
-            if hasattr(env, "close"):
-                env.close()
+        """Close each env that can be. The first failure is raised once all have been tried."""
+        failures = []
+        with signals.interruptible():
+            for env in self.envs:
+                try:
+                    if hasattr(env, "close"):
+                        env.close()
+                except Exception as failure:
+                    failures.append(failure)
+        if failures:
+            raise failures[0]
 
     def _blank(self) -> Tree:
         return map_space(lambda leaf: np.empty((self.n_envs, *leaf.shape), leaf.dtype), self.observation_space)

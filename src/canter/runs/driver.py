@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from canter.runs import signals
-from canter.runs.folder import CHECKPOINT
 from canter.runs.member import Member
 from canter.runs.progress import Report, show_progress
 
@@ -78,6 +77,7 @@ class Driver:
         pace, done, last = Pace(), 0, self.n_iterations
         per_row, start = self.iterations_per_row or max(1, last // ROWS_PER_CALL), self.members[0].step
         saved_at = ticked_at = remember_at = time.monotonic()
+        saved_step = start
         row_at = math.inf  # Its clock starts once the first slice has compiled.
         while done < last and any(not member.stopped for member in self._alive):
             self._stop_if_interrupted()
@@ -101,9 +101,11 @@ class Driver:
                 started = time.monotonic()
                 self._each(lambda member: member.remember())
                 remember_at = started + (time.monotonic() - started) / _REMEMBERING_SHARE
-            if done < last and (now - saved_at >= self.checkpoint_seconds or self._has_unsaved_best()):
+            # A run that was resumed from its start would lose its best policy.
+            has_unsaved_best = not saved_step and "eval_mean_reward" in self.members[0].metrics
+            if done < last and (now - saved_at >= self.checkpoint_seconds or has_unsaved_best):
                 self._each(Member.finish)
-                saved_at = time.monotonic()
+                saved_at, saved_step = time.monotonic(), start + done * self.stride
 
     def _stop_if_interrupted(self) -> None:
         if self.interrupted():
@@ -134,13 +136,6 @@ class Driver:
     def _is_worth_a_folder(self) -> bool:
         """Whether a run that has none would by now have had a checkpoint."""
         return time.monotonic() - self._began_at >= self.checkpoint_seconds
-
-    def _has_unsaved_best(self) -> bool:
-        """A run with no checkpoint is resumed from its start, which would cost it its best policy."""
-        folder = self.members[0].folder
-        return bool(
-            folder and "eval_mean_reward" in self.members[0].metrics and not (folder.path / CHECKPOINT).exists()
-        )
 
     def _overview(self) -> dict[str, float]:
         """For the progress bar: the mean metrics of a few members, and the speed of all."""

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from canter.config.files import read_config
 from canter.errors import CheckpointError, InvalidHyperparameter
+from canter.runs import signals
 from canter.runs.tensor_file import is_canters
 from canter.runs.writing import SCRATCH, write_json, writing_to
 
@@ -28,13 +29,9 @@ _SUBJECT = ("algorithm", "seed", "env", "data_fingerprint", "model")
 
 
 def unused_folder(*words: object) -> Path:
-    """A new path under `runs/`, named after the words and the time."""
-    stem = re.sub(r"[^\w.-]+", "_", "-".join([*map(str, words), time.strftime("%Y%m%d-%H%M%S")]))
-    path, attempt = Path("runs", stem), 1
-    while path.exists():
-        attempt += 1
-        path = Path("runs", f"{stem}-{attempt}")
-    return path
+    """A new path under `runs/`, named after the words and the time. Jobs are often started and stopped together."""
+    parts = [*map(str, words), time.strftime("%Y%m%d-%H%M%S"), uuid.uuid4().hex[:6]]
+    return Path("runs", re.sub(r"[^\w.-]+", "_", "-".join(parts)))
 
 
 def shown(path: Path) -> Path:
@@ -94,7 +91,7 @@ class RunFolder:
 
     def claim(self, overwrite: bool, new: Description | None = None, loaded: Path | None = None) -> None:
         """Make the folder a new run's. `loaded` is the checkpoint that it starts from, which stays."""
-        with self._locked():
+        with signals.held(), self._locked():
             self.check_free(overwrite, new)
             for file in self._own_files():
                 if not (loaded and (file.resolve() == loaded.resolve() or file.parent.name == REPLAY)):

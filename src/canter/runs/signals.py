@@ -1,13 +1,15 @@
 """Signals, held back until training is at a point where it can save.
 
 Inside `held` a signal is only noted. It can raise in an `interruptible` block alone, which is put around code that may
-take long and that changes no trained state: an env's step, a callback, compiling.
+take long and that changes no trained state: making, stepping and closing an env, or a callback.
 """
 
 import contextlib
 import os
 import signal
 import threading
+import time
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -46,7 +48,8 @@ class _State(threading.local):
         self.previous: dict[int, Any] = {}
         self.received: int | None = None
         self.deferred: list[int] = []
-        self.interruptible = self.releasing = False
+        self.interruptible = self.holding = False
+        self.unwinding_until = 0.0
         self.reminder: _Reminder | None = None
 
 
@@ -56,9 +59,12 @@ _state = _State()
 @contextlib.contextmanager
 def held() -> Iterator[None]:
     """Hold signals back. One that came is raised as the outermost such block ends."""
-    outermost = not _state.previous and threading.current_thread() is threading.main_thread()
+    outermost = not _state.holding and threading.current_thread() is threading.main_thread()
     was_interruptible, _state.interruptible = _state.interruptible, False
     try:
+        if outermost:
+            _state.__init__()  # type: ignore[misc]
+            _state.holding = True
         for number in _SIGNALS if outermost else ():
             if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
                 _state.previous[number] = handler
@@ -67,21 +73,28 @@ def held() -> Iterator[None]:
     finally:
         _state.interruptible = was_interruptible
         if outermost:
-            number, deferred = _release()
+            _state.holding = False  # First, since from here Ctrl-C may cut anything short.
+            _release()
+            stop, deferred, _state.received, _state.deferred = _state.received, _state.deferred, None, []
     if outermost:
         for waiting in deferred:
             signal.raise_signal(waiting)
-        _raise(number)
+        _raise(stop)
 
 
 class interruptible:
-    """In this block a second signal raises, as does the first once `GRACE_SECONDS` have passed."""
+    """In this block a second signal raises, as does the first once `GRACE_SECONDS` have passed.
+
+    An error after a signal gives way to that signal, which has most likely ended an env's own processes too.
+    """
 
     def __enter__(self) -> None:
         self._before, _state.interruptible = _state.interruptible, True
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         _state.interruptible = self._before
+        if isinstance(error, Exception) and _state.holding:
+            _raise(_state.received)
 
 
 def hold_to_end_of_block() -> None:
@@ -108,6 +121,7 @@ def raise_if_received() -> None:
 
 def end_grace() -> None:
     """Training has stopped. From here only a further signal interrupts."""
+    _state.unwinding_until = 0.0
     if _state.reminder:
         _state.reminder.cancel()
 
@@ -120,32 +134,33 @@ def _raise(number: int | None) -> None:
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
+    # A block that was left in the middle of its own bookkeeping would stay interruptible.
+    edges = interruptible.__enter__.__code__, interruptible.__exit__.__code__
+    on_edge = any(x.f_code in edges for x, _ in traceback.walk_stack(frame))
+    may_raise = _state.holding and _state.interruptible and not on_edge
     if number not in _ALWAYS_STOP and callable(own := _state.previous.get(number)):
-        own(number, frame) if _state.interruptible else _state.deferred.append(number)
+        own(number, frame) if may_raise else _state.deferred.append(number)
     elif _state.received is None:
         _state.received = number
-        _state.reminder = None if _state.releasing else _Reminder(number)
-    elif _state.interruptible:
-        _state.interruptible = False  # The block may be left before it can say so itself.
+        _state.reminder = _Reminder(number) if _state.holding else None
+    elif may_raise and time.monotonic() >= _state.unwinding_until:
+        _state.unwinding_until = time.monotonic() + GRACE_SECONDS  # Its cleanup may hang too, or may swallow this.
         _raise(_state.received)
 
 
-def _release() -> tuple[int | None, list[int]]:
-    """Put the program's handlers back, and return the signals that wait."""
-    _state.releasing = True
-    try:
-        end_grace()
-        for number, handler in reversed(_state.previous.items()):  # Ctrl-C's last, since it may raise at once.
-            signal.signal(number, handler)
-        return _state.received, _state.deferred
-    finally:
-        _state.__init__()  # type: ignore[misc]
+def _release() -> None:
+    """Put the program's handlers back."""
+    end_grace()
+    for number, handler in reversed(_state.previous.items()):  # Ctrl-C's last, since it may raise at once.
+        signal.signal(number, handler)
 
 
 def _release_in_child() -> None:
     """A forked child must not hold back the signal that is to end it."""
-    _state.reminder = None
-    _release()
+    if _state.holding:
+        _state.holding, _state.reminder = False, None
+        _release()
+    _state.__init__()  # type: ignore[misc]
 
 
 if hasattr(os, "register_at_fork"):

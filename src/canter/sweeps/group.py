@@ -1,6 +1,7 @@
 """Training some of a sweep's members: as one program if they can be stacked, and otherwise one after another."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,7 +73,10 @@ def train_group(group: Sequence[Planned], settings: Settings, outcomes: dict[str
                         outcomes[member.name] = Outcome({}, error)
                 outcomes |= _train(trainers, loop, settings)
         except Exception as error:
-            outcomes |= dict.fromkeys(trainers or [first.name], Outcome({}, error))
+            if first.name in outcomes:
+                warnings.warn(f"The env of the sweep's member {first.name} failed to close: {error}", stacklevel=4)
+            else:
+                outcomes |= dict.fromkeys(trainers or [first.name], Outcome({}, error))
 
 
 def load_member(member: Planned, settings: Settings) -> Trainer:
@@ -118,6 +122,8 @@ def _clone(lead: Trainer, member: Planned, settings: Settings) -> Trainer:
     trainer = lead._clone(lead._run.clone(member.algorithm, member.seed, checkpoint), settings.folder_of(member))
     if not checkpoint:
         trainer._claim(overwrite=settings.resume)
+    elif trainer._run.record.online:
+        trainer._run.saver.open_replay()  # If it is damaged, that is to end this member and not the stack.
     return trainer
 
 
@@ -125,7 +131,7 @@ def _train(trainers: Mapping[str, Trainer], loop: DeviceLoop | None, settings: S
     """What `train()` does for each. With a `loop`, as one program."""
     lead = next(iter(trainers.values()))
     if lead.num_timesteps and not lead.remaining_timesteps:
-        return {name: Outcome(_last_metrics(trainer), None, trainer) for name, trainer in trainers.items()}
+        return {name: _finished(trainer) for name, trainer in trainers.items()}
     for name, trainer in trainers.items():
         parent = settings.spare_folder or Path
         trainer._options.spare_folder = lambda name=name, parent=parent: parent() / name
@@ -160,17 +166,8 @@ def _stacked(members: Sequence[RunMember], loop: DeviceLoop) -> Callable[[int], 
     return advance
 
 
-def _last_metrics(trainer: Trainer) -> dict[str, float]:
-    """Of a member that had finished. One that was stopped before its closing evaluation has that now."""
-    member = RunMember(trainer._run, trainer._options, trainer)
-    assert member.folder
-    rows = [row for row in member.folder.read_metrics() if row["step"] == member.step]
-    metrics = {"step": member.step} | member.measure(for_row=False) | {k: v for row in rows for k, v in row.items()}
-    if not trainer._run.record.online and not any("mean_reward" in row for row in rows):
-        try:
-            member.open()
-            member.close_well()
-        finally:
-            member.close()
-        return metrics | member.metrics
-    return metrics
+def _finished(trainer: Trainer) -> Outcome:
+    try:
+        return Outcome(RunMember(trainer._run, trainer._options, trainer).last_metrics(), None, trainer)
+    except Exception as error:
+        return Outcome({}, error)

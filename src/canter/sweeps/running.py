@@ -180,8 +180,11 @@ def _train_on_ray(groups: list[list[Planned]], settings: Settings) -> dict[str, 
     for member, result in itertools.chain(*(zip(g, itertools.repeat(x)) for g, x in zip(groups, found, strict=True))):
         outcome = Outcome({}, result) if isinstance(result, RlError) else result[member.name]
         if not outcome.error:
-            with load_member(member, settings) as trainer:
-                outcome = outcome._replace(trainer=trainer)
+            try:
+                with signals.interruptible(), load_member(member, settings) as trainer:
+                    outcome = outcome._replace(trainer=trainer)
+            except Exception as error:
+                outcome = outcome._replace(error=error)
         outcomes[member.name] = outcome
     return outcomes
 
@@ -191,19 +194,24 @@ def _train_in_task(group: list[Planned], settings: Settings) -> dict[str, Outcom
         raise CheckpointError(f"A Ray task cannot see {settings.folder}. Give a log_dir that all nodes share.")
     outcomes: dict[str, Outcome] = {}
     train_group(group, settings, outcomes)
-    return {name: outcome._replace(trainer=None) for name, outcome in outcomes.items()}
+    return {name: Outcome(outcome.metrics, _as_own(outcome.error)) for name, outcome in outcomes.items()}
+
+
+def _as_own(error: Exception | None) -> RlError | None:
+    """Unlike a user's exception, it can always be unpickled."""
+    if error is None or isinstance(error, RlError):
+        return error
+    own = RlError(f"{type(error).__name__}: {error}")
+    own.__cause__ = error
+    return own
 
 
 def _record(member: Planned, outcome: Outcome, folder: Path | None) -> SweepMember:
-    error = outcome.error
-    if error and not isinstance(error, RlError):
-        error = RlError(f"{type(error).__name__}: {error}")
-        error.__cause__ = outcome.error
     return SweepMember(
         seed=member.seed,
         config=outcome.trainer.config if outcome.trainer else as_plain(member.algorithm),
         metrics=outcome.metrics,
-        trainer=None if error else outcome.trainer,
-        error=error if isinstance(error, RlError) else None,
+        trainer=None if outcome.error else outcome.trainer,
+        error=_as_own(outcome.error),
         log_dir=folder and folder / member.name,
     )

@@ -120,6 +120,17 @@ class RunMember(Member):
             played = self.trainer.evaluate()
         return {"mean_reward": played.mean_reward, "mean_length": played.mean_length}
 
+    def last_metrics(self) -> dict[str, float]:
+        """Of a run that had finished. One that was stopped before its closing evaluation has that now."""
+        assert self.folder
+        rows = [row for row in self.folder.read_metrics() if row["step"] == self.step]
+        metrics = {"step": self.step} | self.measure(for_row=False) | {k: v for row in rows for k, v in row.items()}
+        if not self.run.record.online and not any("mean_reward" in row for row in rows):
+            with signals.held(), contextlib.closing(self):
+                self.open()
+                self.close_well()
+        return metrics | self.metrics
+
     def spare_folder(self) -> Path:
         chosen = self._options.spare_folder
         return chosen() if chosen else unused_folder(self.run.record.algorithm, self._subject)
@@ -136,6 +147,8 @@ class RunMember(Member):
             return f"An earlier policy is in {shown(path)}. To train it further: {self._command(path)} --out NEW_FOLDER"
         if self._options.spare_folder and not isinstance(error, Exception):
             return ""  # The sweep says how to go on with all of its members.
+        if self.step >= self.run.record.target_timesteps:  # `train()` would go on for as long again.
+            return f"Saved at step {self.step:,}, the last. To evaluate it: {self._command(folder.path)}"
         own = "".join(f", {name}=..." for name in self._not_in_checkpoint())
         return (
             f"Saved at step {self.step:,}. To go on: {self._command(folder.path)}\n"
@@ -148,7 +161,8 @@ class RunMember(Member):
             super().close()
         finally:
             if self.error and self.run.record.loop == "host":
-                self.run.close_loop()
+                with self._noting_failures():
+                    self.run.close_loop()
 
     def _command(self, path: Path) -> str:
         return resume_command(path, self._not_in_checkpoint(), self._options.typed)

@@ -47,8 +47,7 @@ class HostLoop(Loop):
         self, learner: Learner, source: EnvSource, episodes: EpisodeLog, seed: int, workers: int | None
     ) -> None:
         self._learner, self._source, self._learning = learner, source, HostLearning(learner)
-        with signals.interruptible():
-            self.envs = source.open(learner.algorithm.n_envs, workers)
+        self.envs = source.open(learner.algorithm.n_envs, workers)
         self.collector = HostCollector(self.envs, learner.spec, episodes, seed)
         self._act = jit_for(learner.device, self._traced_act)
         self._memory: list[jax.Array] = []
