@@ -40,14 +40,20 @@ def token():
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
 
 
-@pytest.fixture(scope="module")
-def two_nodes():
-    """The address of a cluster of two nodes, each with one CPU."""
-    with local_ray(1) as address:
+@contextlib.contextmanager
+def cluster(head_cpus):
+    """The address of a cluster of two nodes, and the process of the second, which has one CPU."""
+    with local_ray(head_cpus) as address:
         command = [sys.executable, Path(__file__).with_name("second_node.py"), address]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as node:
             assert node.stdout.readline() == "ready\n"
-            yield address
+            yield address, psutil.Process(node.pid)
+
+
+@pytest.fixture(scope="module")
+def two_nodes():
+    with cluster(1) as (address, _):
+        yield address
 
 
 class Cue(gymnasium.Env):
@@ -135,6 +141,33 @@ def test_impala_learns_from_lagging_actors_on_two_nodes_though_one_is_killed(two
     assert Trainer.from_checkpoint(tmp_path / "saved.safetensors", env, n_workers=0).train(1)["step"] > metrics["step"]
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(("algorithm", "head_cpus"), [("ppo", 2), ("impala", 1)])
+def test_a_run_finishes_though_a_node_is_killed(algorithm, head_cpus, tmp_path):
+    """With one CPU left, no actor can take the dead one's place."""
+    killed = []
+
+    def kill_the_node_once_it_plays(trainer, metrics):
+        processes = [] if killed else [node, *node.children(recursive=True)]
+        if {str(x.pid) for x in processes} & {file.name for file in actors.iterdir()}:
+            killed.append(metrics["step"])
+            for process in processes:
+                process.kill()
+
+    (actors := tmp_path / "actors").mkdir()
+    env, config = functools.partial(Cue, actors, os.getpid()), {"n_envs": 2, "n_steps": 32, "hidden_sizes": [8]}
+    with cluster(head_cpus) as (address, node), pytest.warns(UserWarning, match="died, and is being replaced"):
+        options = {"callbacks": EachIteration(kill_the_node_once_it_plays), "n_workers": 2, "ray_address": address}
+        with Trainer(
+            algorithm, env, config | {"schedule_steps": 10**9}, log_dir=tmp_path / "run", **options
+        ) as trainer:
+            assert any(trainer.train(6_400)["actor_restarts"] for _ in range(200))
+            before = trainer.num_timesteps
+            metrics = trainer.train(640)
+    assert killed[0] < before and metrics["step"] == before + 640 == 64 * saved_iterations(tmp_path / "run")
+    assert metrics["actor_restarts"] == 1 and len(list(actors.iterdir())) == 1 + head_cpus
+
+
 def test_on_policy_actors_play_the_current_policy_with_the_learners_statistics(two_nodes):
     batches = []
     note = EachIteration(lambda trainer, metrics: batches.append((last_batch(trainer), metrics["policy_lag"])))
@@ -190,6 +223,59 @@ def test_a_sweep_runs_as_tasks_and_gives_what_it_gives_here(two_nodes, tmp_path)
     assert [(member.error, member.metrics["step"]) for member in there] == [(None, 32)] * 2
     np.testing.assert_array_equal(weights(there[1].trainer), weights(alone))
     assert (weights(there[0].trainer) != weights(alone)).any()
+
+
+class Interrupting(Clock):
+    """It logs its steps. At the 40th of all it sends Ctrl-C to `parent`, and is slow from then on."""
+
+    def __init__(self, log, parent):
+        self.log, self.parent, self.pause = log, parent, 0
+
+    def step(self, action):
+        with self.log.open("a") as file:
+            file.write(".")
+        if self.log.stat().st_size == 40:
+            os.kill(self.parent, signal.SIGINT)
+            self.pause = 1
+        time.sleep(self.pause)
+        return super().step(action)
+
+
+@pytest.mark.extended
+def test_ctrl_c_saves_a_sweeps_tasks_and_a_resume_repeats_nothing(tmp_path, capsys):
+    others, log = set(psutil.Process().children(recursive=True)), tmp_path / "steps"
+    env = functools.partial(Interrupting, log, os.getpid())
+    options = {"seeds": range(3), "total_timesteps": 32, "log_dir": tmp_path / "sweep", "n_workers": 1}
+    with pytest.raises(KeyboardInterrupt):
+        sweep(Recorder(n_steps=1), env, **options)
+    assert "--n-workers 1" in capsys.readouterr().err
+    assert alive(set(psutil.Process().children(recursive=True)) - others) == []
+    steps = [saved_iterations(tmp_path / "sweep" / f"seed={seed}") for seed in range(3)]
+    assert steps[0] == 32 and 8 <= steps[1] < 32 and sum(steps) == log.stat().st_size
+    members = sweep(Recorder(n_steps=1), env, resume=True, **options)
+    assert [(x.error, x.trainer.num_timesteps) for x in members] == [(None, 32)] * 3 and log.stat().st_size == 96
+
+
+class Picky(Exception):
+    """It cannot be unpickled."""
+
+    def __init__(self, what, why):
+        super().__init__(f"{what} is {why}")
+
+
+class Fussy(Recorder):
+    def update(self, state, batch, key):
+        if self.n_steps == 4:
+            raise Picky("4", "unlucky")
+        return super().update(state, batch, key)
+
+
+@pytest.mark.extended
+def test_any_error_of_a_task_ends_its_member_alone(two_nodes, tmp_path):
+    options = {"seeds": [0], "grid": {"n_steps": [4, 8]}, "total_timesteps": 8, "log_dir": tmp_path}
+    with pytest.warns(UserWarning, match="n_steps=4,seed=0 failed: Picky: 4 is unlucky"):
+        members = sweep(Fussy, Clock, n_workers=1, ray_address=two_nodes, **options)
+    assert members[1].trainer.num_timesteps == 8
 
 
 @pytest.mark.parametrize("listens", [False, True])
