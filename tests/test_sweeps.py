@@ -284,6 +284,13 @@ def test_a_member_whose_files_are_damaged_keeps_no_other_from_resuming(tmp_path,
     assert [member.metrics.get("step") for member in members] == [12, None, None]
 
 
+def test_a_stack_goes_on_with_its_only_member_that_could_start(tmp_path):
+    (tmp_path / "seed=1" / ".lock").mkdir(parents=True)
+    with pytest.warns(UserWarning, match="seed=1 failed"):
+        members = sweep(Recorder(), Corridor("discrete"), seeds=range(2), total_timesteps=8, log_dir=tmp_path)
+    assert [member.metrics.get("step") for member in members] == [8, None]
+
+
 def test_a_member_whose_env_fails_to_close_keeps_its_result():
     class Sticky(Counter):
         def close(self):

@@ -70,8 +70,8 @@ def batched_results(fn: Callable[..., Any], in_axes: tuple[Any, ...], *arguments
         found.append(batched[0])
         return results, batched[0]
 
-    jax.eval_shape(jax.vmap(lambda *given: probe(fn(*given)), in_axes), *arguments)
-    return found[0]
+    shapes = jax.eval_shape(jax.vmap(lambda *given: probe(fn(*given)), in_axes), *arguments)
+    return found[0] if found else jax.tree.map(lambda _: False, shapes)
 
 
 def high_word(x: jax.Array, y: jax.Array) -> jax.Array:
