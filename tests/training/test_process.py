@@ -76,3 +76,22 @@ def test_the_ordinary_cpu_serves_if_jax_has_no_client_to_give(monkeypatch):
     members = sweep("ppo", "CartPole-v1", TINY_PPO, seeds=[0, 1], total_timesteps=32, device="cpu")
     assert members[0].trainer._run.learner.device == jax.devices("cpu")[0]
     np.testing.assert_allclose(weights(members[0].trainer), weights(usual), atol=1e-5)
+
+
+@pytest.mark.parametrize("seeds", [[0], [0, 1]])
+def test_an_exception_from_inside_a_compiled_call_costs_no_earlier_step(seeds, tmp_path):
+    def pay(action):
+        if action[0] < 0.1:
+            raise RuntimeError("the simulator is gone")
+        return np.float32(1)
+
+    class Asking(Fragile):
+        def step(self, key, state, action):
+            shape = jax.ShapeDtypeStruct((), jnp.float32)
+            return (), jnp.zeros(1), jax.pure_callback(pay, shape, action, vmap_method="sequential"), True, False
+
+    with pytest.raises(Exception, match="the simulator is gone"):
+        sweep(Grower(growth=0.5), Asking(), seeds=seeds, total_timesteps=20, log_dir=tmp_path)
+    for seed in seeds:
+        stopped = Trainer.from_checkpoint(tmp_path / f"seed={seed}", algorithm=Grower)
+        assert (stopped.num_timesteps, stopped.state.policy) == (8, 0.0625)

@@ -13,7 +13,7 @@ from canter.runs.progress import Report, show_progress
 ROWS_PER_CALL = 100
 ROW_SECONDS = 10.0
 SLICE_SECONDS = 0.2
-_REMEMBERING_SHARE = 0.005
+_REMEMBERING_SHARE = 0.002
 
 
 class Pace:

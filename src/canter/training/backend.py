@@ -19,18 +19,27 @@ _WORTH_THREADS = 4_000_000
 RUNS_ONCE = {"xla_backend_optimization_level": 0}
 """Compiler options for a program that would take longer to optimize than to run."""
 
-_jax_process: int | None = None
+_started = _forked = False
 
 
 def check_not_forked() -> None:
     """JAX's threads do not come along into a forked process, which would wait for them for ever."""
-    global _jax_process
-    _jax_process = _jax_process or os.getpid()
-    if _jax_process != os.getpid():
+    global _started
+    _started = True
+    if _forked:
         raise RlError(
             "This process was forked after JAX had started, and JAX cannot run in it. Start it afresh, with "
             'multiprocessing.get_context("spawn"), or use canter.sweep for several runs.'
         )
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = _started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def cache_folder() -> Path | None:

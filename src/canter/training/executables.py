@@ -6,6 +6,7 @@ On a CPU each program takes hundreds of memory mappings, and a process that runs
 import contextlib
 import gc
 import hashlib
+import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,18 +31,24 @@ class Executable:
 
     def __init__(self, lower: Callable[[], Any], device: Any) -> None:
         self._lower, self._device, self._slot = lower, device, _Slot()
+        self.calls_python = False
 
     def get(self, lowered: Any = None) -> Any:
         if (compiled := self._slot.compiled) is None:
             lowered = lowered or self._lower()
-            # The text has every constant, but only the number of a Python callback.
-            if "callback" not in (text := lowered.as_text()):
+            self.calls_python = calls_python(text := lowered.as_text())
+            if not self.calls_python:  # The text has every constant, but only the number of a callback.
                 key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, self._device
                 self._slot = _slots.setdefault(key, _Slot())
             else:
                 self._slot = _slots[object()] = _Slot()
             compiled = self._slot.compiled = self._slot.compiled or lowered.compile()
         return compiled
+
+
+def calls_python(text: str) -> bool:
+    """Whether a lowered program has a Python callback, which may raise."""
+    return bool(re.search(r"custom_call @\w*callback", text))
 
 
 def make_room() -> None:

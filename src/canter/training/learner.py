@@ -166,9 +166,16 @@ class Program:
         self.flat, self.shapes = flat, (learner.hyper, learner._shapes, learner.dataset, *shapes)
         self.jitted = jitted = jit_for(learner.device, flat, donate_argnums=(1, 3) if shapes else 1)
         lower = functools.partial(jitted.lower, *self.shapes)
-        self._compiled = Executable(lower, learner.device).get if shapes else lambda: jitted
+        self._executable = Executable(lower, learner.device)
+        self._compiled = self._executable.get if shapes else lambda: jitted
 
     def __call__(self, *arguments: Any) -> Any:
         learner, compiled = self._learner, self._compiled()
-        learner._leaves, result = compiled(learner.hyper, learner._current(), learner.dataset, *arguments)
+        if self._executable.calls_python:  # An exception in there would take the donated state with it.
+            leaves, arguments = jax.device_put((learner._current(), arguments), learner.device, may_alias=False)
+            learner._leaves, result = jax.block_until_ready(
+                compiled(learner.hyper, leaves, learner.dataset, *arguments)
+            )
+        else:
+            learner._leaves, result = compiled(learner.hyper, learner._current(), learner.dataset, *arguments)
         return result

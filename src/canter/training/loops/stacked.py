@@ -15,6 +15,7 @@ from canter.runs.tensor_file import Tensors
 from canter.steps import Tree
 from canter.training.backend import check_memory, side_by_side
 from canter.training.checkpoint.tensors import is_key, to_tensors
+from canter.training.executables import calls_python
 from canter.training.jax_internals import batched_results
 from canter.training.learner import Learner
 from canter.training.loops.on_device import DeviceLoop, Progress
@@ -66,12 +67,15 @@ class Stack:
         self._shares = [share(index, self._axes) for index in range(len(shares))]
         mapped = jax.jit(jax.vmap(advance, (0, self._axes, None, None, None), (self._axes, 0)), donate_argnums=1)
         for each in self._shares:
-            each.program = mapped.lower(*self._arguments(each, 0)).compile()
+            each.program = (lowered := mapped.lower(*self._arguments(each, 0))).compile()
+        self._calls_python = calls_python(lowered.as_text())
         self._validate = jax.jit(jax.vmap(self._validation, (0, self._axes, None)))
         self._validated: dict[str, np.ndarray] | None = None
 
     def run(self, n_iterations: int) -> None:
         def advance(share: _Share) -> Any:
+            if self._calls_python:  # An exception in there would take the members' last states with it.
+                share.leaves = jax.device_put(share.leaves, may_alias=False)
             share.leaves, progress = share.program(*self._arguments(share, n_iterations))
             return jax.device_get(progress)
 
