@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import shutil
@@ -5,6 +6,7 @@ import signal
 import sys
 from importlib.metadata import version
 
+import psutil
 import pytest
 
 from canter.cli import main
@@ -26,6 +28,18 @@ def pytest_collection_finish():
     """Searching the imported frameworks and JAX's caches for garbage would take a tenth of the time."""
     gc.freeze()
     gc.set_threshold(200_000, 20, 100)
+
+
+_GROWTH_BYTES, _resident = 300e6, [0]
+
+
+def pytest_runtest_logfinish():
+    """JAX keeps every program that it has compiled, which over the whole suite comes to 5 GB in each worker."""
+    if "jax" in sys.modules and psutil.Process().memory_info().rss > _resident[0] + _GROWTH_BYTES:
+        sys.modules["jax"].clear_caches()
+        gc.collect()
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+        _resident[0] = psutil.Process().memory_info().rss
 
 
 @pytest.fixture(scope="session", autouse=True)

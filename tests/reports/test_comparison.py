@@ -90,8 +90,9 @@ def test_tasks_are_put_on_one_scale(tmp_path):
     assert overall_standings(tasks_in(tmp_path / "Maze")) == []
 
 
-def test_the_stored_folders_are_read():
-    tasks = {task.name: task for task in tasks_in(ROOT / "tests/samples", ROOT / "tests/llm/samples")}
+@pytest.mark.parametrize("version", sorted(path.name for path in (ROOT / "tests/samples").iterdir()))
+def test_the_stored_folders_are_read(version):
+    tasks = {task.name: task for task in tasks_in(ROOT / "tests/samples" / version, ROOT / "tests/llm/samples")}
     assert tasks["dpo of a model"].standings[0].iqm.value == 1
     assert tasks["grpo of a model"].measure == "mean_reward"
     assert {"ppo", "sac"} < {group.label for group in tasks["Pendulum-v1"].groups}

@@ -338,6 +338,7 @@ def alive(processes):
     return found
 
 
+@pytest.mark.extended
 def test_a_local_ray_keeps_to_loopback_and_ends_with_a_learner_that_is_killed_or_interrupted(tmp_path):
     tiny = ["--set", "n_envs=2", "--set", "hidden_sizes=[8]", "--steps", "1e9", "--out", str(tmp_path)]
     with training_past(2, tmp_path, "train", "impala", "Pendulum-v1", "--n-workers", "1", *tiny) as (learner, children):

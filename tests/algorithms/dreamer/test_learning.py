@@ -42,6 +42,7 @@ class Paid(Dreamer):
         )
 
 
+@pytest.mark.extended
 def test_one_config_recalls_a_cue_whatever_the_size_of_the_reward():
     # At a constant rate the score dips now and then, at moments that depend on the processor's rounding.
     fading = {"start": 3e-3, "end": 0}
