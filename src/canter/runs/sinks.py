@@ -32,7 +32,10 @@ class JsonLines:
 
     def start(self, facts: Mapping[str, Any], config: Mapping[str, Any]) -> None:
         """Rows past the checkpoint, which a kill has left, are dropped."""
-        rows = [row for row in self._folder.read_metrics() if row["step"] <= facts["step"]]
+        found = self._folder.read_metrics()
+        rows = [row for row in found if row["step"] <= facts["step"]]
+        if found and len(rows) == len(found) and self._path.read_bytes().endswith(b"\n"):
+            return
         with replacing(self._path) as scratch:
             scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
