@@ -25,7 +25,6 @@ class Rollouts:
     gradient_steps: ClassVar[int] = 1
     learning_starts: ClassVar[int] = 0
     random_warmup: ClassVar[bool] = False
-    prioritized: ClassVar[bool] = False
 
     n_steps: int
     queue_size: int = 0
@@ -79,7 +78,6 @@ class Recorded:
     on_policy: ClassVar[bool] = False
     n_steps: ClassVar[int] = 1
     random_warmup: ClassVar[bool] = False
-    prioritized: ClassVar[bool] = False
 
     batch_size: int = 1
     window: int = 1

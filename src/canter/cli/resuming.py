@@ -100,10 +100,10 @@ def resume(
 def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: dict[str, Any]) -> Any:
     """A run that was killed before its first checkpoint, from its description."""
     from canter.data.dataset import fingerprint
-    from canter.envs.by_name import names_code
     from canter.runs.folder import RunFolder
     from canter.runs.progress import say
     from canter.trainer import Trainer
+    from canter.training.member import env_to_go_on_in
 
     folder = RunFolder(path)
     facts, config = folder.read_description()
@@ -112,11 +112,8 @@ def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: d
             f"There is no checkpoint in {path}, and starting its run again would delete its other weights. Start it "
             "in a new folder with --out, or resume one of its .safetensors files."
         )
-    env, dataset = env or (None if names_code(facts.env_id or "") else facts.env_id), options["dataset"]
-    for flag, name, given in (("env", facts.env, env), ("dataset", facts.dataset, dataset)):
-        if name and given is None:
-            raise InvalidHyperparameter(f"This run's {flag} ({name}) is not stored. Pass it again, with --{flag}.")
-    if facts.data_fingerprint and facts.data_fingerprint != fingerprint(dataset):
+    env = env_to_go_on_in("run", facts, env, options["dataset"])
+    if facts.data_fingerprint and facts.data_fingerprint != fingerprint(options["dataset"]):
         raise InvalidHyperparameter(f"This run was on other data ({facts.dataset}). Use `canter train` for a new one.")
     say(f"{path} has no checkpoint, so its run starts again.")
     options |= {"loop": "host" if facts.loop == "host" else "auto", "n_workers": options["n_workers"] or 0}

@@ -130,3 +130,8 @@ def _look_up(path: Path, attribute: str) -> Any:
         defined = [name for name, value in names.items() if callable(value) and not name.startswith("_")]
         raise EnvError(str(unknown_name(f"name in {path.name}:", attribute, defined)))
     return names[attribute]
+
+
+def trusted_id(stored: str | None) -> str | None:
+    """An env id that was read from a file, unless making it would run code that the file names."""
+    return None if names_code(stored or "") else stored

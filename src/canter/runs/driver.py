@@ -64,7 +64,7 @@ class Driver:
                 self._each(lambda member: self.together(member.open))
                 self._each(Member.start_callbacks)
                 self._run_slices(report)
-                self._each(lambda member: self.together(member.finish))
+                self._each(lambda member: self.together(member.checkpoint))  # First, since the rest can fail.
                 self._stop_if_interrupted()
                 self._each(Member.close_well)
                 signals.raise_if_received()
@@ -77,7 +77,7 @@ class Driver:
         pace, done, last = Pace(), 0, self.n_iterations
         per_row, start = self.iterations_per_row or max(1, last // ROWS_PER_CALL), self.members[0].step
         saved_at = ticked_at = remember_at = time.monotonic()
-        saved_step = start
+        has_progress_saved = start > 0
         row_at = math.inf  # Its clock starts once the first slice has compiled.
         while done < last and any(not member.stopped for member in self._alive):
             self._stop_if_interrupted()
@@ -102,10 +102,10 @@ class Driver:
                 self._each(lambda member: member.remember())
                 remember_at = started + (time.monotonic() - started) / _REMEMBERING_SHARE
             # A run that was resumed from its start would lose its best policy.
-            has_unsaved_best = not saved_step and "eval_mean_reward" in self.members[0].metrics
+            has_unsaved_best = not has_progress_saved and "eval_mean_reward" in self.members[0].metrics
             if done < last and (now - saved_at >= self.checkpoint_seconds or has_unsaved_best):
-                self._each(Member.finish)
-                saved_at, saved_step = time.monotonic(), start + done * self.stride
+                self._each(Member.checkpoint)
+                saved_at, has_progress_saved = time.monotonic(), True
 
     def _stop_if_interrupted(self) -> None:
         if self.interrupted():

@@ -159,13 +159,14 @@ class RunFolder:
     def _own_files(self) -> list[Path]:
         """What Canter wrote here, weights first and `run.json` last. Another's file of such a name is refused."""
         named = [file for name in (*WEIGHTS, CONFIG, METRICS, CURVE, RUN) if (file := self.path / name).exists()]
-        if not self.facts() and (foreign := [file.name for file in named if not is_canters(file)]):
+        is_a_run = self.facts() is not None
+        if not is_a_run and (foreign := [file.name for file in named if not is_canters(file)]):
             raise CheckpointError(
                 f"{shown(self.path)} already holds {', '.join(foreign)}, but no {RUN} that says Canter wrote them. "
                 "They would be lost: move them, or choose another folder."
             )
         others = matching(self.path, _EVENTS) + matching(self.path / REPLAY, PIECE)
-        return named[:-1] + others + named[-1:] if self.facts() else named + others
+        return named[:-1] + others + named[-1:] if is_a_run else named + others
 
     def _describes(self, run: Description) -> bool:
         """Schedules and the run's length are settled only as it trains."""

@@ -97,8 +97,7 @@ class Member(ABC):
         if row_is_due or self.logged or self.stopped:
             self._emit(self.metrics)
 
-    def finish(self) -> None:
-        """The save comes first, since all that follows can fail."""
+    def checkpoint(self) -> None:
         if self.folder:
             self.save(self.folder)
 

@@ -93,7 +93,7 @@ def save_finished(outcomes: Mapping[str, Outcome], parent: Path) -> None:
             member.folder, member.logged = RunFolder(parent / name), dict(metrics)
             try:
                 member.open()
-                member.finish()
+                member.checkpoint()
             except CheckpointError as failure:
                 say(str(failure))
             finally:
@@ -122,7 +122,7 @@ def _clone(lead: Trainer, member: Planned, settings: Settings) -> Trainer:
     trainer = lead._clone(lead._run.clone(member.algorithm, member.seed, checkpoint), settings.folder_of(member))
     if not checkpoint:
         trainer._claim(overwrite=settings.resume)
-    elif trainer._run.record.online:
+    if trainer._run.record.online:
         trainer._run.saver.open_replay()  # If it is damaged, that is to end this member and not the stack.
     return trainer
 

@@ -16,12 +16,12 @@ from canter.algorithms.registry import algorithm_class, algorithm_named, check_f
 from canter.config.kinds import LargeCount, Seed, as_plain, check_keys, field_kinds, own_keys, parse
 from canter.data.dataset import Dataset, fingerprint
 from canter.data.loading import as_dataset
-from canter.envs.by_name import names_code
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, InvalidHyperparameter
 from canter.runs.folder import SWEEP, shown
 from canter.runs.writing import write_json
 from canter.trainer import configured_for
+from canter.training.member import env_to_go_on_in
 
 SWEEP_VERSION = 1
 _LONGEST_LABEL = 32
@@ -81,10 +81,7 @@ def read_plan(folder: Path, env: Any, dataset: Any, for_ray: bool) -> Plan:
     was, stored = read_sweep_file(folder)
     if any(own_keys(member.config) for member in stored):
         raise CheckpointError("This sweep has code of your own in its config. Call sweep again, with resume=True.")
-    env = env or (None if names_code(was.env_id or "") else was.env_id)
-    for flag, name, given in (("env", was.env, env), ("dataset", was.dataset, dataset)):
-        if name and given is None:
-            raise InvalidHyperparameter(f"This sweep's {flag} ({name}) is not stored. Pass it again, with --{flag}.")
+    env = env_to_go_on_in("sweep", was, env, dataset)
     cls = algorithm_named(was.algorithm)
     for member in stored:
         check_keys(member.config, field_kinds(cls), cls.name)

@@ -116,12 +116,11 @@ class Learner:
     def program(self, step: Callable[..., tuple[LearnerState, Any]], *shapes: Any) -> "Program":
         """Compile `step(hyper, state, dataset, *arguments)`, which returns the next state and a result."""
 
-        @functools.wraps(step)
         def flat(hyper: jax.Array, leaves: list[jax.Array], *arguments: Any) -> tuple[list[jax.Array], Any]:
             state, result = step(hyper, self._unflatten(leaves), *arguments)
             return jax.tree.leaves(state), result
 
-        del flat.__wrapped__
+        flat.__name__ = step.__name__  # It names the program in profiles and in the compile cache.
         return Program(self, flat, shapes)
 
     def record(self, iterations: int, report: Report) -> None:

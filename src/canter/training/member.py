@@ -9,7 +9,8 @@ from typing import Any
 
 import canter
 from canter.config.kinds import as_plain
-from canter.errors import CheckpointError, NonFiniteError
+from canter.envs.by_name import trusted_id
+from canter.errors import CheckpointError, InvalidHyperparameter, NonFiniteError
 from canter.runs import signals
 from canter.runs.callback import Callback
 from canter.runs.curve import load_plotting_in_background
@@ -176,6 +177,15 @@ def not_stored(own_env: bool, dataset: bool, ray_address: str | None) -> dict[st
     """The arguments that a resume must be given again, each with its value or a stand-in."""
     given = {"env": own_env and "FILE.py:NAME", "dataset": dataset and "DATASET", "ray_address": ray_address}
     return {name: value for name, value in given.items() if value}
+
+
+def env_to_go_on_in(whose: str, stored: Any, env: Any, dataset: Any) -> Any:
+    """`env`, or else the one that a run's or a sweep's description names. What that does not hold must be given."""
+    env = env or trusted_id(stored.env_id)
+    for flag, name, given in (("env", stored.env, env), ("dataset", stored.dataset, dataset)):
+        if name and given is None:
+            raise InvalidHyperparameter(f"This {whose}'s {flag} ({name}) is not stored. Pass it again, with --{flag}.")
+    return env
 
 
 def resume_command(path: Path, needed: Mapping[str, str], typed: Mapping[str, Sequence[str]]) -> str:

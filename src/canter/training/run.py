@@ -15,7 +15,7 @@ from canter.algorithms.registry import ALGORITHMS, check_fit, check_sources, pre
 from canter.config.kinds import as_plain
 from canter.data.dataset import Dataset, fingerprint
 from canter.data.loading import as_dataset
-from canter.envs.by_name import names_code
+from canter.envs.by_name import trusted_id
 from canter.envs.source import EnvSource
 from canter.errors import DatasetError, EnvError, InvalidHyperparameter
 from canter.runs.tensor_file import Tensors
@@ -128,7 +128,7 @@ class Run:
             for prefixes in (("replay.", "host_replay."), "envs.")
         )
         saved = SavedReplay(replay, check, record.replay_rings, path.absolute().parent) if replay else None
-        record.env_id = None if names_code(record.env_id or "") else record.env_id
+        record.env_id = trusted_id(record.env_id)
         run = cls(msgspec.structs.replace(record, score=None, replay_rings={}, implied_config={}), learner, saved)
         run.saved_envs = envs.copy
         return run

@@ -34,8 +34,9 @@ class _Share:
 
 
 class Stack:
-    """`runs` are clones at one step, and `loop` is the first one's. A run's state is fetched from here when it is used.
+    """`runs` are clones at one step, with their replay open, and `loop` is the first one's.
 
+    A run's state is fetched from here when it is used.
     A member that meets a value that is not finite goes into `errors`. Its place computes on, and is ignored.
     """
 
@@ -103,8 +104,6 @@ class Stack:
 
     def _take_state(self, run: Run) -> list[np.ndarray]:
         """It is the very state that the run would go on from alone."""
-        if run.record.online:
-            run.saver.open_replay()
         playing = self._loop.start(run.record.seed, run.learner.iterations, run.saved_envs())
         leaves = jax.device_get(_plain((run.learner.state, playing)))
         _lend(run, self._shapes, lambda: leaves)
