@@ -34,8 +34,9 @@ class JsonLines:
         """Rows past the checkpoint, which a kill has left, are dropped."""
         found = self._folder.read_metrics()
         rows = [row for row in found if row["step"] <= facts["step"]]
-        if found and len(rows) == len(found) and self._path.read_bytes().endswith(b"\n"):
-            return
+        with writing_to(self._folder.path):
+            if found and len(rows) == len(found) and self._path.read_bytes().endswith(b"\n"):
+                return
         with replacing(self._path) as scratch:
             scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
