@@ -14,6 +14,7 @@ from gymnasium.vector.utils import batch_space
 from canter.envs.adapters.table import adapt
 from canter.envs.builtin.ports import port_named
 from canter.envs.by_name import env_named, is_maker, is_packaged, names_code
+from canter.envs.identity import variant_of
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv
 from canter.envs.making import call_maker, make_single, open_share
 from canter.envs.masks import gives_mask_in_info, guard_masks, spec_of
@@ -30,6 +31,7 @@ class EnvSource:
     """An id, `file.py:Name`, an object that one of the adapters recognises, or a function that makes such an object.
 
     `name` is for display and presets. `id` is set only if the env can be made again from it alone, safely.
+    `variant` says how it differs from the env that its name stands for, and is "" if it does not.
     `fixed_n_envs` is set if the user's object decides the number of envs. `frame_stack` is the number of frames in
     each observation, `[frame_stack, ...]`, where an episode's first stack repeats its first frame; otherwise 1.
 
@@ -38,9 +40,10 @@ class EnvSource:
 
     def __init__(self, env: Any, mask_in_info: bool | None = None) -> None:
         self.id = env if isinstance(env, str) and not names_code(env) else None
-        env = env_named(env) if isinstance(env, str) else env
+        given, env = env, env_named(env) if isinstance(env, str) else env
         self._make: Callable[[], Any] | None = env if is_maker(env) else None
-        first = adapt(call_maker(env) if self._make else env)
+        first = adapt(made := call_maker(env) if self._make else env)
+        self.variant = variant_of(given, made)
         self._make = self._make or first.make
         self._as_single, self._forks, self._is_copyable = first.as_single, first.forks, first.is_copyable
         self._is_jax_only = first.batch is None
