@@ -72,7 +72,7 @@ def test_the_ordinary_cpu_serves_if_jax_has_no_client_to_give(monkeypatch):
     usual = Trainer("ppo", "CartPole-v1", TINY_PPO)
     usual.train(32)
     monkeypatch.delattr("jaxlib.xla_client.make_cpu_client")
-    monkeypatch.setattr("canter.training.backend.one_thread_cpu", jax_internals.one_thread_cpu.__wrapped__)
+    monkeypatch.setattr("canter.training.backend.own_cpu", jax_internals.own_cpu.__wrapped__)
     members = sweep("ppo", "CartPole-v1", TINY_PPO, seeds=[0, 1], total_timesteps=32, device="cpu")
     assert members[0].trainer._run.learner.device == jax.devices("cpu")[0]
     np.testing.assert_allclose(weights(members[0].trainer), weights(usual), atol=1e-5)

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-import psutil
 
 from canter.arrays import PLAIN_NUMBER, Array, Scalar, framework_of, is_readable
 from canter.errors import DimensionMismatch, InvalidHyperparameter
+from canter.machine import usable_memory
 
 
 def same_shape(**arrays: Array | None) -> None:
@@ -58,8 +58,8 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 
 def fits_in_memory(what: str, n_bytes: int, available: int | None = None) -> None:
-    """Refuse storage that exceeds `available` bytes, by default the machine's memory, before allocating any of it."""
-    available = available or psutil.virtual_memory().total
+    """Refuse storage that exceeds `available` bytes, by default the usable memory, before allocating any of it."""
+    available = available or usable_memory()
     if n_bytes > available:
         raise InvalidHyperparameter(
             f"{what} would need {n_bytes:,} bytes ({n_bytes / 1e9:,.1f} GB), "

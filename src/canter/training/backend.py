@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from canter.envs.source import usable_cores
 from canter.errors import InvalidHyperparameter, RlError
+from canter.machine import usable_cores, visible_cores
 from canter.networks.batch_axis import BATCH
 from canter.primitives import checks
-from canter.training.jax_internals import lower_mulhi_plainly, one_thread_cpu
+from canter.training.jax_internals import lower_mulhi_plainly, own_cpu
 
 _WORTH_THREADS = 4_000_000
 RUNS_ONCE = {"xla_backend_optimization_level": 0}
@@ -102,9 +102,13 @@ def fastest_for(device: Any, multiplications: int) -> Any:
     """The device to run on, given the multiplications in the largest matrix product of an update.
 
     XLA hands a program's operations out to its threads, which for small networks costs more than the operations do.
+    It starts one for each core that it sees, whatever the quota.
     """
-    is_one_cpu = isinstance(device, jax.Device) and device.platform == "cpu"
-    return (is_one_cpu and multiplications < _WORTH_THREADS and one_thread_cpu(0)) or device
+    if not isinstance(device, jax.Device) or device.platform != "cpu":
+        return device
+    if multiplications < _WORTH_THREADS:
+        return own_cpu(1, 0) or device
+    return (usable_cores() < visible_cores() and own_cpu(usable_cores(), 0)) or device
 
 
 def side_by_side(device: Any, n_runs: int) -> list[Any]:
@@ -112,9 +116,9 @@ def side_by_side(device: Any, n_runs: int) -> list[Any]:
 
     Cores gain far more from runs of their own than from a share of each operation.
     """
-    if device.platform != "cpu" or not one_thread_cpu(0) or (n_runs < usable_cores() and device != one_thread_cpu(0)):
+    if device.platform != "cpu" or not own_cpu(1, 0) or (n_runs < usable_cores() and device != own_cpu(1, 0)):
         return [device]
-    return [one_thread_cpu(number) for number in range(min(n_runs, usable_cores()))]
+    return [own_cpu(1, number) for number in range(min(n_runs, usable_cores()))]
 
 
 def jit_for(device: Any, fn: Callable[..., Any], **options: Any) -> Any:

@@ -16,7 +16,7 @@ from canter.steps import Tree
 
 
 @functools.cache
-def one_thread_cpu(number: int) -> Any:
+def own_cpu(threads: int, number: int) -> Any:
     """A CPU client of our own, so that the user's other JAX code keeps its threads. Each `number` has its own.
 
     If JAX can make none, the ordinary CPU device serves, more slowly.
@@ -26,7 +26,7 @@ def one_thread_cpu(number: int) -> Any:
     try:
         from jaxlib.xla_client import make_cpu_client
 
-        os.environ["PJRT_NPROC"] = "1"
+        os.environ["PJRT_NPROC"] = str(threads)
         client: Any = make_cpu_client(asynchronous=False, num_devices=1)
         return client.devices()[0]
     except (ImportError, AttributeError, TypeError):
