@@ -44,10 +44,11 @@ class NonFiniteError(RlError):
     """An observation, reward, loss or priority is NaN or infinite."""
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> InvalidHyperparameter:
-    """The error for a name that is not in `known`, with the nearest one that is."""
+def unknown_name(kind: str, name: object, known: Iterable[str], hint: str | None = None) -> InvalidHyperparameter:
+    """The error for a name that is not in `known`. The `hint` is by default the nearest one that is."""
     choices = sorted(known)
-    spellings = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(name).lower(), spellings, n=1)
-    hint = f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
-    return InvalidHyperparameter(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+    if hint is None:
+        spellings = {choice.lower(): choice for choice in choices}
+        nearest = difflib.get_close_matches(str(name).lower(), spellings, n=1)
+        hint = f"Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+    return InvalidHyperparameter(f"Unknown {kind} {name!r}.{hint and ' '}{hint} Choose from: {', '.join(choices)}.")

@@ -6,10 +6,13 @@ import functools
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
+from types import SimpleNamespace
 from typing import Any
 
 from canter import algorithms
 from canter.algorithms.base import Algorithm
+from canter.algorithms.pace import check_target_lags, keep_pace
+from canter.config.hints import refuse_other_meanings
 from canter.errors import InvalidHyperparameter, unknown_name
 from canter.runs.status import LANGUAGE_ALGORITHMS
 from canter.steps import Spec
@@ -68,32 +71,28 @@ def algorithm_class(algorithm: Any) -> type[Algorithm]:
 
 
 def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs: int | None) -> Algorithm:
-    """`config` over the env's preset; or over an algorithm object's own fields, which no preset touches."""
+    """`config` over the env's preset; or over an algorithm object, which is a whole config and is taken as it is.
+
+    An env object that holds `fixed_n_envs` envs gives the same result as the key `n_envs` does.
+    """
     cls = algorithm_class(algorithm)
-    if isinstance(algorithm, Algorithm):
-        configured = dataclasses.replace(algorithm, **config)
-        chosen = {*config, *(f.name for f in dataclasses.fields(cls) if getattr(algorithm, f.name) != f.default)}
-    else:
-        preset = {k: v for k, v in preset_for(cls.name, env).items() if k != "total_timesteps"}
-        configured, chosen = cls(**{**preset, **config}), set(config)
-    if fixed_n_envs in (None, configured.n_envs):
-        return configured
-    if "n_envs" in chosen:
-        raise InvalidHyperparameter(
-            f"n_envs is {configured.n_envs}, but the env object holds {fixed_n_envs}. To have more made, pass an id or "
-            "a function that makes one env."
-        )
-    # Keep the updates for each env step as they were tuned.
-    changes: dict[str, Any] = {"n_envs": fixed_n_envs}
-    length = "n_steps" if configured.data().on_policy else "train_freq"
-    if length not in chosen and hasattr(configured, length):
-        steps = getattr(configured, length) * configured.n_envs
-        changes[length] = max(getattr(configured, "sequence_length", 1), steps // fixed_n_envs)
-        if hasattr(configured, "gradient_steps") and "gradient_steps" not in chosen:
-            changes["gradient_steps"] = max(
-                1, round(configured.gradient_steps * changes[length] * fixed_n_envs / steps)
+    refuse_other_meanings(config)
+    is_whole = isinstance(algorithm, Algorithm)
+    preset = {k: v for k, v in preset_for(cls.name, env).items() if k != "total_timesteps"}
+    configured = dataclasses.replace(algorithm, **config) if is_whole else cls(**{**preset, **config})
+    if fixed_n_envs not in (None, configured.n_envs):
+        if "n_envs" in config or (is_whole and algorithm.n_envs != cls.n_envs):
+            raise InvalidHyperparameter(
+                f"n_envs is {configured.n_envs}, but the env object holds {fixed_n_envs}. To have more made, pass an "
+                "id or a function that makes one env."
             )
-    return dataclasses.replace(configured, **changes)
+        configured = dataclasses.replace(configured, n_envs=fixed_n_envs)
+    if not is_whole:
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        configured = keep_pace(configured, SimpleNamespace(**defaults | preset), config)
+    refuse_other_meanings(vars(configured))
+    check_target_lags(configured)
+    return configured
 
 
 def check_sources(algorithm: Algorithm, has_env: bool, has_dataset: bool) -> None:

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from canter.config.hints import key_hint
 from canter.config.schedule import Schedule
 from canter.errors import InvalidHyperparameter, unknown_name
 
@@ -103,7 +104,7 @@ def check_keys(config: Any, known: Collection[str], owner: str) -> None:
         raise InvalidHyperparameter(f"config must map keys to values, got {_brief.repr(config)}.")
     for key in config:
         if key not in known:
-            raise unknown_name(f"{owner} key", key, known)
+            raise unknown_name(f"{owner} key", key, known, key_hint(key, known))
 
 
 def parse_fields(config: Any) -> None:

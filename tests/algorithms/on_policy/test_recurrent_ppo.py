@@ -66,6 +66,6 @@ def test_a_final_observation_is_valued_with_its_own_episodes_memory():
 
 
 def test_a_sequence_is_never_cut_short_unasked():
-    assert configure("recurrent_ppo", {"sequence_length": 64}, "", fixed_n_envs=128).n_steps == 64
+    assert configure("recurrent_ppo", {"sequence_length": 64}, "", fixed_n_envs=128).n_steps == 128
     with pytest.raises(InvalidHyperparameter, match=r"sequence_length \(256\) must be at most n_steps \(128\)"):
         RecurrentPPO(sequence_length=256)

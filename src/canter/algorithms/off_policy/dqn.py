@@ -36,7 +36,8 @@ class DqnState(NamedTuple):
 class DQN(OffPolicy):
     """Off-policy Q-learning for discrete actions, with a target network and epsilon-greedy exploration.
 
-    Actions are uniform until the first update. `target_update_interval` counts env steps.
+    Actions are uniform until the first update. `target_update_interval` counts the steps of all envs. The target
+    moves between rounds of `gradient_steps` updates, never within one.
     """
 
     action_kinds = ("discrete",)

@@ -1,0 +1,88 @@
+import gymnasium
+import numpy as np
+import pytest
+
+from canter import Callback, InvalidHyperparameter, Trainer
+from canter.algorithms import DQN, SAC
+from canter.algorithms.registry import ALGORITHMS, configure, presets
+from canter.config.kinds import as_plain
+from tests.probe_envs import OneState
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_env_object_gives_the_config_that_the_key_does(name):
+    for env in ("", *presets().get(name, {})):
+        for n_envs in (1, 3, 8, 125, 1024):
+            assert configure(name, {}, env, n_envs) == configure(name, {"n_envs": n_envs}, env, None)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_the_usual_number_of_envs_changes_no_key(name):
+    for env, preset in {"": {}, **presets().get(name, {})}.items():
+        tuned = ALGORITHMS[name](**{key: value for key, value in preset.items() if key != "total_timesteps"})
+        assert configure(name, {}, env, None) == configure(name, {}, env, tuned.n_envs) == tuned
+
+
+@pytest.mark.parametrize("name", [name for name, cls in ALGORITHMS.items() if cls().data().learns_online])
+@pytest.mark.parametrize("n_envs", [1, 16, 1024])
+def test_no_rollout_shrinks_and_replay_keeps_its_updates_for_each_env_step(name, n_envs):
+    usual, data = ALGORITHMS[name](), configure(name, {}, "", n_envs).data()
+    steps, usual_steps = data.n_steps * n_envs, usual.data().n_steps * usual.n_envs
+    if data.on_policy:
+        assert data.n_steps >= usual.n_steps and steps >= usual_steps
+    else:
+        assert data.gradient_steps / steps == usual.data().gradient_steps / usual_steps
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "keys", "n_envs", "expected"),
+    [
+        ("ppo", {}, 1, {"n_steps": 2048}),
+        ("ppo", {}, 1024, {"n_steps": 256}),
+        ("ppo", {"n_steps": 256}, 1, {"n_steps": 256}),
+        ("sac", {}, 8, {"train_freq": 1, "gradient_steps": 8}),
+        ("sac", {"gradient_steps": 1}, 8, {"train_freq": 1, "gradient_steps": 1}),
+        ("sac", {"train_freq": 2}, 8, {"train_freq": 2, "gradient_steps": 1}),
+        (SAC(), {}, 8, {"train_freq": 1, "gradient_steps": 1}),
+        ("dqn", {}, 2, {"train_freq": 2, "gradient_steps": 1, "target_update_interval": 500}),
+        ("dqn", {}, 125, {"train_freq": 1, "gradient_steps": 31, "target_update_interval": 500}),
+        ("dqn", {"gradient_steps": 1}, 125, {"train_freq": 4, "target_update_interval": 62_500}),
+        ("dqn", {"gradient_steps": 250}, 125, {"train_freq": 4, "target_update_interval": 500}),
+        ("dqn", {"gradient_steps": 1, "target_update_interval": 1}, 125, {"target_update_interval": 1}),
+    ],
+)
+def test_only_keys_that_were_not_given_follow_the_envs(algorithm, keys, n_envs, expected):
+    configured = configure(algorithm, keys, "", n_envs)
+    assert configured == configure(algorithm, keys | {"n_envs": n_envs}, "", None)
+    assert {key: getattr(configured, key) for key in expected} == expected
+    assert configure(configured, {}, "", n_envs) == configure(configured.name, as_plain(configured), "", None)
+
+
+@pytest.mark.parametrize(("algorithm", "keys"), [(DQN(), {}), ("dqn", as_plain(DQN()))])
+def test_so_many_envs_that_the_target_would_never_lag_are_refused(algorithm, keys):
+    assert configure(algorithm, keys | {"n_envs": 124}, "", None).target_update_interval == 500
+    with pytest.raises(InvalidHyperparameter, match=r"one update in 500 env steps.* would move at every update"):
+        configure(algorithm, keys | {"n_envs": 125}, "", None)
+
+
+def test_dqns_target_moves_once_in_its_interval_on_many_envs():
+    class Watch(Callback):
+        every = 125
+
+        def on_step(self, trainer, metrics):
+            targets.append(np.array(trainer.state.target.network.mlp.layers[-1].bias))
+
+    config = {"n_envs": 125, "hidden_sizes": [], "batch_size": 4, "buffer_size": 2000}
+    trainer, targets = Trainer("dqn", OneState("discrete"), config, callbacks=[Watch()]), []
+    trainer.train(2000)
+    assert np.diff(targets, axis=0).any(axis=1).nonzero()[0].tolist() == [2, 6, 10, 14]
+
+
+@pytest.mark.extended
+def test_a_vector_env_trains_to_the_same_weights_as_the_key():
+    config = {"hidden_sizes": [4], "batch_size": 4, "buffer_size": 400}
+    by_key = Trainer("sac", "Pendulum-v1", config | {"n_envs": 8}, loop="host")
+    by_object = Trainer("sac", gymnasium.make_vec("Pendulum-v1", 8, "sync"), config)
+    assert by_key.train(200)["critic_loss"] == by_object.train(200)["critic_loss"]
+    obs = np.eye(3, dtype=np.float32)
+    np.testing.assert_array_equal(by_key.predict(obs), by_object.predict(obs))
