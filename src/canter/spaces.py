@@ -55,6 +55,51 @@ def choice_sizes(leaf: Space) -> list[int]:
     return [2] * math.prod(leaf.shape) if isinstance(leaf, spaces.MultiBinary) else []
 
 
+def has_choices(space: Space) -> bool:
+    return any(not isinstance(leaf, spaces.Box) for (leaf,) in leaves(space))
+
+
+def whole_range(leaf: Any) -> tuple[Any, Any]:
+    """The least and the greatest number that a leaf of whole numbers can hold. A Box's bounds are only advice."""
+    if isinstance(leaf, spaces.Discrete):
+        return int(leaf.start), int(leaf.start) + int(leaf.n) - 1
+    if isinstance(leaf, spaces.MultiDiscrete):
+        return leaf.start, leaf.start + (leaf.nvec - 1)
+    if isinstance(leaf, spaces.MultiBinary) or leaf.dtype == bool:
+        return 0, 1
+    return np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max
+
+
+def text_entries(space: Space) -> list[str]:
+    """The keys, in nested Dicts, of entries that hold text."""
+    parts = space.spaces.items() if isinstance(space, spaces.Dict) else ()
+    return [name for key, part in parts for name in ([key] if _is_text(part) else text_entries(part))]
+
+
+def without_text(space: Space) -> Space:
+    """A policy reads no text, so such entries of a Dict are left out, as long as something else is left."""
+    if not text_entries(space) or _is_text(space):
+        return space
+    assert isinstance(space, spaces.Dict)
+    return spaces.Dict([(key, without_text(part)) for key, part in space.spaces.items() if not _is_text(part)])
+
+
+def _is_text(space: Space) -> bool:
+    if isinstance(space, spaces.Dict):
+        return bool(space.spaces) and all(map(_is_text, space.spaces.values()))
+    return space.dtype is not None and space.dtype.kind == "U"
+
+
+def split_mask(space: Space, obs: Any) -> tuple[Any, Any]:
+    """An observation as `space` declares it, and the action mask that came in it undeclared, or else None."""
+    is_dict = isinstance(space, spaces.Dict)
+    if not isinstance(obs, Mapping) or MASK not in obs or (is_dict and MASK in space.spaces):  # type: ignore[attr-defined]
+        return obs, None
+    rest = {key: part for key, part in obs.items() if key != MASK}
+    is_nested = len(rest) == 1 and not (is_dict and rest.keys() >= space.spaces.keys())  # type: ignore[attr-defined]
+    return next(iter(rest.values())) if is_nested else rest, obs[MASK]
+
+
 def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "spaces": [[key, space_to_json(space[key])] for key in sorted(space.spaces)]}

@@ -1,11 +1,12 @@
 """Several envs stepped as one."""
 
+import contextlib
 import copy
 import math
-import sys
+import reprlib
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -13,14 +14,17 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces import Space
 
-from canter.arrays import framework_of
+from canter.envs.returns import Recorded, ReturnReader
+from canter.envs.values import BadValue, as_flag, as_leaf, as_numbers, as_reward
+from canter.envs.wrappers import innermost, layers
 from canter.errors import DimensionMismatch, EnvError, InvalidHyperparameter
 from canter.runs import signals
-from canter.spaces import leaves, map_space
+from canter.spaces import has_choices, leaves, map_space, split_mask, without_text
 from canter.steps import MASK, Tree
 
 CLOSE_SECONDS = 2.0
 """How long worker processes get to close their envs before they are killed."""
+_NUMBERS, _FLAGS = (float, int, np.floating), (bool, np.bool_)
 
 
 @runtime_checkable
@@ -42,7 +46,8 @@ class VecStep:
     """One step of every env, `[n_envs, ...]`, in arrays that no later step changes.
 
     `obs` is what to act on next. `final_obs` is what the step led to, so the two differ only for an env that has ended
-    and been reset. `infos` holds a shallow copy of each env's info from this step.
+    and been reset. `infos` holds a shallow copy of each env's info from this step. For an episode that ends,
+    `recorded` has the return that the env itself has on record, if any, or None if only a life is lost.
     """
 
     obs: Tree
@@ -51,6 +56,7 @@ class VecStep:
     truncated: np.ndarray
     final_obs: Tree
     infos: Sequence[dict[str, Any]] = ()
+    recorded: Recorded = field(default_factory=dict)
 
     @property
     def dones(self) -> np.ndarray:
@@ -84,7 +90,15 @@ class HostEnvs(Protocol):
 
 
 def env_failure(index: object, doing: str, error: BaseException) -> EnvError:
+    if isinstance(error, BadValue):
+        return EnvError(f"Env {index if error.index is None else error.index} failed in {doing}: {error}")
     return EnvError(f"Env {index} failed in {doing}: {describe_error(error)}")
+
+
+def say_when(error: EnvError, moment: str) -> None:
+    """Envs do not know the step of a run, so whoever steps them adds it."""
+    first, newline, rest = str(error).partition("\n")
+    error.args = (f"{first.removesuffix('.')}. This was at {moment}.{newline}{rest}",)
 
 
 def describe_error(error: BaseException) -> str:
@@ -109,20 +123,18 @@ class VecEnv:
         self.n_envs = len(self.envs)
         if not self.envs:
             raise DimensionMismatch("envs is empty, but needs at least one env.")
-        if len(set(map(id, self.envs))) < self.n_envs:
-            raise InvalidHyperparameter("envs holds the same env object twice; make a new one for each place.")
-        for index, env in enumerate(self.envs):
-            for name in ("observation_space", "action_space"):
-                if not isinstance(space := getattr(env, name, None), Space):
-                    raise EnvError(f"Env {index} needs a Gymnasium space as its {name}, got {space!r}.")
-                if space != (first := getattr(self.envs[0], name)):
-                    raise DimensionMismatch(f"Env {index} has the {name} {space}, but env 0 has {first}.")
-        self.observation_space, self.action_space = self.envs[0].observation_space, self.envs[0].action_space
+        check_distinct(self.envs)
+        self.observation_space = _common_space(self.envs, "observation_space")
+        self.action_space = _common_space(self.envs, "action_space")
         leaves(spaces.Tuple([self.observation_space, self.action_space]))
         self._box_shape = self.observation_space.shape if isinstance(self.observation_space, spaces.Box) else None
-        self._is_real_box = self._box_shape is not None and np.dtype(self.observation_space.dtype).kind == "f"
+        self._plain_dtypes = {self.observation_space.dtype}
+        if self._box_shape is not None and np.dtype(self.observation_space.dtype).kind == "f":
+            self._plain_dtypes |= {np.dtype(np.float32), np.dtype(float)}
         self.reset_infos: list[dict[str, Any]] = [{} for _ in self.envs]
         self._has_nested_actions = isinstance(self.action_space, spaces.Dict | spaces.Tuple)
+        self._maskers = [masker_of(env) if has_choices(self.action_space) else None for env in self.envs]
+        self._return_readers = [ReturnReader(env) for env in self.envs]
 
     def reset_all(self, seed: int | None = None) -> Tree:
         """Reset env i with `seed + i`, and return the observations, `[n_envs, ...]`."""
@@ -137,18 +149,25 @@ class VecEnv:
         rewards, terminated, truncated = np.empty(n), np.empty(n, bool), np.empty(n, bool)
         for index, (env, action) in enumerate(zip(self.envs, self._each(actions), strict=True)):
             try:
-                obs, reward, terminated[index], truncated[index], info = env.step(action)
-                rewards[index] = reward if isinstance(reward, float) else np.asarray(reward).item() + 0
-                self._write(final_obs, index, obs)
+                result = env.step(action)
+                if type(result) is not tuple or len(result) != 5:
+                    _check_five(result)
+                obs, reward, is_over, is_cut, info = result
+                rewards[index] = reward if isinstance(reward, _NUMBERS) else as_reward(reward)
+                terminated[index] = is_over = is_over if type(is_over) in _FLAGS else as_flag("terminated", is_over)
+                truncated[index] = is_cut = is_cut if type(is_cut) in _FLAGS else as_flag("truncated", is_cut)
+                infos.append(self._take(final_obs, index, obs, info, is_over or is_cut))
             except Exception as error:
                 raise env_failure(self._first_index + index, "step", error) from error
-            infos.append(info.copy() if isinstance(info, dict) else info)
         obs = map_space(lambda _, x: x.copy(), self.observation_space, final_obs)
+        recorded: dict[int, float | None] = {}
         for index in (terminated | truncated).nonzero()[0].tolist():
-            if isinstance(infos[index], dict) and MASK in infos[index]:  # The reset may edit it in place.
+            if MASK in infos[index]:  # The reset may edit it in place.
                 infos[index][MASK] = copy.deepcopy(infos[index][MASK])
+            self._return_readers[index].before_reset()
             self._reset(obs, index, None)
-        return VecStep(obs, rewards, terminated, truncated, final_obs, infos)
+            recorded |= self._return_readers[index].after_reset(index, infos[index], terminated[index])
+        return VecStep(obs, rewards, terminated, truncated, final_obs, infos, recorded)
 
     def close(self) -> None:
         """Close each env that can be. The first failure is raised once all have been tried."""
@@ -170,25 +189,29 @@ class VecEnv:
         try:
             result = self.envs[index].reset(seed=seed)
             if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
-                raise TypeError(f"reset must return (observation, info), got {result!r}")
-            self._write(into, index, result[0])
-            self.reset_infos[index] = result[1].copy()
+                raise BadValue(f"reset must return (observation, info), got {reprlib.repr(result)}.")
+            self.reset_infos[index] = self._take(into, index, *result, has_ended=False)
         except Exception as error:
             raise env_failure(self._first_index + index, "reset", error) from error
 
-    def _write(self, into: Tree, index: int, obs: Tree) -> None:
-        space = self.observation_space
-        if type(obs) is np.ndarray and obs.shape == self._box_shape and (self._is_real_box or obs.dtype.kind != "f"):
+    def _take(self, into: Tree, index: int, obs: Tree, info: Any, has_ended: bool) -> dict[str, Any]:
+        """Write an observation into its row, and return a copy of its info, with the env's mask wherever that was."""
+        if type(info) is not dict and not isinstance(info, Mapping | None):
+            raise BadValue(f"its info must be a dict, got {reprlib.repr(info)}.")
+        info = {**info} if info else {}
+        if type(obs) is np.ndarray and obs.shape == self._box_shape and obs.dtype in self._plain_dtypes:
             into[index] = obs
-            return
-        for leaf, rows, value in leaves(space, into, obs):
-            if np.shape(value) != leaf.shape:
-                raise DimensionMismatch(f"its observation has shape {np.shape(value)}, but its space is {leaf}.")
-            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and not leaf.contains(np.asarray(value)[()]):
-                raise ValueError(f"its observation {value} is outside its space, {leaf}.")
-            if leaf.dtype.kind != "f" and _has_fractions(np.asarray(value)):
-                raise ValueError(f"its observation must hold whole numbers for {leaf}; scaled values need a float Box.")
-            rows[index] = value
+        else:
+            obs, mask = split_mask(self.observation_space, obs)
+            for leaf, rows, value in leaves(self.observation_space, into, obs):
+                rows[index] = as_leaf(leaf, value)
+            if mask is not None:
+                info[MASK] = mask
+        if (masker := self._maskers[index]) and info.get(MASK) is None:
+            # Stable-Baselines3 never asks in an episode's last state, so an env may have no answer there.
+            with contextlib.suppress(Exception) if has_ended else contextlib.nullcontext():
+                info[MASK] = masker()
+        return info
 
     def _each(self, actions: Tree) -> Any:
         """Each env's own action."""
@@ -199,25 +222,48 @@ class VecEnv:
         return batch
 
     def _as_batch(self, leaf: Any, actions: Any) -> np.ndarray:
-        if framework_of(actions) == "torch":
-            actions = (actions.float() if actions.dtype == sys.modules["torch"].bfloat16 else actions).numpy(force=True)
-        try:
-            actions = np.array(actions)  # A copy, since an env may edit its action in place.
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise DimensionMismatch(f"actions must be one array, or a list of rows of one length: {error}") from None
-        if actions.dtype.kind not in "biuf":
-            if actions.dtype.name != "bfloat16":
-                raise InvalidHyperparameter(f"actions must hold real numbers, got {actions.tolist()!r}.")
-            actions = actions.astype(np.float32)
+        """A copy, since an env may edit its action in place."""
         shape = (self.n_envs, *leaf.shape)
-        if actions.shape != shape:
-            if actions.shape not in ((math.prod(shape),), (self.n_envs, math.prod(leaf.shape))):
+        if type(actions) is np.ndarray and actions.shape == shape and actions.dtype == leaf.dtype:
+            return actions.copy()
+        try:
+            np.shape(actions)
+        except ValueError as error:
+            raise DimensionMismatch(f"actions must be one array, or a list of rows of one length: {error}") from None
+        try:
+            actions = as_numbers("actions", actions)
+            if actions.shape not in (shape, (math.prod(shape),), (self.n_envs, math.prod(leaf.shape))):
                 raise DimensionMismatch(f"actions has shape {actions.shape}, but needs {shape} or that flat.")
-            actions = actions.reshape(shape)
-        if leaf.dtype.kind != "f" and _has_fractions(actions):
-            raise InvalidHyperparameter(f"actions must be whole numbers for {leaf}, got {actions.tolist()}.")
-        return actions.astype(leaf.dtype, copy=False)
+            return as_leaf(leaf, actions.reshape(shape), shape[:1], "actions").copy()
+        except BadValue as error:
+            raise InvalidHyperparameter(str(error)) from None
 
 
-def _has_fractions(x: np.ndarray) -> bool:
-    return x.dtype.kind == "f" and not (np.isfinite(x) & (np.trunc(x) == x)).all()
+def check_distinct(envs: Sequence[Any]) -> None:
+    if len({id(innermost(env)) for env in envs}) < len(envs):
+        raise InvalidHyperparameter(
+            "envs holds the same env object twice, bare or inside wrappers, so one's steps would move the other. "
+            "Make a new one for each place."
+        )
+
+
+def masker_of(env: Any) -> Callable[[], Any] | None:
+    """Its `action_masks` method, which is how sb3-contrib's MaskablePPO gets a mask."""
+    return next((x.action_masks for x in layers(env) if callable(getattr(x, "action_masks", None))), None)
+
+
+def _common_space(envs: Sequence[Env], name: str) -> Space:
+    found = []
+    for index, env in enumerate(envs):
+        if not isinstance(space := getattr(env, name, None), Space):
+            raise EnvError(f"Env {index} needs a Gymnasium space as its {name}, got {space!r}.")
+        found.append(without_text(space) if name == "observation_space" else space)
+        if found[-1] != found[0]:
+            raise DimensionMismatch(f"Env {index} has the {name} {space}, but env 0 has {found[0]}.")
+    return found[0]
+
+
+def _check_five(result: Any) -> None:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        found = f"{len(result)} values" if isinstance(result, tuple | list) else reprlib.repr(result)
+        raise BadValue(f"step must return (observation, reward, terminated, truncated, info), got {found}.")

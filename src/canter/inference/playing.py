@@ -5,7 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from canter.envs.vec_env import HostEnvs, VecStep
+from canter.envs.returns import true_ends
+from canter.envs.vec_env import HostEnvs, VecStep, say_when
+from canter.errors import EnvError
 from canter.steps import Tree
 
 
@@ -47,10 +49,14 @@ class Round:
         while playing.any():
             counted = playing if envs.resetting is None else playing & ~envs.resetting[:n]
             actions = self._player.act_on_whole(obs, rewards)
-            step = envs.step(actions)
+            try:
+                step = envs.step(actions)
+            except EnvError as error:
+                say_when(error, f"step {self.lengths.max() + 1:,} of an episode played outside training")
+                raise
             self.returns[counted] += step.rewards[:n][counted]
             self.lengths += counted
-            playing = playing & ~step.dones[:n]
+            playing = playing & ~true_ends(step.recorded, step.dones[:n] & counted, self.returns)
             self.cut_off |= playing & (self.lengths >= self._max_steps)
             playing &= ~self.cut_off
             yield Move(obs, actions, step, counted)

@@ -5,8 +5,8 @@ from typing import Any
 from gymnasium.utils import EzPickle
 
 from canter.envs.adapters.base import Adapted, name_of
-from canter.envs.frame_stacks import frame_stack_of
 from canter.envs.vec_env import Env, VecEnv
+from canter.envs.wrappers import frame_stack_of
 
 
 def adapt_vec_env(envs: Any) -> Adapted | None:

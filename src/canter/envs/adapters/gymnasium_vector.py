@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,13 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_env import batched
-from canter.envs.frame_stacks import frame_stack_of
-from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, VecStep, env_failure
+from canter.envs.returns import EPISODE, Recorded, return_in
+from canter.envs.seeding import seed_globals
+from canter.envs.values import BadValue, as_flags, as_leaf, as_observations, as_rewards
+from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, VecStep, check_distinct, env_failure, masker_of
+from canter.envs.wrappers import frame_stack_of
 from canter.errors import EnvError
-from canter.spaces import leaves, map_space
+from canter.spaces import has_choices, leaves, without_text
 from canter.steps import MASK, Tree
 
 
@@ -39,10 +43,40 @@ def _frame_stack_in_workers(envs: AsyncVectorEnv) -> int:
         return frame_stack_of(member)
 
 
+def _has_recorders(inner: VectorEnv) -> bool:
+    members = inner.call("__repr__") if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else [""]
+    return all("<RecordEpisodeStatistics<" in member or "<Monitor<" in member for member in members)
+
+
 def _row(batch: Any, index: int) -> Any:
     if isinstance(batch, Mapping):
         return {key: _row(part, index) for key, part in batch.items() if not (key[:1] == "_" and key[1:] in batch)}
     return copy.deepcopy(batch[index])
+
+
+def _entry(info: Any, key: str, index: int) -> Any:
+    """What one env put under `key`, or None. `info` is a dict of batches, or a list of dicts."""
+    if not isinstance(info, Mapping):
+        return copy.deepcopy(info[index].get(key))
+    is_given = key in info and (f"_{key}" not in info or info[f"_{key}"][index])
+    return _row(info[key], index) if is_given else None
+
+
+def _final_info(info: Any) -> Any:
+    if isinstance(info, Mapping):
+        return info.get("final_info", {})
+    return [own.get("final_info", {}) for own in info]
+
+
+def _batch_masker(envs: VectorEnv) -> Callable[[], Any] | None:
+    """Gives the masks of all envs, if they have an `action_masks` method."""
+    inner = envs.unwrapped
+    if not has_choices(envs.single_action_space):
+        return None
+    has_members = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+    if has_members and all(inner.call("has_wrapper_attr", "action_masks")):  # type: ignore[attr-defined]
+        return masker_of(envs) or functools.partial(inner.call, "action_masks")  # type: ignore[attr-defined]
+    return masker_of(envs)
 
 
 class GymnasiumVector:
@@ -53,7 +87,11 @@ class GymnasiumVector:
 
     def __init__(self, envs: VectorEnv) -> None:
         self._envs, self.envs, self.n_envs = envs, [envs.unwrapped], envs.num_envs
-        self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
+        self.observation_space = without_text(envs.single_observation_space)
+        self.action_space = envs.single_action_space
+        if isinstance(envs.unwrapped, SyncVectorEnv):
+            check_distinct(envs.unwrapped.envs)
+        self._masker, self._has_recorders = _batch_masker(envs), _has_recorders(envs.unwrapped)
         # Vector envs of one env class share their metadata dict, so the attribute is the more reliable.
         declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", declared))
@@ -67,16 +105,24 @@ class GymnasiumVector:
         if self.resetting is not None and getattr(self._envs.unwrapped, "shared_memory", True):
             self.resetting = np.zeros(self.n_envs, bool)
         try:
-            return self._reset(seed=seed)
+            if seed is not None and isinstance(inner := self._envs.unwrapped, AsyncVectorEnv):
+                # Forked workers would otherwise all draw the same numbers from np.random.
+                inner.set_attr("_seed_globals", [functools.partial(seed_globals, seed + i) for i in range(self.n_envs)])
+                inner.call("_seed_globals")
+            obs = self._reset(seed=seed)
+            self.reset_infos = self._with_masks(self.reset_infos, np.ones(self.n_envs, bool))
+            return obs
         except Exception as error:
             raise self._failure("reset", error) from error
 
     def step(self, actions: Tree) -> VecStep:
         try:
             obs, rewards, terminated, truncated, info = self._envs.step(copy.deepcopy(actions))
-            terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+            rewards = as_rewards(rewards, self.n_envs)
+            terminated = as_flags("terminated", terminated, self.n_envs)
+            truncated = as_flags("truncated", truncated, self.n_envs)
             ended, obs, infos = terminated | truncated, self._own(obs), self._mask_infos(info, self.n_envs)
-            final_obs = obs
+            final_obs, recorded = obs, self._recorded(info, ended, truncated)
             if self.resetting is not None:
                 self.resetting = ended
             elif np.count_nonzero(ended) and self._mode == AutoresetMode.SAME_STEP:
@@ -84,7 +130,10 @@ class GymnasiumVector:
                 final_obs, infos = self._before_reset(ended, obs, info)
             elif np.count_nonzero(ended):
                 obs = self._reset_some(ended, obs)
-            return VecStep(obs, np.array(rewards, float), terminated, truncated, final_obs, infos)
+            if self._masker:
+                infos = self._with_masks(infos, ~ended | (self.resetting is not None))
+                self.reset_infos = self._with_masks(self.reset_infos, ended & (self.resetting is None))
+            return VecStep(obs, rewards, terminated, truncated, final_obs, infos, recorded)
         except Exception as error:
             raise self._failure("step", error) from error
 
@@ -107,27 +156,46 @@ class GymnasiumVector:
         final_obs = self._own(obs)
         blank: list[dict[str, Any]] = [{}] * self.n_envs
         infos = list(self.reset_infos or blank)
-        final_infos = self._mask_infos(info.get("final_info", {}), self.n_envs) or blank
+        final_infos = self._mask_infos(_final_info(info), self.n_envs) or blank
         for index in np.flatnonzero(ended).tolist():
             infos[index] = final_infos[index]
-            for _, rows, value in leaves(self.observation_space, final_obs, info["final_obs"][index]):
-                rows[index] = value
+            last = info["final_obs"][index] if isinstance(info, Mapping) else info[index]["final_obs"]
+            for leaf, rows, value in leaves(self.observation_space, final_obs, last):
+                rows[index] = as_leaf(leaf, value)
         return final_obs, infos
 
-    def _mask_infos(self, info: Mapping[str, Any], n_envs: int) -> Sequence[dict[str, Any]]:
+    def _recorded(self, info: Any, ended: np.ndarray, truncated: np.ndarray) -> Recorded:
+        recorded: dict[int, float | None] = {}
+        for index in ended.nonzero()[0].tolist():
+            # A member's own record comes before that of a wrapper around them all.
+            own = _final_info(info) if self._mode == AutoresetMode.SAME_STEP else info
+            found = [return_in({EPISODE: _entry(each, EPISODE, index)}) for each in (own, info)]
+            if totals := [total for total in found if total is not None]:
+                recorded[index] = totals[0]
+            elif self._has_recorders and not truncated[index] and _entry(own, "lives", index):
+                recorded[index] = None
+        return recorded
+
+    def _with_masks(self, infos: Sequence[dict[str, Any]], wanted: np.ndarray) -> Sequence[dict[str, Any]]:
+        """`infos`, and where one is `wanted`, the mask that `action_masks` now gives."""
+        if not (self._masker and wanted.any()):
+            return infos
+        rows = zip(infos or [{}] * self.n_envs, self._masker(), wanted, strict=True)
+        return [{MASK: copy.deepcopy(mask)} | info if is_wanted else info for info, mask, is_wanted in rows]
+
+    def _mask_infos(self, info: Any, n_envs: int) -> Sequence[dict[str, Any]]:
         """Each env's action mask as an info of its own; or nothing, if no env gave one."""
-        if MASK not in info:
+        if not (MASK in info if isinstance(info, Mapping) else any(MASK in own for own in info)):
             return ()
-        given = info.get(f"_{MASK}", [True] * n_envs)
-        return [{MASK: _row(info[MASK], index)} if given[index] else {} for index in range(n_envs)]
+        return [{} if (mask := _entry(info, MASK, index)) is None else {MASK: mask} for index in range(n_envs)]
 
     def _own(self, obs: Tree) -> Tree:
-        return map_space(lambda _, x: np.array(x), self.observation_space, obs)
+        return as_observations(self.observation_space, obs, self.n_envs)
 
     def _failure(self, doing: str, error: Exception) -> EnvError:
         inner = self._envs.unwrapped
         batch = f"batch {type(inner).__name__}"
-        if not isinstance(inner, AsyncVectorEnv) or inner.closed:
+        if not isinstance(inner, AsyncVectorEnv) or inner.closed or isinstance(error, BadValue):
             return env_failure(batch, doing, error)
         members = zip(inner.parent_pipes, inner.processes, strict=True)
         failed = [str(i) for i, (pipe, process) in enumerate(members) if pipe is None or not process.is_alive()]

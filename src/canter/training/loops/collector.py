@@ -7,7 +7,9 @@ import jax
 import numpy as np
 
 from canter.envs.jax_env import seed_words
-from canter.envs.vec_env import HostEnvs
+from canter.envs.returns import true_ends
+from canter.envs.vec_env import HostEnvs, say_when
+from canter.errors import EnvError
 from canter.steps import Seen, Spec, Steps, Tree
 from canter.training.episodes import EpisodeLog
 from canter.training.faults import fault, not_finite
@@ -54,27 +56,36 @@ class HostCollector:
     def _reset(self, steps_before: int) -> Seen:
         n_envs, seed = self.envs.n_envs, int(seed_words(self._seed, 2, steps_before)[0] >> 2)
         self._returns[:], self._lengths[:] = 0, 0
-        obs = self._spec.encode_observation(self.envs.reset_all(seed))
+        try:
+            obs = self._spec.encode_observation(self.envs.reset_all(seed))
+        except EnvError as error:
+            say_when(error, f"step {steps_before:,}")
+            raise
         self._check("observation", obs, steps_before)
         return Seen(obs, np.ones(n_envs, bool), np.zeros(n_envs, np.float32))
 
     def _step(self, act: Act, seen: Seen, resetting: np.ndarray | None, count: int) -> tuple[Steps, Seen]:
         action, extras = act(seen)
         self._check("action", action, count)
-        result = self.envs.step(self._spec.decode_action(action))
+        try:
+            result = self.envs.step(self._spec.decode_action(action))
+        except EnvError as error:
+            say_when(error, f"step {count:,}")
+            raise
         reward, next_obs = result.rewards.astype(np.float32), self._spec.encode_observation(result.final_obs)
         self._check("reward", reward, count)
         self._check("observation", next_obs, count)
         step = Steps(seen.obs, action, reward, result.terminated, result.truncated, next_obs, seen.first, extras)
 
-        self._returns += result.rewards
-        self._lengths += 1
+        self._returns += result.rewards if resetting is None else np.where(resetting, 0, result.rewards)
+        self._lengths += 1 if resetting is None else ~resetting
         ended = step.ended
         first = ended if resetting is None else ended | resetting
         if not np.count_nonzero(first):
             return step, Seen(next_obs, first, reward)
-        self._episodes.extend(self._returns[ended], self._lengths[ended])
-        self._returns[first], self._lengths[first] = 0, 0
+        over = true_ends(result.recorded, ended, self._returns)
+        self._episodes.extend(self._returns[over], self._lengths[over])
+        self._returns[over], self._lengths[over] = 0, 0
         obs = self._spec.encode_observation(result.obs)
         self._check("observation", obs, count)
         return step, Seen(obs, first, np.where(first, np.float32(0), reward))
