@@ -317,6 +317,14 @@ class Trainer:
             envs = stack.enter_context(self._envs_to_play_in(source, min(n_episodes, n_envs, _EVALUATION_ENVS)))
             return evaluate(policy, envs, n_episodes, seed, max_steps)
 
+    def _final_evaluation(self, n_episodes: int) -> Evaluation:
+        """The one that a command ends with. It is logged, since reports rank runs by it."""
+        result = self.evaluate(n_episodes)
+        row = {"final_mean_reward": result.mean_reward, "final_mean_length": result.mean_length}
+        with signals.held():
+            RunMember(self._run, self._options, self).append(row | {"final_episodes": result.n_episodes})
+        return result
+
     def write_predictions(self, path: str | Path, *, context: int = 5, horizon: int = 25, seed: int = 0) -> Predictions:
         """For Dreamer: a PNG of an episode beside what the model, shown `context` steps, predicts of `horizon` more."""
         counts = parse("context", context, Count), parse("horizon", horizon, Count), parse("seed", seed, Seed)
@@ -367,7 +375,9 @@ class Trainer:
 
 
 def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None) -> Algorithm:
-    return configure(algorithm, config, *((source.name, source.fixed_n_envs) if source else ("", None)))
+    """A preset was tuned for the plain env, so a variant has none."""
+    preset = source.name if source and not source.variant else ""
+    return configure(algorithm, config, preset, source.fixed_n_envs if source else None)
 
 
 def _workers(n_workers: int, ray_address: str | None, options: Options) -> tuple[int, str | None]:

@@ -180,7 +180,7 @@ def report_results(trainer: "Trainer", episodes: int) -> None:
     from canter.runs.folder import BEST, CHECKPOINT, CURVE, shown
 
     if episodes and trainer.has_env:
-        print(_summary(trainer.evaluate(episodes)))
+        print(_summary(trainer._final_evaluation(episodes)))
     assert trainer.log_dir
     for label, name in (("Checkpoint", CHECKPOINT), ("Best policy", BEST), ("Learning curve", CURVE)):
         if (trainer.log_dir / name).exists():

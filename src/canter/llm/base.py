@@ -231,10 +231,8 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         with torch.enable_grad():
             learned = self._learn(self._batches.at(self._steps), config)
         self._steps, self._updates_in_whole_steps = self._steps + 1, self._optimizer.updates_begun
-        seconds = time.monotonic() - started
-        self._seconds += seconds
-        timing = {"steps_per_second": 1 / max(seconds, 1e-6), "seconds": self._seconds}
-        return {**learned, "learning_rate": config.learning_rate, **timing}
+        speed = 1 / max(time.monotonic() - started, 1e-6)
+        return {**learned, "learning_rate": config.learning_rate, "steps_per_second": speed}
 
     def _describe(self) -> Description:
         facts = {"algorithm": self._algorithm, "model": self._model_name, "seed": self._seed}

@@ -53,7 +53,10 @@ class LanguageMember(Member):
             raise CheckpointError(f"{file} is further on than this trainer. Go on from it with resume=True.")
 
     def measure(self, for_row: bool) -> dict[str, float]:
-        return self._latest
+        return self._latest | {"seconds": self.trainer._seconds}
+
+    def add_seconds(self, seconds: float) -> None:
+        self.trainer._seconds += seconds
 
     def save(self, folder: RunFolder) -> None:
         self.trainer._save(folder)

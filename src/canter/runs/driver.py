@@ -76,7 +76,8 @@ class Driver:
     def _run_slices(self, report: Report) -> None:
         pace, done, last = Pace(), 0, self.n_iterations
         per_row, start = self.iterations_per_row or max(1, last // ROWS_PER_CALL), self.members[0].step
-        saved_at = ticked_at = remember_at = time.monotonic()
+        saved_at = remember_at = time.monotonic()
+        ticked_at = self._began_at
         has_progress_saved = start > 0
         row_at = math.inf  # Its clock starts once the first slice has compiled.
         while done < last and any(not member.stopped for member in self._alive):

@@ -44,6 +44,7 @@ def shown(path: Path) -> Path:
 class Facts(msgspec.Struct, kw_only=True):
     """What `run.json` says of a run. A language model's has a `model`, and no `env` or `loop`.
 
+    `env_variant` says how the env differs from the one that its name stands for; older runs do not say.
     `evaluation` holds the arguments of its `EvalCallback`, and `episodes` those played at the end of a command.
     """
 
@@ -53,6 +54,7 @@ class Facts(msgspec.Struct, kw_only=True):
     id: str | None = None
     env: str | None = None
     env_id: str | None = None
+    env_variant: str | None = None
     dataset: str | None = None
     data_fingerprint: str | None = None
     model: str | None = None
@@ -175,6 +177,7 @@ class RunFolder:
         config = self.read_description()[1] if (self.path / CONFIG).exists() else run.config
         keys = run.config.keys() - {"schedule_steps", "total_timesteps"}
         same_facts = all(getattr(facts, key) == run.facts.get(key) for key in _SUBJECT)
+        same_facts &= facts.env_variant in (None, run.facts.get("env_variant"))
         return same_facts and all(config.get(key) == json.loads(json.dumps(run.config[key])) for key in keys)
 
     @contextlib.contextmanager

@@ -65,8 +65,9 @@ class Member(ABC):
     def spare_folder(self) -> Path:
         """Where to save a run that has no folder, if its work would otherwise be lost."""
 
-    def add_seconds(self, seconds: float) -> None:  # noqa: B027
-        """Count time spent training."""
+    @abstractmethod
+    def add_seconds(self, seconds: float) -> None:
+        """Count wall time of the call: compiling, callbacks and saves are part of it."""
 
     def remember(self) -> None:  # noqa: B027
         """Keep in memory what would be of use if training diverged."""
@@ -108,6 +109,15 @@ class Member(ABC):
         while self._started:
             with signals.interruptible():
                 self._started.pop(0).on_end(self.trainer, self.metrics)
+
+    def append(self, metrics: dict[str, float]) -> None:
+        """Write one row, outside of a `train` call."""
+        if self.folder:
+            with self._resources:
+                self._record_in(self.folder)
+                for sink in self._sinks:
+                    self._resources.callback(sink.close, None)
+                self._write({"step": self.step, **metrics})
 
     def rescue(self, error: BaseException, is_worth_a_folder: bool) -> None:
         """Save after `error`. What goes wrong here is noted on it."""

@@ -61,7 +61,7 @@ class RunMember(Member):
     def describe(self) -> Description:
         record, options = self.run.record, self._options
         facts: dict[str, Any] = {"algorithm": record.algorithm, "env": record.env_name, "env_id": record.env_id}
-        facts |= {"seed": record.seed, "loop": record.loop}
+        facts |= {"env_variant": record.env_variant, "seed": record.seed, "loop": record.loop}
         if record.dataset:
             facts |= {"dataset": record.dataset, "data_fingerprint": record.data_fingerprint, "online": record.online}
         evaluations = [x._arguments for x in options.callbacks if isinstance(x, EvalCallback) and x._arguments]

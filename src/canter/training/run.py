@@ -145,7 +145,8 @@ class Run:
 
     @property
     def default_timesteps(self) -> int:
-        return self.record.budget or preset_timesteps(self.record.algorithm, self.record.env_name)
+        record = self.record
+        return record.budget or preset_timesteps(record.algorithm, "" if record.env_variant else record.env_name)
 
     @property
     def stride(self) -> int:
@@ -244,8 +245,9 @@ class Run:
                 f"loop='compiled' needs a JaxEnv, or an id with a JAX port; {source.name} is neither. Use loop='auto'."
             )
         record = self.record
-        if source.name != record.env_name:  # Another env's state and returns say nothing of this one.
-            self.saved_envs = dict
+        # Another env's state and returns say nothing of this one.
+        if source.name != record.env_name or record.env_variant not in (None, source.variant):
+            self.saved_envs, record.env_variant = dict, source.variant
             self.episodes.recent.clear()
         self._source, record.env_name, record.env_id = source, source.name, source.id
         record.loop = "compiled" if source.jax_env and loop != "host" and not record.host_replay else "host"

@@ -14,12 +14,15 @@ from canter.training.checkpoint.replay import SavedRing
 
 
 class Header(msgspec.Struct, kw_only=True):
-    """All that is recorded of a run but its arrays. The defaults are a new run's: a file states every field.
+    """All that is recorded of a run but its arrays. A field's default also stands for files that are older than it.
 
     `env_id` is set only for an env that its id alone makes again. `score` is an evaluated mean return.
+    `env_variant` says how the env differs from the one that its name stands for; older runs do not say.
     `iterations` counts those in an env, and `updates` those on a dataset. `online` is the kind of the last.
     `split_seed` chose the dataset's held-out episodes.
     `on_cluster` says that the Ray actors were at an address, which is not stored: no file chooses where to connect.
+    `origins` are subtracted from each observation leaf, in float64. A discrete one above `max_one_hot` is embedded.
+    With `env_as_given`, the env's normalising wrappers keep running, and only masks in `info` are read.
     `implied_config` comes from migrations, with values for keys that did not exist when the file was written.
     """
 
@@ -36,6 +39,7 @@ class Header(msgspec.Struct, kw_only=True):
     implied_config: dict[str, Any] = {}
     env_name: str = ""
     env_id: str | None = None
+    env_variant: str | None = None
     loop: str = "host"
     dataset: str | None = None
     data_fingerprint: str | None = None
@@ -54,6 +58,9 @@ class Header(msgspec.Struct, kw_only=True):
     replay_rings: dict[str, SavedRing] = {}
     n_workers: int = 0
     on_cluster: bool = False
+    origins: list[list[float] | None] = []
+    max_one_hot: int | None = None
+    env_as_given: bool = True
 
 
 CHECKPOINT_FILE = TensorFile("canter_format", Header, MIGRATIONS, mapped="host_replay")
