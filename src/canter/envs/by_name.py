@@ -14,7 +14,7 @@ from gymnasium.envs.registration import load_env_creator
 
 from canter.config.paths import user_path
 from canter.config.python_files import names_in
-from canter.envs.atari import make_atari
+from canter.envs.atari import OLDER_ID, RawId, is_atari, make_atari
 from canter.envs.builtin.simple_spread import SPREAD_ID
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, unknown_name
@@ -60,6 +60,8 @@ def env_named(name: str) -> Any:
         return _gymnax_named(rest)
     if namespace == "mpe2" and not file:
         return _mpe_named(rest)
+    if not file and attribute not in gymnasium.registry:
+        _import_for_older_atari_id(attribute)
     try:
         if file:
             importlib.import_module(file)
@@ -75,7 +77,8 @@ def env_named(name: str) -> Any:
         ]
         hint = f" Did you mean {versions[-1]!r}?" if versions else ""
         raise EnvError(f"Unknown env {name!r}.{hint or f' {error}'}") from error
-    if spec.namespace == "ALE":
+    if is_atari(spec.id) and spec.entry_point == "ale_py.env:AtariEnv" and not isinstance(name, RawId):
+        _import_namespace("ALE", name)
         return functools.partial(make_atari, spec)
     if str(spec.entry_point).startswith("__main__:"):  # A worker has another __main__, so it must be sent the class.
         creator: Any = load_env_creator(str(spec.entry_point))
@@ -83,9 +86,27 @@ def env_named(name: str) -> Any:
     return functools.partial(gymnasium.make, spec)
 
 
-def _import_namespace(namespace: str, name: str) -> None:
+def maker_named(name: str) -> Any:
+    """The user's own class or function that `file.py:Name` stands for; None for another kind of name."""
+    file, _, attribute = name.rpartition(":")
+    return _look_up(user_path(file).resolve(), attribute) if file.endswith(".py") else None
+
+
+def _import_for_older_atari_id(name: str) -> None:
+    """Such an id has no namespace to tell it by: `Pong-v4` looks like any other."""
+    older = OLDER_ID.fullmatch(name)
+    if not older or not (older[2] or importlib.util.find_spec("ale_py")):
+        return
+    _import_namespace("ALE", name, ["ale_py"])
+    if is_atari(name) and name not in gymnasium.registry:
+        raise EnvError(
+            f"ale-py no longer has {name!r}. Use '{older[1]}NoFrameskip-{name[-2:]}' or 'ALE/{older[1]}-v5'."
+        )
+
+
+def _import_namespace(namespace: str, name: str, only: list[str] | None = None) -> None:
     modules, requirement = _NAMESPACES.get(namespace, ([], ""))
-    for module in modules:
+    for module in only or modules:
         try:
             importlib.import_module(module)
         except ImportError as error:

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from canter.envs.adapters.table import adapt
 from canter.envs.builtin.ports import port_named
 from canter.envs.by_name import env_named, is_maker, is_packaged, names_code
-from canter.envs.identity import variant_of
+from canter.envs.identity.variant import variant_of
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv
 from canter.envs.making import call_maker, make_single, open_share
 from canter.envs.masks import gives_mask_in_info, guard_masks, spec_of

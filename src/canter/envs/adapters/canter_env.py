@@ -8,7 +8,7 @@ from gymnasium.spaces import Space
 
 from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_env import single
-from canter.envs.builtin.linear_quadratic import LinearQuadraticEnv
+from canter.envs.builtin.linear_quadratic import LinearQuadraticEnv, moves_as_written
 from canter.envs.jax_env import JaxEnv
 from canter.errors import EnvError
 from canter.team import Team
@@ -24,7 +24,7 @@ def adapt_jax_env(env: Any) -> Adapted | None:
 
 
 def adapt_linear_quadratic(env: Any) -> Adapted | None:
-    if type(env) is not LinearQuadraticEnv:  # A subclass may move otherwise than the port does.
+    if type(env) is not LinearQuadraticEnv or not moves_as_written(env):
         return None
     make = functools.partial(copy.deepcopy, env)  # Its port can be had in any number, and so must it.
     return single(make())._replace(jax_env=env.jax_twin(), make=make)

@@ -36,6 +36,7 @@ class LinearQuadraticEnv(gymnasium.Env):
     def __init__(self, dim: int, max_steps: int, *, max_action: float = 1.0) -> None:
         self.dim, self.max_steps = checks.count("dim", dim), checks.count("max_steps", max_steps)
         checks.in_range("max_action", max_action, 0, above=True)
+        self.max_action = max_action
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (self.dim,), np.float32)
         self.action_space = gymnasium.spaces.Box(-float(max_action), float(max_action), (self.dim,), np.float32)
         self._state: np.ndarray | None = None
@@ -64,4 +65,14 @@ class LinearQuadraticEnv(gymnasium.Env):
         """The same env as pure JAX functions, which trains compiled."""
         from canter.envs.builtin.linear_quadratic_jax import LinearQuadraticJaxEnv
 
+        if not moves_as_written(self):
+            raise EnvError("This env's step or reset has been replaced, so its JAX port would be another env.")
         return LinearQuadraticJaxEnv(self)
+
+
+_WRITTEN = {"step": LinearQuadraticEnv.step, "reset": LinearQuadraticEnv.reset}
+
+
+def moves_as_written(env: LinearQuadraticEnv) -> bool:
+    """Whether neither a subclass nor a patch has replaced its `step` or `reset`."""
+    return all(getattr(getattr(env, name), "__func__", None) is method for name, method in _WRITTEN.items())

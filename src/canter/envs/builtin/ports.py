@@ -1,5 +1,7 @@
 """The ids that train compiled, on a JAX port of their env."""
 
+import contextlib
+
 import gymnasium
 
 from canter.envs.builtin.classic_control import (
@@ -11,6 +13,8 @@ from canter.envs.builtin.classic_control import (
     Pendulum,
 )
 from canter.envs.builtin.simple_spread import SPREAD_ID, SimpleSpread
+from canter.envs.identity.originals import original_of
+from canter.envs.identity.variant import variant_of
 from canter.envs.jax_env import JaxEnv
 from canter.envs.no_velocity import NO_VELOCITY_ID
 
@@ -26,13 +30,13 @@ PORTS: dict[str, type[JaxEnv]] = {
 
 
 def port_named(name: str) -> JaxEnv | None:
-    """The JAX port of an id, unless someone has registered another env under it."""
+    """The JAX port of an id, unless the id has been registered anew or its class has been patched."""
     if name not in PORTS:
         return None
     if name == SPREAD_ID:
         return SimpleSpread()
-    spec, port = gymnasium.spec(name), PORTS[name]()
-    is_original = (
-        str(spec.entry_point).startswith(("gymnasium.envs.classic_control.", "canter.envs.")) and not spec.kwargs
-    )
-    return port if is_original and spec.max_episode_steps == port.max_episode_steps else None
+    original = original_of(name)
+    if original is None or gymnasium.spec(name).entry_point != original.entry_point:
+        return None
+    with contextlib.closing(gymnasium.make(name)) as env:
+        return None if variant_of(name, env) else PORTS[name]()

@@ -1,0 +1,1 @@
+"""What tells an env apart from others of the same name."""

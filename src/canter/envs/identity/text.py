@@ -1,0 +1,129 @@
+"""Settings as text that is the same in any process and on any machine, and holds no secret."""
+
+import dataclasses
+import dis
+import enum
+import functools
+import re
+import types
+import zlib
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+# Words in the name of a setting that says how to run, show or count an env, and not what its task is.
+_INCIDENTAL = re.compile(
+    r"(?:^|_)(?:seeds?|rng|random_state|render\w*|verbos\w+|debug|headless|gui|device|host|port|url|uri|address|"
+    r"endpoint|logger|logging|writer|rank|(?:log|out|output|save|video|tmp|temp|cache|run)_?(?:dir|path|file|folder|name)|"
+    r"(?:env|worker)_(?:id|idx|index)|(?:n|num)_(?:envs|threads))(?:$|_)|^(?:i|idx|log)$",
+    re.IGNORECASE,
+)
+_SECRET_NAME = re.compile(r"secret|passw|pwd|credential|(?:^|_)(?:auth\w*|login|user_?name|pin)(?:$|_)", re.IGNORECASE)
+_SECRET_IF_TEXT = re.compile(r"key$|token|cookie|session|bearer", re.IGNORECASE)
+_SECRET_TEXT = re.compile(r"://|@|^(?:sk|pk|hf|gh\w|xox\w)[-_]|^AKIA|^Bearer |^(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{20,}$")
+_PATH = re.compile(r"^(?:[/~]|\.\.?[/\\]|[A-Za-z]:\\)|[/\\].*\.\w+$")
+_MOST_DEPTH, _MOST_VALUE_CHARS = 4, 40
+
+
+def settings_text(settings: Mapping[Any, Any], depth: int = 0) -> list[str]:
+    """`name=value` for each setting that bears on the task, in sorted order."""
+    kept = {_key_text(name): value for name, value in settings.items() if _bears_on_task(str(name), value)}
+    return [f"{name}={value_text(kept[name], depth)}" for name in sorted(kept)]
+
+
+def value_text(value: Any, depth: int = 0) -> str:
+    """Equal numbers read alike, as do a list, a tuple and an array. Any other object shows only its class."""
+    text = _full_text(value, depth + 1) if depth < _MOST_DEPTH else type(value).__name__
+    return shortened(text, _MOST_VALUE_CHARS)
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 12]}...{_digest(text.encode())}"
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """Those of a dataclass, a named tuple or a namespace."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    return vars(value) if isinstance(value, types.SimpleNamespace) else None
+
+
+def closed_over(function: types.FunctionType) -> dict[str, Any]:
+    """The numbers and texts that a function takes from the function round it."""
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    values = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+    return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+
+
+def _bears_on_task(name: str, value: Any) -> bool:
+    is_secret = _SECRET_NAME.search(name) or (isinstance(value, str | bytes) and _SECRET_IF_TEXT.search(name))
+    return not (is_secret or _INCIDENTAL.search(name))
+
+
+def _key_text(key: Any) -> str:
+    return key if isinstance(key, str) and key.isidentifier() else value_text(key)
+
+
+def _full_text(value: Any, depth: int) -> str:
+    if isinstance(value, enum.Enum):
+        return str(value.name)
+    if isinstance(value, np.floating):
+        value = float(str(value))  # The shortest digits, so that a float32 0.1 reads as 0.1.
+    if value is None or isinstance(value, int | float):
+        return repr(int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value)
+    if isinstance(value, str | PurePath):
+        return _string_text(value)
+    if isinstance(settings := fields_of(value) or value, Mapping):
+        return "{" + ", ".join(settings_text(settings, depth)) + "}"
+    if isinstance(value, list | tuple | range | set | frozenset):
+        parts = [value_text(part, depth) for part in value]
+        return "[" + ", ".join(sorted(parts) if isinstance(value, set | frozenset) else parts) + "]"
+    if isinstance(value, functools.partial):
+        return value_text([value.func, *value.args, value.keywords], depth)
+    if isinstance(value, types.FunctionType):
+        return _function_text(value)
+    if hasattr(type(value), "__array__"):
+        return _array_text(value, depth)
+    return value.__name__ if isinstance(value, type | types.BuiltinFunctionType | np.ufunc) else type(value).__name__
+
+
+def _string_text(value: str | PurePath) -> str:
+    if isinstance(value, PurePath) or ("://" not in value and _PATH.search(value)):
+        return repr(PurePath(value).name)
+    return "'...'" if _SECRET_TEXT.search(value) else repr(value)
+
+
+def _function_text(function: types.FunctionType) -> str:
+    """A lambda has no name, so its constants, the names that it reads and its operators stand for it."""
+    settings = settings_text(closed_over(function))
+    if function.__name__ != "<lambda>":
+        return f"{function.__name__}({', '.join(settings)})" if settings else function.__name__
+    words = [
+        op.argrepr if op.opname == "BINARY_OP" else value_text(op.argval)
+        for op in dis.get_instructions(function)
+        if op.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "BINARY_OP") and op.argrepr != "[]"
+    ]
+    names = function.__code__.co_names
+    numbers = {name: x for name in names if isinstance(x := function.__globals__.get(name), int | float)}
+    parts = [*words, *names, *settings, *settings_text(numbers), value_text(function.__defaults__)]
+    return f"lambda#{_digest(' '.join(parts).encode())}"
+
+
+def _array_text(value: Any, depth: int) -> str:
+    try:
+        array = np.asarray(value.select_dtypes("number") if hasattr(value, "select_dtypes") else value)
+    except (TypeError, ValueError, RuntimeError):  # A JAX key, or a tensor on a GPU.
+        return type(value).__name__
+    if array.dtype.kind in "biuf" and array.size <= 8:
+        return _full_text(list(array) if array.ndim else array[()] if array.dtype.kind == "f" else array.item(), depth)
+    # Objects' bytes are addresses. A large array may be mapped from disk, and is sampled.
+    content = b"" if array.dtype.hasobject else array.flat[:: 1 + array.size // 2**20].tobytes()
+    return f"array{list(array.shape)}#{_digest(content)}"
+
+
+def _digest(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
