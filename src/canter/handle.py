@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from canter.errors import InvalidHyperparameter
+from canter.saved_arrays import savable
 
 
 class RlHandle:
@@ -51,7 +52,8 @@ class RlHandle:
         """The position of the random stream, as one uint8 array of the backend."""
         if self.backend == "torch":
             return {self._state_key: self.rng.get_state()}
-        return {self._state_key: np.array(list(json.dumps(self.rng.bit_generator.state).encode()), np.uint8)}
+        text = json.dumps(self.rng.bit_generator.state).encode()
+        return {self._state_key: savable(np.array(list(text), np.uint8))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. Each kind of generator has its own stream, so another kind's is ignored."""

@@ -24,6 +24,7 @@ from canter.primitives.moments import (
     update_moments,
 )
 from canter.primitives.shapes import as_shape
+from canter.saved_arrays import savable
 
 
 class RunningStats:
@@ -66,7 +67,7 @@ class RunningStats:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """The statistics, as NumPy arrays."""
-        return {name: _on_host(x) for name, x in self._moments._asdict().items()}
+        return {name: savable(_on_host(x)) for name, x in self._moments._asdict().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the statistics of the same shape."""
@@ -142,7 +143,7 @@ class RewardNormalizer:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """The statistics and each env's running sum, as NumPy arrays."""
-        return self.stats.state_dict() | {"returns": _on_host(self._returns)}
+        return self.stats.state_dict() | {"returns": savable(_on_host(self._returns))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the state of a normalizer with the same `n_envs`."""

@@ -1,5 +1,6 @@
 """What a buffer stores: a shape or a Gymnasium space as flat leaves, and values brought to the buffer's backend."""
 
+import functools
 import math
 import sys
 from collections.abc import Iterable, Mapping
@@ -17,11 +18,15 @@ from canter.spaces import leaves, map_space
 
 
 class Leaf(NamedTuple):
-    """One array of one step. `name` is for messages and saved state, as in "obs" or "obs.image"."""
+    """One array of one step. `name` is for messages and saved state, as in "obs" or "obs.image".
+
+    Integer storage takes only what it holds exactly. With `keeps_integers`, so does any storage that is given integers.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
+    keeps_integers: bool = False
 
     @property
     def n_bytes(self) -> int:
@@ -38,13 +43,13 @@ class Field:
     def __init__(self, name: str, shape: Any) -> None:
         self._nesting = shape if isinstance(shape, spaces.Dict | spaces.Tuple) else None
         if not isinstance(shape, spaces.Space):
-            self.leaves = [Leaf(name, as_shape(f"{name}_shape", shape), np.dtype(np.float32))]
+            self.leaves = [Leaf(name, as_shape(f"{name}_shape", shape), np.dtype(np.float32), True)]
             return
         try:
             parts = zip(_names(name, shape), leaves(shape), strict=True)
         except EnvError as error:
             raise InvalidHyperparameter(f"{name}_shape: {error}") from None
-        self.leaves = [Leaf(path, tuple(part.shape), np.dtype(part.dtype)) for path, (part,) in parts]
+        self.leaves = [Leaf(path, tuple(part.shape), np.dtype(part.dtype), True) for path, (part,) in parts]
 
     @property
     def is_nested(self) -> bool:
@@ -115,12 +120,11 @@ class Backend:
         value = value.detach() if is_tensor else as_numbers(leaf.name, value)
         if value.shape != leading + leaf.shape:
             raise DimensionMismatch(f"{leaf.name} has shape {tuple(value.shape)}, but needs {leading + leaf.shape}.")
-        if is_tensor and (self.is_torch and not (leaf.dtype.kind in "iu" and is_readable(value))):
-            if leaf.dtype.kind in "iu" and value.is_floating_point():
-                check_whole(leaf, value)
+        if is_tensor and self.is_torch:
+            check_held(leaf, value)
             return value.to(self.handle.device, self.dtype(leaf.dtype))
         if is_tensor:
-            value = (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).cpu().numpy()
+            value = _on_host(value)
         if value.dtype != leaf.dtype:
             value = _cast(leaf, value)
         # PyTorch takes neither negative strides nor read-only memory.
@@ -143,22 +147,56 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def check_whole(leaf: Leaf, floats: Array) -> None:
-    """Refuse `floats` that an integer leaf would truncate, and all that cannot be read to tell."""
-    if not is_readable(floats):
+def needs_check(leaf: Leaf, value: Array) -> bool:
+    """Whether storing `value`, of any framework, could wrap or cut it in a way that the leaf refuses."""
+    if not (leaf.keeps_integers or leaf.dtype.kind in "iu"):
+        return False
+    dtype = _numpy_dtype(value.dtype)
+    if dtype.kind not in "iu":
+        return leaf.dtype.kind in "iu" and dtype.kind != "b"
+    if leaf.dtype.kind in "biu":
+        return not np.can_cast(dtype, leaf.dtype)
+    # Integers for float storage are too common to wait on a GPU for each, or to refuse under `jit`.
+    return is_readable(value)
+
+
+def check_held(leaf: Leaf, value: Array) -> None:
+    """Refuse a `value` that the leaf would wrap or cut, and one that might be and cannot be read to tell."""
+    if not needs_check(leaf, value):
+        return
+    is_traced = framework_of(value) == "jax" and isinstance(value, sys.modules["jax"].core.Tracer)
+    if is_traced or not (is_readable(value) or _numpy_dtype(value.dtype).kind in "iu"):
         raise InvalidHyperparameter(
-            f"{leaf.name} is stored as {leaf.dtype}, but got {floats.dtype}, whose values cannot be checked "
-            "when traced or on a GPU. Cast it to integers, or store it as floats."
+            f"{leaf.name} is stored as {leaf.dtype}, but got {value.dtype}, whose values cannot be checked "
+            f"when traced or on a GPU. Cast it to {leaf.dtype}, or store it as {value.dtype}."
         )
-    _cast(leaf, np.asarray(floats))
+    _cast(leaf, _on_host(value))
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> np.dtype:
+    """Of any framework's dtype. Every float counts as float32, since NumPy lacks some."""
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(np.float32 if "float" in name else name)
+
+
+def _on_host(value: Array) -> np.ndarray:
+    if framework_of(value) != "torch":
+        return np.asarray(value)
+    return (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).cpu().numpy()
 
 
 def _cast(leaf: Leaf, value: np.ndarray) -> np.ndarray:
-    if leaf.dtype.kind not in "iu":
+    if not needs_check(leaf, value):
         return value.astype(leaf.dtype)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         cast = value.astype(leaf.dtype)
-    # Otherwise pixels scaled to [0, 1] would be stored as zeros.
-    if (lost := cast != value).any():
-        raise InvalidHyperparameter(f"{leaf.name} is stored as {leaf.dtype}, which cannot hold {value[lost][0]}.")
+        # Compared with an integer, a float would be widened to float64, and the integer rounded to match.
+        lost = (cast if leaf.dtype.kind in "iu" else cast.astype(value.dtype)) != value
+    # Otherwise pixels scaled to [0, 1] would be stored as zeros, and the ids above 2**24 as their neighbours.
+    if lost.any():
+        raise InvalidHyperparameter(
+            f"{leaf.name} is stored as {leaf.dtype}, which cannot hold {value[lost][0]}. "
+            f"Make the buffer with a dtype that can, or cast {leaf.name} yourself."
+        )
     return cast

@@ -11,13 +11,16 @@ from canter.arrays import Scalar, is_readable
 from canter.errors import DimensionMismatch, InsufficientTransitions, InvalidHyperparameter, NonFiniteError
 from canter.primitives import checks
 from canter.primitives.buffers import jax_sum_tree as sum_tree
-from canter.primitives.buffers.fields import check_whole, scalar_leaf
+from canter.primitives.buffers.fields import check_held, scalar_leaf
 from canter.primitives.buffers.jax_rows import RowLayout
 from canter.primitives.buffers.weights import importance_weights
 
 
 class ReplayState(NamedTuple):
-    """What a `JaxReplay` holds. Step t of env e is row `t * n_envs + e`; `cursor` and `length` count steps per env."""
+    """What a `JaxReplay` holds. Step t of env e is row `t * n_envs + e`; `cursor` and `length` count steps per env.
+
+    With priorities, `cursor` runs on over many laps of the ring, so that a step can be told from its replacement.
+    """
 
     layout: RowLayout
     blocks: dict[str, jax.Array]
@@ -30,7 +33,10 @@ class ReplayState(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ReplaySample:
-    """`steps` is `[batch, ...]`, or `[window, batch, ...]`. `indices` and the importance `weights` are `[batch]`."""
+    """`steps` is `[batch, ...]`, or `[window, batch, ...]`. `indices` and the importance `weights` are `[batch]`.
+
+    With priorities an index names a step, not its row, which is the index modulo `steps_per_env * n_envs`.
+    """
 
     steps: Any
     indices: jax.Array
@@ -72,14 +78,19 @@ class JaxReplay:
     def _span(self) -> int:
         return self.window or 1
 
+    @property
+    def _period(self) -> int:
+        """Where the cursor returns to 0: after whole laps, with room in an int32 for sums of indices."""
+        return self.steps_per_env * (2**30 // (self.steps_per_env * self.n_envs) if self.prioritized else 1)
+
     def init(self, example: Any) -> ReplayState:
         """An empty replay for steps like `example`, which is one step of one env."""
         layout, rows = RowLayout.of(example), self.steps_per_env * self.n_envs
         device_memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
         n_bytes = rows * (layout.row_bytes + 5 * self.prioritized)
         checks.fits_in_memory(f"A replay with a capacity of {self.capacity:,} steps", n_bytes, device_memory)
-        if rows > 2**30:
-            raise InvalidHyperparameter(f"capacity must be at most {2**30:,}, got {self.capacity:,}.")
+        if rows > (most := 2**29 if self.prioritized else 2**30):
+            raise InvalidHyperparameter(f"capacity must be at most {most:,}, got {self.capacity:,}.")
         return ReplayState(
             layout,
             {block: jnp.zeros((rows, width), block) for block, width in layout.widths.items()},
@@ -116,9 +127,7 @@ class JaxReplay:
             starts_window = (ages >= self._span - 1) & (ages < length)
             masses = jnp.where(starts_window, state.max_priority**self.alpha, 0).repeat(self.n_envs)
             tree = sum_tree.set_masses(tree, self._rows(state.cursor + time - 1 - ages), masses)
-        return state._replace(
-            blocks=blocks, cursor=(state.cursor + time) % self.steps_per_env, length=length, tree=tree
-        )
+        return state._replace(blocks=blocks, cursor=(state.cursor + time) % self._period, length=length, tree=tree)
 
     def sample(self, state: ReplayState, key: jax.Array, batch_size: int, *, beta: Scalar = 0.4) -> ReplaySample:
         """Draw with replacement; if prioritized, one from each of `batch_size` equal strata of the total mass.
@@ -134,44 +143,50 @@ class JaxReplay:
             offsets = jax.random.randint(
                 key, (batch_size,), 0, (state.length - self._span + 1) * self.n_envs, jnp.int32
             )
-            indices = ((state.cursor - state.length) * self.n_envs + offsets) % n_rows
+            rows = indices = ((state.cursor - state.length) * self.n_envs + offsets) % n_rows
             weights = jnp.ones(batch_size, jnp.float32)
         else:
             strata = jnp.arange(batch_size, dtype=jnp.float32) + jax.random.uniform(key, (batch_size,), jnp.float32)
-            indices, masses = sum_tree.find_leaves(state.tree, strata / batch_size * sum_tree.total_mass(state.tree))
+            rows, masses = sum_tree.find_leaves(state.tree, strata / batch_size * sum_tree.total_mass(state.tree))
             weights = importance_weights(masses, beta)
-        rows = indices
+            latest = state.cursor * self.n_envs - 1
+            indices = (latest - (latest - rows) % n_rows) % (self._period * self.n_envs)
         if self.window is not None:
-            rows = (indices[None] + self.n_envs * jnp.arange(self.window, dtype=jnp.int32)[:, None]) % n_rows
+            rows = (rows[None] + self.n_envs * jnp.arange(self.window, dtype=jnp.int32)[:, None]) % n_rows
         blocks = {name: block.at[rows].get(mode="promise_in_bounds") for name, block in state.blocks.items()}
         return ReplaySample(state.layout.unpack(blocks), indices, weights)
 
     def update_priorities(self, state: ReplayState, indices: jax.Array, td_errors: jax.Array) -> ReplayState:
         """Set the priorities of sampled `indices`; both arrays are `[batch]`.
 
-        An index that is not held, or an error that is not finite, raises if it can be read, and is skipped otherwise.
+        A step that has been replaced since it was sampled is skipped. An index that no step has had, or an error that
+        is not finite, raises if it can be read, and is skipped otherwise.
         """
         if state.tree is None or state.max_priority is None:
             raise InvalidHyperparameter("update_priorities needs a JaxReplay with prioritized=True.")
-        if jnp.issubdtype((indices := jnp.asarray(indices)).dtype, jnp.floating):
-            check_whole(scalar_leaf("indices", np.int32), indices)
+        indices = indices if hasattr(indices, "dtype") else jnp.asarray(indices)
+        if is_readable(indices) or jnp.issubdtype(indices.dtype, jnp.floating):
+            check_held(scalar_leaf("indices", np.int32), indices)
         indices, td_errors = jnp.asarray(indices, jnp.int32), jnp.asarray(td_errors, jnp.float32)
         checks.same_shape(indices=indices, td_errors=td_errors)
         if indices.ndim != 1:
             raise DimensionMismatch(f"indices has shape {indices.shape}, but needs one axis.")
-        if is_readable(indices) and is_readable(state.length):
-            given, size = np.asarray(indices), int(state.length) * self.n_envs
-            if (outside := (given < 0) | (given >= size)).any():
-                raise InvalidHyperparameter(f"indices must be in [0, {size}), got {given[outside][0]}.")
+        ages = (state.cursor - 1 - indices // self.n_envs) % self._period
+        is_index = (indices >= 0) & (indices < self._period * self.n_envs)
+        # Indices go round in a circle, so one just ahead of the cursor is taken for a step that is yet to come.
+        is_ahead = ages >= jnp.where(state.length < self.steps_per_env, state.length, self._period - self._period // 4)
+        if is_readable(unknown := ~is_index | is_ahead) and unknown.any():
+            end = int(state.cursor) * self.n_envs
+            raise InvalidHyperparameter(
+                f"indices must come from sample, and be in [0, {end}); got {indices[unknown][0]}."
+            )
         finite = jnp.isfinite(td_errors)
         if is_readable(finite) and not finite.all():
             raise NonFiniteError("td_errors holds NaN or infinity, which cannot be a priority.")
-        # An index that was overwritten since it was sampled may no longer start a whole window.
-        ages = (state.cursor - 1 - indices // self.n_envs) % self.steps_per_env
-        in_ring = (indices >= 0) & (indices < self.steps_per_env * self.n_envs)
-        accepted = finite & in_ring & (ages >= self._span - 1) & (ages < state.length)
+        accepted = finite & is_index & (ages >= self._span - 1) & (ages < state.length)
         priorities = jnp.where(accepted, jnp.abs(td_errors) + self.eps, 0)
-        tree = sum_tree.set_masses(state.tree, jnp.where(accepted, indices, -1), priorities**self.alpha)
+        rows = jnp.where(accepted, indices % (self.steps_per_env * self.n_envs), -1)
+        tree = sum_tree.set_masses(state.tree, rows, priorities**self.alpha)
         return state._replace(tree=tree, max_priority=jnp.maximum(state.max_priority, priorities.max()))
 
     def _rows(self, times: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.errors import DimensionMismatch
-from canter.primitives.buffers.fields import Leaf, check_whole
+from canter.primitives.buffers.fields import Leaf, check_held
 
 
 @jax.tree_util.register_static
@@ -47,8 +47,7 @@ class RowLayout:
             name = f"steps{jax.tree_util.keystr(path)}"
             if jnp.shape(leaf) != leading + shape:
                 raise DimensionMismatch(f"{name} has shape {jnp.shape(leaf)}, but needs {leading + shape}.")
-            if dtype.kind in "iu" and jnp.issubdtype(leaf.dtype, jnp.floating):
-                check_whole(Leaf(name, shape, dtype), leaf)
+            check_held(Leaf(name, shape, dtype, keeps_integers=dtype.kind != "b"), leaf)
             flat = jnp.asarray(leaf, dtype).reshape(math.prod(leading), math.prod(shape))
             columns[_block(dtype)].append(flat.view(_block(dtype)))
         return {block: jnp.concatenate(parts, axis=1) for block, parts in columns.items()}

@@ -11,6 +11,7 @@ from canter.primitives import checks
 from canter.primitives.buffers.fields import as_numbers
 from canter.primitives.buffers.transitions import Transition
 from canter.primitives.estimators import n_step_return
+from canter.saved_arrays import savable
 
 __all__ = ["NStepBuffer", "Transition"]
 
@@ -52,8 +53,11 @@ class NStepBuffer:
         return [transition for pending in self._pending for transition in self._release(pending, 0)]
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies of each env's pending steps."""
-        return {"pending": [[_map(_snapshot, step) for step in pending] for pending in self._pending]}
+        """Copies of each env's pending steps, and which of their arrays are NumPy's, which `torch.save` forgets."""
+        return {
+            name: [[_map(fn, step) for step in pending] for pending in self._pending]
+            for name, fn in (("pending", _to_save), ("is_numpy", lambda x: framework_of(x) == "numpy"))
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the pending steps of a buffer with the same `n_envs` and `n`."""
@@ -63,7 +67,10 @@ class NStepBuffer:
                 f"state has {[len(steps) for steps in saved]} pending steps per env, "
                 f"but needs {len(self._pending)} envs with fewer than {self._n} each."
             )
-        self._pending = [[_map(_snapshot, step) for step in pending] for pending in saved]
+        kinds = state.get("is_numpy") or [[_map(lambda _: False, step) for step in pending] for pending in saved]
+        self._pending = [
+            [_map(_restored, *pair) for pair in zip(*env, strict=True)] for env in zip(saved, kinds, strict=True)
+        ]
 
     def _split(self, *fields: Any) -> list[dict[str, Any]]:
         """Each env's own step, checked, and copied since an env may edit its arrays in place."""
@@ -102,10 +109,29 @@ class NStepBuffer:
         return complete
 
 
-def _map(fn: Callable[..., Any], value: Any) -> Any:
+def _map(fn: Callable[..., Any], value: Any, *others: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _map(fn, part) for key, part in value.items()}
-    return tuple(_map(fn, part) for part in value) if isinstance(value, tuple) else fn(value)
+        keys: Any = value
+    elif isinstance(value, tuple):
+        keys = range(len(value))
+    else:
+        return fn(value, *others)
+    parts = {key: _map(fn, value[key], *[other[key] for other in others]) for key in keys}
+    return tuple(parts.values()) if isinstance(value, tuple) else parts
+
+
+def _to_save(x: Any) -> Any:
+    if type(x) is bool:
+        return x
+    x = _snapshot(x)
+    is_text = isinstance(x, np.ndarray) and x.dtype.kind in "OU"
+    return x.tolist() if is_text else savable(x)
+
+
+def _restored(x: Any, is_numpy: bool) -> Array:
+    if type(x) is bool:
+        return x
+    return _snapshot(x.cpu().numpy() if is_numpy and framework_of(x) == "torch" else x)
 
 
 def _snapshot(x: Any) -> Array:

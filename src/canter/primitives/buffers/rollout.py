@@ -12,8 +12,9 @@ from canter.errors import BufferStateError, InvalidHyperparameter
 from canter.handle import RlHandle
 from canter.kernels import cuda
 from canter.primitives import checks, fused
-from canter.primitives.buffers.fields import Backend, Field, Leaf, scalar_leaf
+from canter.primitives.buffers.fields import Backend, Field, Leaf, needs_check, scalar_leaf
 from canter.primitives.estimators import compute_gae, normalize_advantages
+from canter.saved_arrays import savable_state
 
 _SCALARS = [scalar_leaf(name, np.float32) for name in ("reward", "value", "next_value", "log_prob")]
 _FLAGS = [scalar_leaf(name, bool) for name in ("terminated", "truncated")]
@@ -55,6 +56,8 @@ class RolloutBuffer:
     A shape is an int or a tuple, for float32, or a Gymnasium space, which keeps its dtype and nesting. `handle` says
     where the arrays live. A refused call leaves the buffer as it was.
     """
+
+    _writes = 0
 
     def __init__(
         self, n_steps: int, n_envs: int, obs_shape: Any, action_shape: Any, *, handle: RlHandle | None = None
@@ -122,12 +125,14 @@ class RolloutBuffer:
         parts += [terminated, self._not_truncated if truncated is None else truncated]
         if (appender := self._appender) is None:
             parts = self._accepted(parts)
+            self._writes += 1
             for store, part in zip(self._stores, parts, strict=False):
                 store[self._size] = part
             self._batch.valid[self._size] = True
         else:
             if not appender.knows(parts):  # The checks cost more than the launch, and a step is mostly like the last.
                 appender.prepare(parts := self._accepted(parts))
+            self._writes += 1
             appender.write(parts, self._size)
         self._size += 1
 
@@ -150,7 +155,7 @@ class RolloutBuffer:
 
     def minibatches(self, size: int) -> Iterator[RolloutBatch]:
         """One shuffled pass over the `n_steps * n_envs` transitions, as copies `[size, ...]`; the last may be short."""
-        size = checks.count("size", size)
+        size, writes = checks.count("size", size), self._writes
         if not self._is_finalized:
             raise BufferStateError("minibatches needs advantages and returns; call finalize first.")
         total, rng = self.config.n_steps * self.config.n_envs, self._backend.handle.rng
@@ -159,8 +164,7 @@ class RolloutBuffer:
         else:
             order = rng.permutation(total)
         flat = [store.reshape(total, *store.shape[2:]) for store in self._stores]
-        chunks = (order[start : start + size] for start in range(0, total, size))
-        return (self._as_batch([store[chunk] for store in flat]) for chunk in chunks)
+        return (self._minibatch(flat, order[start : start + size], writes) for start in range(0, total, size))
 
     def reset(self) -> None:
         """Start the next rollout, in the same storage."""
@@ -170,7 +174,7 @@ class RolloutBuffer:
     def state_dict(self) -> dict[str, Any]:
         """A copy of the contents, as a flat dict. The random stream is the handle's, and is left out."""
         arrays = {leaf.name: self._backend.copy(store) for leaf, store in zip(self._leaves, self._stores, strict=True)}
-        return arrays | {_SIZE.name: self._size, _FINALIZED.name: self._is_finalized}
+        return savable_state(arrays) | {_SIZE.name: self._size, _FINALIZED.name: self._is_finalized}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the contents of a buffer of the same shapes, from any backend or device."""
@@ -180,6 +184,8 @@ class RolloutBuffer:
         if not (self.capacity if is_finalized else 0) <= size <= self.capacity:
             needs = f"{self.capacity}, being finalized" if is_finalized else f"0 to {self.capacity}"
             raise InvalidHyperparameter(f"state has size {size}, but needs {needs}.")
+        self._is_finalized = False
+        self._writes += 1
         for store, array in zip(self._stores, arrays, strict=True):
             store[...] = array
         self._size, self._is_finalized = size, is_finalized
@@ -187,16 +193,24 @@ class RolloutBuffer:
     def __repr__(self) -> str:
         return f"RolloutBuffer(size={self._size}, n_steps={self.capacity}, n_envs={self.config.n_envs})"
 
+    def _minibatch(self, flat: list[Array], rows: Array, writes: int) -> RolloutBatch:
+        arrays = [store[rows] for store in flat]
+        # A write is counted before it begins, so this also catches one by another thread during the copy.
+        if self._writes != writes:
+            raise BufferStateError(
+                "The next rollout began while minibatches of this one were being read. Finish the pass before "
+                "you append, or give the collecting thread a second RolloutBuffer."
+            )
+        return self._as_batch(arrays)
+
     def _accepted(self, parts: list[Any]) -> list[Array]:
         return [self._accept(leaf, part) for leaf, part in zip(self._appended, parts, strict=True)]
 
     def _accept(self, leaf: Leaf, part: Any) -> Array:
         valid, leading = self._batch.valid, (self.config.n_envs,)
         on_device = self._appender is not None and type(part) is type(valid) and part.device == valid.device
-        if on_device and part.shape == leading + leaf.shape and not part.is_complex():
-            may_truncate = leaf.dtype.kind in "iu" and part.is_floating_point()
-            if not may_truncate:
-                return part  # The kernel converts the dtype, which here would take a launch of its own.
+        if on_device and part.shape == leading + leaf.shape and not (part.is_complex() or needs_check(leaf, part)):
+            return part  # The kernel converts the dtype, which here would take a launch of its own.
         return self._backend.accept(leaf, part, leading)
 
     def _as_batch(self, arrays: list[Array]) -> RolloutBatch:

@@ -28,7 +28,10 @@ class ReplayBatch(Transition):
 
 @record
 class PrioritizedBatch(ReplayBatch):
-    """Also the `indices` to update priorities by, and importance `weights` whose largest is 1; both are `[batch]`."""
+    """Also the `indices` to update priorities by, and importance `weights` whose largest is 1; both are `[batch]`.
+
+    An index names a step, not its row, which is the index modulo the buffer's `capacity`.
+    """
 
     indices: Array
     weights: Array

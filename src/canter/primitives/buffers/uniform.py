@@ -1,10 +1,12 @@
 """Replay that samples every held step with the same probability."""
 
+import functools
 import operator
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -17,11 +19,25 @@ from canter.primitives.buffers.frames import POSITIONS, FrameStore
 from canter.primitives.buffers.rows import packing_for
 from canter.primitives.buffers.staging import WHOLE, Staging
 from canter.primitives.buffers.transitions import ReplayBatch, Transition
+from canter.saved_arrays import savable_state
 
 _REWARD, _DISCOUNT = scalar_leaf("reward", np.float32), scalar_leaf("discount", np.float32)
 _TERMINATED, _TRUNCATED = scalar_leaf("terminated", np.bool_), scalar_leaf("truncated", np.bool_)
 _PUSHED = scalar_leaf("pushed", np.int64)
 _PLAIN = frozenset({bool, int, float, np.bool_, np.int64, np.float32, np.float64})
+_INTEGERS = frozenset({int, np.int64})
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def locked(method: _Method) -> _Method:
+    """A method that holds its buffer's lock. The quickest ones take it themselves, which saves a call."""
+
+    @functools.wraps(method)
+    def with_lock(self: Any, *arguments: Any, **options: Any) -> Any:
+        with self._lock:
+            return method(self, *arguments, **options)
+
+    return cast(_Method, with_lock)
 
 
 class UniformReplayBuffer:
@@ -30,9 +46,12 @@ class UniformReplayBuffer:
     A shape is an int or a tuple, stored as float32, or a Gymnasium space, which keeps its dtypes. With
     `frame_stack=k`, observations are `[k, ...]`, oldest frame first, and frames that stacks share are stored once.
     `handle` says where the buffer lives and gives its random stream. A refused call leaves the buffer as it was.
+    Threads may share a buffer: its calls take turns.
     """
 
     _index_bytes_per_row = 0.0
+    # The dtypes and shapes of the last batch that needed no conversion, and its discounts. One like it needs no checks.
+    _ready: tuple[Any, Array] = False, None
 
     def __init__(
         self,
@@ -63,10 +82,7 @@ class UniformReplayBuffer:
         self._rows = backend.zeros((self._capacity, self._packing.row_bytes), np.uint8)
         if self._frames:
             self._frames.allocate()
-        self._pushed = 0
-        # The dtypes and shapes of the last batch that needed no conversion. Another like it needs no checks either.
-        self._ready_form: Any = False
-        self._ready_discounts: Array = None
+        self._pushed, self._lock = 0, threading.RLock()
         self._layout = f"capacity={self._capacity}, n_envs={self._n_envs}, frame_stack={depth}, " + ", ".join(
             f"{leaf.name}={leaf.dtype}{list(leaf.shape)}" for leaf in (*self._obs.leaves, *self._action.leaves)
         )
@@ -74,6 +90,12 @@ class UniformReplayBuffer:
         is_flat = not (self._is_nested or self._frames or backend.is_torch)
         can_stage = is_flat and self._n_envs == 1 and Staging.suits(self._leaves[0], self._leaves[2])
         self._staging = Staging(self._rows, self._leaves) if can_stage else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def __len__(self) -> int:
         return min(self._pushed, self._capacity)
@@ -110,25 +132,28 @@ class UniformReplayBuffer:
             values = self._accept((), obs, action, reward, next_obs, terminated, truncated, discount)
             self._write([value[None] for value in values])
             return
-        try:
-            staged.obs[WHOLE] = obs
-            staged.next_obs[WHOLE] = next_obs
-            if staged.action_is_vector:
-                staged.action[WHOLE] = action
-            else:
-                staged.action[0] = (
-                    action if type(action) in _PLAIN else self._backend.accept(self._leaves[2], action).item()
-                )
-        except (TypeError, ValueError):
-            self._convert_into(staged, obs, next_obs, action)
-        reals, flags = staged.reals, staged.flags
-        reals[0] = reward
-        reals[1] = self._gamma if discount is None else self._discount(discount, ()).item()
-        flags[0] = terminated
-        flags[1] = truncated
-        start = self._pushed % self._capacity * staged.width
-        staged.rows[start : start + staged.width] = staged.row
-        self._pushed += 1
+        with self._lock:
+            try:
+                staged.obs[WHOLE] = obs
+                staged.next_obs[WHOLE] = next_obs
+                if staged.action_is_vector:
+                    staged.action[WHOLE] = action
+                else:
+                    staged.action[0] = (
+                        action if type(action) in _PLAIN else self._backend.accept(self._leaves[2], action).item()
+                    )
+                    if type(action) in _INTEGERS and staged.action[0] != int(action):
+                        raise ValueError
+            except (TypeError, ValueError):
+                self._convert_into(staged, obs, next_obs, action)
+            reals, flags = staged.reals, staged.flags
+            reals[0] = reward
+            reals[1] = self._gamma if discount is None else self._discount(discount, ()).item()
+            flags[0] = terminated
+            flags[1] = truncated
+            start = self._pushed % self._capacity * staged.width
+            staged.rows[start : start + staged.width] = staged.row
+            self._pushed += 1
 
     def push_transition(self, transition: Transition) -> None:
         """`push` with the fields of `transition`, such as one from an `NStepBuffer`."""
@@ -149,8 +174,9 @@ class UniformReplayBuffer:
         """`push` with a leading axis of `time * n_envs`, in time order. `truncated` and `discount` may be one value."""
         given = [obs, next_obs, action, reward, terminated, truncated]
         form = [(x.dtype, x.shape) for x in given if type(x) is np.ndarray] if discount is None else None
-        if form == self._ready_form:
-            given.insert(4, self._ready_discounts)
+        ready_form, ready_discounts = self._ready
+        if form == ready_form:
+            given.insert(4, ready_discounts)
             self._write(given)
             return
         shape = tuple(reward.shape if hasattr(reward, "shape") else np.shape(reward))
@@ -163,7 +189,7 @@ class UniformReplayBuffer:
             values = [value[-self._capacity :] for value in values]
         if shape[0]:
             if form and len(form) == len(given) and all(map(operator.is_, given, values[:4] + values[5:])):
-                self._ready_form, self._ready_discounts = form, values[4]
+                self._ready = form, values[4]
             self._write(values)
 
     def sample(self, batch_size: int, *, window: int | None = None, allow_fewer: bool = False) -> ReplayBatch:
@@ -172,18 +198,20 @@ class UniformReplayBuffer:
         With `window`, each is that many consecutive steps of one env, `[window, batch_size, ...]`. A window may cross
         an episode's end, and then holds its flag. With `allow_fewer`, the buffer may hold less than a batch.
         """
-        batch_size, span = self._check_sample(batch_size, window, allow_fewer)
-        n_starts, rng = len(self) - (span - 1) * self._n_envs, self._backend.handle.rng
-        if self._backend.is_torch:
-            device = self._rows.device
-            starts = sys.modules["torch"].randint(n_starts, (batch_size,), generator=rng, device=device)
-        else:
-            # Several times quicker than `integers`, with a bias below n_starts / 2**53.
-            starts = (rng.random(batch_size) * float(n_starts)).astype(np.int64)
-        if span > 1 and self.is_full:
-            starts = (starts + self._cursor) % self._capacity
-        return ReplayBatch(*self._read(starts, window))
+        with self._lock:
+            batch_size, span = self._check_sample(batch_size, window, allow_fewer)
+            n_starts, rng = len(self) - (span - 1) * self._n_envs, self._backend.handle.rng
+            if self._backend.is_torch:
+                device = self._rows.device
+                starts = sys.modules["torch"].randint(n_starts, (batch_size,), generator=rng, device=device)
+            else:
+                # Several times quicker than `integers`, with a bias below n_starts / 2**53.
+                starts = (rng.random(batch_size) * float(n_starts)).astype(np.int64)
+            if span > 1 and self.is_full:
+                starts = (starts + self._cursor) % self._capacity
+            return ReplayBatch(*self._read(starts, window))
 
+    @locked
     def truncate_episodes(self) -> None:
         """Flag each env's latest step as truncated. Call it when you reset envs in mid-episode, as on a resume."""
         if len(self):
@@ -192,20 +220,23 @@ class UniformReplayBuffer:
             terminated, truncated = self._packing.starts[-2:]
             latest[:, truncated] |= 1 - latest[:, terminated]
 
+    @locked
     def clear(self) -> None:
         """Forget every step, and keep the storage."""
         self._pushed = 0
         if self._frames:
             self._frames.clear()
 
+    @locked
     def state_dict(self, *, copy: bool = True) -> dict[str, Array]:
         """The contents and the handle's random state, as a flat dict of the backend's arrays.
 
         Without `copy` they are contiguous views, to be written out before the buffer is next used.
         """
         contents = {name: self._backend.copy(x) if copy else x for name, x in self._views().items()}
-        return contents | self._backend.handle.state_dict()
+        return savable_state(contents) | self._backend.handle.state_dict()
 
+    @locked
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on the state of a buffer with the same capacity, shapes, `n_envs` and `frame_stack`, on any backend."""
         pushed = self._saved_count(state)
@@ -274,11 +305,12 @@ class UniformReplayBuffer:
 
     def _write(self, values: list[Array]) -> None:
         n = len(values[0])
-        if self._frames:
-            k = len(self._obs.leaves)
-            values[: 2 * k] = self._frames.add(values[:k], values[k : 2 * k], self._oldest_frames_after(n))
-        self._packing.write(self._rows, self._cursor, values)
-        self._pushed += n
+        with self._lock:
+            if self._frames:
+                k = len(self._obs.leaves)
+                values[: 2 * k] = self._frames.add(values[:k], values[k : 2 * k], self._oldest_frames_after(n))
+            self._packing.write(self._rows, self._cursor, values)
+            self._pushed += n
 
     def _oldest_frames_after(self, n: int) -> Array | None:
         """The first frame of each env's oldest step that `n` more transitions will leave in place."""

@@ -133,4 +133,4 @@ def _stack(*parts: np.ndarray) -> np.ndarray:
 
 
 def _views(buffer: Any) -> Tensors:
-    return {_PREFIX + name: view for name, view in buffer.state_dict(copy=False).items()}
+    return {_PREFIX + name: np.asarray(view) for name, view in buffer.state_dict(copy=False).items()}
