@@ -12,7 +12,7 @@ from gymnasium import spaces
 from canter import CheckpointError, DimensionMismatch, EnvError, InvalidHyperparameter, NonFiniteError, Trainer
 from canter.algorithms import PPO
 from tests.probe_envs import AnySpaces, Counter, OneState
-from tests.support import TINY_PPO, TINY_REPLAY, Recorder, run_python
+from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, run_python
 
 
 @pytest.mark.parametrize(
@@ -53,9 +53,41 @@ def test_a_bad_step_count_is_refused(steps):
         Trainer(Recorder(), Counter()).train(steps)
 
 
-def test_predict_warns_that_it_keeps_no_memory():
-    with pytest.warns(UserWarning, match=r"use trainer\.policy"):
-        Trainer("recurrent_ppo", "CartPole-v1", {"hidden_sizes": [4]}).predict([0.0] * 4)
+def test_predict_refuses_a_recurrent_policy():
+    with pytest.raises(InvalidHyperparameter, match=r"trainer\.policy\(\).*policy\.act\(obs\)"):
+        Trainer(Recorder(), Counter()).predict([0.0])
+
+
+@pytest.mark.parametrize("name", ["dt", "rcdtp"])
+def test_a_return_conditioned_policy_needs_the_reward_after_its_first_step(name):
+    trainer = Trainer.from_checkpoint(ROOT / "tests/samples/v2" / name / "checkpoint.safetensors")
+    with pytest.raises(InvalidHyperparameter, match=r"policy\.act\(obs, reward\)"):
+        trainer.predict(obs := np.zeros(3))
+    policy = trainer.policy()
+    first = policy.act(obs)
+    with pytest.raises(InvalidHyperparameter, match="Pass that of the step before"):
+        policy.act(obs)
+    with pytest.raises(NonFiniteError, match="reward"):
+        policy.act(obs, np.nan)
+    policy.act(obs, 0.0)
+    policy.reset()
+    assert policy.act(obs) == first
+
+
+@pytest.mark.parametrize(
+    ("space", "good", "bad"),
+    [
+        (spaces.Box(0, 255, (1,), np.uint8), [255.0], ([300], [-1], [0.5], [[1], [256]])),
+        (spaces.Discrete(3), 2.0, (1.5, 3, np.nan, 2**32 + 1)),
+        (spaces.MultiBinary(2), [True, 0], ([2, 0], [0.5, 0])),
+    ],
+)
+def test_a_policy_refuses_what_a_cast_would_change(space, good, bad):
+    trainer = Trainer("ppo", AnySpaces(space), TINY_PPO | {"n_envs": 1})
+    assert trainer.predict(good) == trainer.predict(np.asarray(good, space.dtype))
+    for obs in bad:
+        with pytest.raises(DimensionMismatch, match="obs holds"):
+            trainer.predict(obs)
 
 
 def test_the_users_keys_lie_over_the_preset_which_lies_over_the_defaults():
@@ -121,7 +153,6 @@ def test_a_policy_keeps_its_memory_until_reset():
     assert [policy.act([1.0]) for _ in range(4)] == [0, 0, 1, 1]
     policy.reset()
     assert policy.act([1.0]) == 0
-    assert [trainer.predict([1.0]) for _ in range(4)] == [0, 0, 0, 0]
 
 
 def test_a_policy_outlives_further_training():
@@ -189,7 +220,7 @@ def test_a_run_folder_is_never_overwritten_unasked(tmp_path):
     files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     assert {"checkpoint.safetensors", "config.json", "run.json", "metrics.jsonl", "curve.png"} < files.keys()
     assert files["curve.png"].startswith(b"\x89PNG") and any(name.startswith("events.out") for name in files)
-    assert json.loads(files["config.json"])["schedule_steps"] == 32
+    assert json.loads(files["config.json"]).items() >= {"total_timesteps": 32, "schedule_steps": None}.items()
     with pytest.raises(CheckpointError, match="already holds"):
         Trainer("ppo", "CartPole-v1", TINY_PPO, log_dir=tmp_path)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files

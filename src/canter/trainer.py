@@ -5,12 +5,13 @@ import copy
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from canter.algorithms import Algorithm
+from canter.algorithms.pace import pace_keys
 from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, configure
 from canter.config.kinds import (
     Count,
@@ -24,7 +25,6 @@ from canter.config.kinds import (
     parse,
 )
 from canter.config.paths import user_path
-from canter.config.schedule import Schedule
 from canter.data.dataset import Dataset
 from canter.envs.source import EnvSource, share_an_env
 from canter.envs.vec_env import HostEnvs
@@ -41,7 +41,7 @@ from canter.steps import Tree
 from canter.training.backend import check_not_forked
 from canter.training.checkpoint.file import checkpoint_path
 from canter.training.member import Options, RunMember
-from canter.training.run import Run
+from canter.training.run import Run, env_label
 
 __all__ = ["ALGORITHM_STATUS", "Trainer", "algorithm_status"]
 
@@ -108,7 +108,8 @@ class Trainer:
             configured = configured_for(algorithm, config, source)
             run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop)
             run.use_workers(n_workers, ray_address)
-            run.record.budget = budget
+            chosen = {*config, *(pace_keys(configured) if isinstance(algorithm, Algorithm) else ())}
+            run.record.budget, run.record.inferred_keys = budget, inferred_keys(configured, chosen, source)
             self._adopt(run, options)
             self._claim(overwrite)
             on_error.pop_all()
@@ -156,6 +157,7 @@ class Trainer:
         trainer = cls.__new__(cls)
         trainer._adopt(run, options)
         if options.folder and not in_place:
+            run.start_anew()
             with signals.held():
                 trainer._claim(overwrite, loaded=file)
                 with options.folder.recording():
@@ -165,6 +167,7 @@ class Trainer:
     def _adopt(self, run: Run, options: Options) -> None:
         self._run, self._options, self._inference = run, options, Inference(run.learner)
         self._member: RunMember | None = None
+        self._evaluated_in: str | None = None
         self._policies_made = itertools.count()
 
     def _claim(self, overwrite: bool, loaded: Path | None = None) -> None:
@@ -220,7 +223,8 @@ class Trainer:
         """Train for that many more env steps, rounded up to whole iterations, and return the latest metrics.
 
         With no argument it finishes a call that was stopped, or else trains for the config's or the preset's
-        `total_timesteps`. `mean_reward` is the mean return of the last 100 finished episodes, and NaN until one has.
+        `total_timesteps`. Schedules span that budget, and are stretched if a call goes past it.
+        `mean_reward` is the mean return of the last 100 finished episodes, and NaN until one has.
 
         Offline, a step is an update, and `mean_reward` is of 10 episodes played at the end, if there is an env.
         `online` chooses between the two. By default it is as in the call before, and at first as suits the algorithm.
@@ -250,22 +254,12 @@ class Trainer:
         learner, record = self._run.learner, self._run.record
         steps = parse("total_timesteps", total_timesteps, LargeCount | None)
         online = record.online if online is None else parse("online", online, bool)
-        steps = steps or (online == record.online and self.remaining_timesteps) or self._run.default_timesteps
-        steps = min(steps, learner.algorithm.most_steps or steps)
+        finishes = not steps and online == record.online and self.remaining_timesteps
         self._run.enter(online)
-        if learner.algorithm.schedule_steps is None:
-            learner.configure(dataclasses.replace(learner.algorithm, schedule_steps=steps))
-        rate = getattr(learner.algorithm, "learning_rate", None)
-        horizon = learner.algorithm.schedule_steps or steps
-        if isinstance(rate, Schedule) and rate.end == 0 and self.num_timesteps >= rate.fraction * horizon:
-            warnings.warn(
-                f"The learning rate fell to 0 by schedule_steps={horizon:,}, so further training changes nothing. "
-                "Set schedule_steps to the whole run's length, or resume with another learning_rate.",
-                stacklevel=3,
-            )
-        n_iterations = -(-steps // self._run.stride)
-        record.target_timesteps = self.num_timesteps + n_iterations * self._run.stride
-        return n_iterations
+        if not finishes or not (record.horizon or learner.algorithm.schedule_steps):
+            steps = finishes or steps or self._run.default_timesteps
+            self._run.plan(min(steps, learner.algorithm.most_steps or steps))
+        return -(-self.remaining_timesteps // self._run.stride)
 
     def stop(self) -> None:
         """From a callback: end the `train` call after the current iteration."""
@@ -280,18 +274,18 @@ class Trainer:
     def predict(self, obs: Tree, deterministic: bool = True, *, action_mask: Any = None) -> Tree:
         """The action for one observation, or the actions for a batch `[n, ...]`, as NumPy in the env's own units.
 
-        If the env gives a mask in its info, pass that as `action_mask`. To a recurrent policy, each call is the first
-        step of an episode.
+        If the env gives a mask in its info, pass that as `action_mask`. A recurrent policy is refused: use `policy`.
         """
-        policy = Policy(self._inference, deterministic, self._policy_seed(), copy=False)
-        action = policy.act(obs, action_mask=action_mask)
-        if policy._remembers:
-            message = "This policy has memory, which predict does not keep. To play an episode, use trainer.policy()."
-            warnings.warn(message, stacklevel=2)
-        return action
+        if self._inference.is_recurrent or self._inference.reads_reward:
+            raise InvalidHyperparameter(
+                f"A {self._run.record.algorithm} policy acts on the episode so far, and predict would take every step "
+                "for the first. Use policy = trainer.policy(): policy.reset() as each episode starts, then "
+                f"policy.act(obs{', reward' * self._inference.reads_reward}) at each step."
+            )
+        return Policy(self._inference, deterministic, self._policy_seed(), copy=False).act(obs, action_mask=action_mask)
 
     def policy(self, deterministic: bool = True) -> Policy:
-        """A copy of the current policy, with `reset()` and `act(obs, reward=0.0)`. It keeps memory between calls."""
+        """A copy of the current policy, with `reset()` and `act(obs, reward)`. It keeps memory between calls."""
         return Policy(self._inference, deterministic, self._policy_seed())
 
     def evaluate(
@@ -301,28 +295,31 @@ class Trainer:
         *,
         deterministic: bool = True,
         env: Any = None,
-        max_steps: int = 100_000,
+        max_steps: int | None = None,
     ) -> Evaluation:
-        """Play whole episodes in the real env, or in `env`, each for at most `max_steps`. Training is not affected.
+        """Play whole episodes in the real env, or in `env`, each for at most `max_steps`.
 
-        The exception is an env object that cannot be copied: it is borrowed, and its training episodes start afresh.
+        By default that is 100,000, and if the first episodes all last so long, no more are played.
+        Training is not affected, but an env object that cannot be copied is borrowed, and its episodes start afresh.
         """
         n_episodes, seed = parse("n_episodes", n_episodes, Count), parse("seed", seed, Seed)
-        max_steps, run = parse("max_steps", max_steps, LargeCount), self._run
+        max_steps, run = parse("max_steps", max_steps, LargeCount | None), self._run
         policy = Policy(self._inference, deterministic, (seed, 4), copy=False)
         with contextlib.ExitStack() as stack:
             source = run.source if env is None else stack.enter_context(contextlib.closing(run.source_for(env)))
+            self._evaluated_in = env_label(source.name, source.variant)
             # A user's env may be costly to make, so no more are made than training has.
             n_envs = _EVALUATION_ENVS if source.id or source.jax_env else run.learner.algorithm.n_envs
             envs = stack.enter_context(self._envs_to_play_in(source, min(n_episodes, n_envs, _EVALUATION_ENVS)))
-            return evaluate(policy, envs, n_episodes, seed, max_steps)
+            return evaluate(policy, envs, n_episodes, seed, max_steps, self._options.progress)
 
     def _final_evaluation(self, n_episodes: int) -> Evaluation:
         """The one that a command ends with. It is logged, since reports rank runs by it."""
         result = self.evaluate(n_episodes)
         row = {"final_mean_reward": result.mean_reward, "final_mean_length": result.mean_length}
+        row |= {"final_episodes": result.n_episodes} | ({"final_cut_off": result.n_cut_off} if result.n_cut_off else {})
         with signals.held():
-            RunMember(self._run, self._options, self).append(row | {"final_episodes": result.n_episodes})
+            RunMember(self._run, self._options, self).append(row)
         return result
 
     def write_predictions(self, path: str | Path, *, context: int = 5, horizon: int = 25, seed: int = 0) -> Predictions:
@@ -336,9 +333,12 @@ class Trainer:
         path = user_path(path)
         if path.is_dir():
             raise CheckpointError(f"{path} is a folder; give a file's path, such as {path / CHECKPOINT}.")
+        self._save(path, replay, parse("score", score, float | None), None)
+
+    def _save(self, path: Path, replay: bool, score: float | None, score_env: str | None) -> None:
         with signals.held():
             header, tensors = self._run.snapshot()
-            header.score = parse("score", score, float | None)
+            header.score, header.score_env = score, score_env
             self._run.saver.write_file(path, header, tensors, replay)
 
     def export(self, path: str | Path, *, overwrite: bool = False) -> None:
@@ -378,6 +378,12 @@ def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource 
     """A preset was tuned for the plain env, so a variant has none."""
     preset = source.name if source and not source.variant else ""
     return configure(algorithm, config, preset, source.fixed_n_envs if source else None)
+
+
+def inferred_keys(algorithm: Algorithm, chosen: Collection[str], source: EnvSource | None) -> list[str]:
+    """The keys that followed from the number of envs, and that the user has not `chosen`."""
+    follows = "n_envs" in chosen or (source and source.fixed_n_envs)
+    return sorted({"n_envs", *pace_keys(algorithm)}.difference(chosen)) if follows else []
 
 
 def _workers(n_workers: int, ray_address: str | None, options: Options) -> tuple[int, str | None]:

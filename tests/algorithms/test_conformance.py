@@ -179,19 +179,19 @@ def cue_learner(name, kind, source, config={}, **options):  # noqa: B006
 
 def assert_follows_the_cue(name, kind, trainer):
     if name in TEAMS:
-        by_agent = trainer.predict({"a": [[-1], [1]], "b": [[1], [-1]]})
+        by_agent = trainer.policy().act({"a": [[-1], [1]], "b": [[1], [-1]]})
         chosen, cues = np.ravel([by_agent["a"], by_agent["b"]]), np.array([-1, 1, 1, -1])
     else:
-        chosen, cues = trainer.predict([[-1], [1]]).ravel(), np.array([-1, 1])
+        chosen, cues = trainer.policy().act([[-1], [1]]).ravel(), np.array([-1, 1])
     assert chosen == pytest.approx(FollowTheCue(kind).centre + cues, abs=0.2)
 
 
 def assert_follows_the_datasets_cue(kind, trainer):
     obs = cue_observations(kind, np.array([0, 1]))
-    chosen = trainer.predict(obs)
+    chosen = trainer.policy().act(obs)
     if kind == "discrete":
         assert chosen.tolist() == [5, 7]
-        assert not {5, 7} & {*trainer.predict(obs | {"action_mask": np.int8([[0, 1, 0]] * 2)})}
+        assert not {5, 7} & {*trainer.policy().act(obs | {"action_mask": np.int8([[0, 1, 0]] * 2)})}
     else:
         errors = ((chosen["move"] if kind == "composite" else chosen) - BEST["continuous"]) / (HIGH - LOW)
         assert np.abs(errors).max() < 0.08
@@ -230,7 +230,7 @@ def test_a_datasets_cue_is_learned_in_awkward_spaces_from_one_trace_and_resumed(
     assert_follows_the_datasets_cue(kind, resumed)
     obs, space = cue_observations(kind, np.array([0, 1])), cue_env(kind).action_space
     for cue in (-1e4, 1e4):
-        far = resumed.predict(obs | {"cue": np.full((2, 1), cue)})
+        far = resumed.policy().act(obs | {"cue": np.full((2, 1), cue)})
         assert space.contains(map_space(lambda _, x: x[0], space, far))
         assert all(x.dtype == leaf.dtype for leaf, x in leaves(space, far))
 
@@ -251,10 +251,10 @@ def test_a_host_run_keeps_to_awkward_spaces_and_comes_back_whole(name, kind, tra
     mask = {"action_mask": [1, 0, 1]} if env.is_masked else {}
     for position in np.linspace(-1e4, 1e4, 21):
         obs = env.observation_space.sample() | {"position": [position, -position]}
-        best, drawn = loaded.predict(obs, **mask), loaded.predict(obs, deterministic=False, **mask)
+        best, drawn = loaded.policy().act(obs, **mask), loaded.policy(deterministic=False).act(obs, **mask)
         assert env.action_space.contains(best) and env.action_space.contains(drawn)
         assert not mask or 6 not in (best, drawn)
-        np.testing.assert_equal(loaded.predict(dict(reversed(obs.items())), **mask), best)
+        np.testing.assert_equal(loaded.policy().act(dict(reversed(obs.items())), **mask), best)
 
 
 @pytest.mark.parametrize(("name", "kind", "mask_in_info"), [("mappo", "mixed", False), ("qmix", "discrete", True)])
@@ -271,11 +271,11 @@ def test_unlike_agents_that_come_and_go_keep_to_their_spaces(name, kind, mask_in
         masks = {"action_mask": {"steady": infos["steady"]["action_mask"]}} if mask_in_info else {}
         obs, rewards, _, _, infos = env.step(policy.act({name: obs[name] for name in env.agents}, rewards, **masks))
     with pytest.raises(DimensionMismatch, match="obs must be a dict by agent"):
-        loaded.predict({"nobody": 0}, **masks)
+        loaded.policy().act({"nobody": 0}, **masks)
     with pytest.raises(
         InvalidHyperparameter if mask_in_info else DimensionMismatch, match=r"action_mask=|shape \(5,\)"
     ):
-        loaded.predict({"early": np.zeros(5)})
+        loaded.policy().act({"early": np.zeros(5)})
 
 
 @pytest.mark.gpu
@@ -342,7 +342,7 @@ def test_unfit_action_spaces_are_refused_with_the_algorithms_that_fit(name):
         unfit.append(unbounded)
     else:
         trainer = Trainer(name, lambda: AnySpaces(action_space=unbounded), PROFILES[name].tiny)
-        assert np.isfinite(trainer.predict([0.0], deterministic=False)).all()
+        assert np.isfinite(trainer.policy(deterministic=False).act([0.0])).all()
     for space in unfit:
         with pytest.raises(InvalidHyperparameter, match=rf"{name} needs .* These can: .*ppo"):
             Trainer(name, AnySpaces(action_space=space))

@@ -119,8 +119,6 @@ def test_without_replay_a_resume_warns_and_refills_before_it_learns(trainer, tmp
 def test_a_resume_may_retune_real_valued_keys_only(tmp_path):
     trainer = Trainer("ppo", "CartPole-v1", TINY_PPO | {"learning_rate": {"start": 1e-3, "end": 0}}, log_dir=tmp_path)
     trainer.train(16)
-    with pytest.warns(UserWarning, match="learning rate fell to 0"):
-        trainer.train(16)
     assert Trainer.from_checkpoint(tmp_path, config={"learning_rate": 0.5}).train(16)["learning_rate"] == 0.5
     with pytest.raises(InvalidHyperparameter, match="n_steps cannot change"):
         Trainer.from_checkpoint(tmp_path, config={"n_steps": 16})
@@ -134,7 +132,7 @@ def test_what_was_the_users_own_must_be_passed_again(tmp_path):
     with pytest.raises(CheckpointError, match="made by recorder, not ppo"):
         Trainer.from_checkpoint(path, algorithm="ppo")
     loaded = Trainer.from_checkpoint(path, algorithm=Recorder())
-    assert (loaded.predict([3.0]), loaded.config["n_steps"]) == (1, 3)
+    assert (loaded.policy().act([3.0]), loaded.config["n_steps"]) == (1, 3)
     with pytest.raises(EnvError, match=r"your own env \(Counter\)"):
         loaded.train(3)
     with pytest.raises(DimensionMismatch, match="observation_space"):

@@ -23,7 +23,7 @@ def test_evaluation_equals_a_plain_loop_in_the_real_env():
             obs, reward, *_ = env.step(policy.act(obs))
             total += reward
         returns.append(total)
-    expected = [np.mean(returns), np.std(returns), min(returns), max(returns), 200, 18]
+    expected = [np.mean(returns), np.std(returns), min(returns), max(returns), 200, 18, 0]
     result = trainer.evaluate(n_episodes=18, seed=5)
     assert list(result.values()) == pytest.approx(expected, rel=1e-3)
     assert result["mean_reward"] == result.mean_reward
@@ -83,13 +83,28 @@ def test_an_eval_callback_starts_afresh_for_another_call_or_trainer():
 
 def test_an_endless_episode_is_cut_off_with_a_warning():
     with pytest.warns(UserWarning, match="max_steps=50"):
-        assert Trainer(Recorder(), Counter(-1)).evaluate(1, max_steps=50).mean_length == 50
+        result = Trainer(Recorder(), Counter(-1)).evaluate(3, max_steps=50)
+    assert (result.mean_length, result.n_episodes, result.n_cut_off) == (50, 3, 3)
+
+
+@pytest.mark.parametrize(("length", "expected"), [(-1, (50, 1, 1)), (49, (49, 10, 0))])
+def test_by_default_an_endless_env_is_played_once_and_shows_progress(length, expected, monkeypatch, capsys, recwarn):
+    monkeypatch.setattr("canter.inference.evaluation.MAX_STEPS", 50)
+    monkeypatch.setattr("canter.runs.progress._SECONDS_BETWEEN_LINES", 0)
+    result = Trainer(Recorder(), Counter(length), progress=True).evaluate()
+    assert (result.mean_length, result.n_episodes, result.n_cut_off) == expected
+    assert "Evaluating episode 1 of 10: step 49/50" in capsys.readouterr().err
 
 
 def scripted(*returns):
     """An evaluation env whose episodes pay these returns in turn."""
     remaining = iter(returns)
-    return lambda: Counter(1, reward=float(next(remaining)))
+
+    class Scripted(Counter):
+        def __init__(self):
+            super().__init__(1, reward=float(next(remaining)))
+
+    return Scripted
 
 
 def test_callbacks_run_on_their_own_steps():

@@ -33,7 +33,7 @@ def test_stored_runs_still_open_whole(sample, tmp_path):
     folder = shutil.copytree(SAMPLES / sample, tmp_path / "run")
     expected = json.loads((folder / "expected.json").read_text())
     trainer = Trainer.from_checkpoint(folder)
-    chosen, wanted = trainer.predict(expected["observations"]), expected["actions"]
+    chosen, wanted = trainer.policy().act(expected["observations"]), expected["actions"]
     np.testing.assert_allclose(np.ravel(jax.tree.leaves(chosen)), jax.tree.leaves(wanted), atol=1e-5)
     (header, stored), found = CHECKPOINT_FILE.read(folder / "checkpoint.safetensors"), saved(trainer, tmp_path)[1]
     assert_same_tensors({name: x for name, x in found.items() if name not in header.replay_rings}, stored)

@@ -125,5 +125,5 @@ def test_a_run_that_is_stopped_in_its_closing_evaluation_is_evaluated_and_not_tr
         advice = canter("train", "bc", "CartPole-v1", *words, status=130)
     assert "To evaluate it: canter resume run --dataset data.npz" in advice and ".train()" not in advice
     assert "over 2 episodes" in canter("resume", "run", "--dataset", "data.npz")
-    last = RunFolder(Path("run")).read_metrics()[-1]
-    assert last["step"] == 3 and last["mean_reward"] > 0
+    *_, last, final = RunFolder(Path("run")).read_metrics()
+    assert last["step"] == final["step"] == 3 and last["mean_reward"] > 0 and final["final_mean_reward"] > 0

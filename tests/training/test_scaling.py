@@ -37,14 +37,10 @@ def test_rewards_are_scaled_by_the_spread_of_discounted_sums_and_reported_raw():
 
 
 @pytest.mark.parametrize(("shape", "middle"), [("linear", 0.875), ("cosine", 0.5 + (1 + np.sqrt(0.5)) / 4)])
-def test_schedules_span_the_first_train_call_and_then_hold(shape, middle):
+def test_schedules_span_schedule_steps_and_then_hold(shape, middle):
     config = TINY_PPO | {"learning_rate": Schedule(1e-3, 5e-4, shape=shape)}
     trainer = Trainer("ppo", "CartPole-v1", config | {"schedule_steps": 64})
     assert [trainer.train(n)["learning_rate"] * 1e3 for n in (16, 16, 160)] == pytest.approx([1, middle, 0.5])
-    trainer = Trainer("ppo", "CartPole-v1", config)
-    trainer.train(32)
-    assert trainer.config["schedule_steps"] == 32
-    assert trainer.train(16)["learning_rate"] == pytest.approx(5e-4)
 
 
 @pytest.mark.parametrize("start", [2**24, 2**31 - 1, 2**32 - 1])

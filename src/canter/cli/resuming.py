@@ -79,7 +79,7 @@ def resume(
     facts = RunFolder(path.parent if path.is_file() else path).facts()
     options: dict[str, Any] = {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
     options |= {"n_workers": n_workers, "ray_address": ray_address, "progress": True, "dataset": dataset}
-    options["callbacks"] = evaluation_callbacks(episodes, eval_every, stop_at, facts.evaluation if facts else None)
+    options["callbacks"] = evaluation_callbacks(episodes, eval_every, stop_at, facts)
     if episodes is None:
         episodes = facts.episodes if facts and facts.episodes is not None else 20
     if starts_again := bool(facts and not facts.model and path.is_dir() and not (path / CHECKPOINT).exists()):
@@ -117,4 +117,9 @@ def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: d
         raise InvalidHyperparameter(f"This run was on other data ({facts.dataset}). Use `canter train` for a new one.")
     say(f"{path} has no checkpoint, so its run starts again.")
     options |= {"loop": "host" if facts.loop == "host" else "auto", "n_workers": options["n_workers"] or 0}
-    return Trainer(facts.algorithm, env, config | keys, facts.seed, **options)
+    inferred = {key: value for key, value in facts.inferred.items() if key not in keys}
+    horizon = inferred.pop("schedule_steps", None)
+    trainer = Trainer(facts.algorithm, env, config | inferred | keys, facts.seed, **options)
+    record = trainer._run.record
+    record.inferred_keys, record.horizon, record.first_horizon = sorted(inferred), horizon, horizon
+    return trainer

@@ -10,6 +10,7 @@ from canter.errors import InvalidHyperparameter
 
 if TYPE_CHECKING:
     from canter.inference.evaluation import Evaluation
+    from canter.runs.folder import Facts
     from canter.trainer import Trainer
 
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key; may repeat.")]
@@ -65,7 +66,7 @@ def train(
     """Train a new agent, then evaluate it."""
     from canter.runs.folder import unused_folder
 
-    keys = config_keys(config, assignments)
+    keys = config_keys(config, assignments, step_count("--steps", steps))
     if steps is not None:
         keys["total_timesteps"] = step_count("--steps", steps)
     from canter.trainer import Trainer
@@ -84,7 +85,7 @@ def evaluate(
     path: Annotated[Path, Argument(metavar="DIR", help="A run folder, or a checkpoint file.")],
     episodes: Annotated[int, Option(min=1, metavar="N")] = 20,
     seed: Annotated[int, Option(metavar="S", help="Episode i starts from this seed plus i.")] = 0,
-    max_steps: Annotated[int, Option(min=1, metavar="N", help="Cut off an episode after N steps.")] = 100_000,
+    max_steps: Annotated[int | None, Option(min=1, metavar="N", help="For each episode; by default 100,000.")] = None,
     env: OwnEnv = None,
     stochastic: Annotated[bool, Option("--stochastic", help="Sample actions, as training does.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
@@ -93,15 +94,20 @@ def evaluate(
     """Score a trained agent in the real env."""
     from canter.trainer import Trainer
 
-    with Trainer.from_checkpoint(path, env, device=device) as trainer:
+    with Trainer.from_checkpoint(path, env, device=device, progress=True) as trainer:
         result = trainer.evaluate(episodes, seed, deterministic=not stochastic, max_steps=max_steps)
     print(json.dumps(dict(result)) if as_json else _summary(result))
 
 
-def config_keys(config: Path | None, assignments: list[str] | None) -> dict[str, Any]:
+def config_keys(config: Path | None, assignments: list[str] | None, steps: int | None = None) -> dict[str, Any]:
+    """`steps` is the run's length, if a flag gives one."""
     from canter.config.files import parse_assignments, read_config
+    from canter.runs.horizon import outgrows
 
-    return (read_config(config) if config else {}) | parse_assignments(assignments or [])
+    stored, assigned = read_config(config) if config else {}, parse_assignments(assignments or [])
+    if outgrows(stored, steps or assigned.get("total_timesteps")):
+        del stored["schedule_steps"]
+    return stored | assigned
 
 
 def subject_of(env: str | None, dataset: Any) -> str:
@@ -132,17 +138,21 @@ def read_dataset(sources: list[str] | None, assignments: list[str] | None) -> An
 
 
 def evaluation_callbacks(
-    episodes: int | None, eval_every: str | None, stop_at: float | None, stored: dict[str, Any] | None = None
+    episodes: int | None, eval_every: str | None, stop_at: float | None, facts: "Facts | None" = None
 ) -> list[Any]:
-    """The flags override `stored`, the arguments that a run was started with."""
+    """The flags override the first of the evaluations that a run was started with."""
     from canter.config.kinds import check_keys
     from canter.training.callbacks import EvalCallback
 
-    if eval_every is None and stop_at is None and not stored:
+    first, further = (facts.evaluation or {}, facts.further_evaluations) if facts else ({}, [])
+    if eval_every is None and stop_at is None and not first:
         return []
-    check_keys(stored or {}, ("every", "n_episodes", "seed", "stop_at", "patience"), "run.json's evaluation")
+    for stored in (first, *further):
+        keys = ("every", "n_episodes", "seed", "stop_at", "patience", "max_steps", "name")
+        check_keys(stored, keys, "run.json's evaluation")
     given = {"every": step_count("--eval-every", eval_every), "n_episodes": episodes or None, "stop_at": stop_at}
-    return [EvalCallback(**{"n_episodes": 20, **(stored or {}), **{k: v for k, v in given.items() if v is not None}})]
+    first = {"n_episodes": 20, **first, **{key: value for key, value in given.items() if value is not None}}
+    return [EvalCallback(**arguments) for arguments in (first, *further)]
 
 
 def _check_phase(algorithm: str, env: str | None, dataset: Any, online: bool | None, evaluates: bool) -> None:
@@ -177,18 +187,20 @@ def train_and_report(
 
 
 def report_results(trainer: "Trainer", episodes: int) -> None:
-    from canter.runs.folder import BEST, CHECKPOINT, CURVE, shown
+    from canter.runs.folder import BEST, CHECKPOINT, CURVE, RunFolder, shown
 
     if episodes and trainer.has_env:
         print(_summary(trainer._final_evaluation(episodes)))
     assert trainer.log_dir
-    for label, name in (("Checkpoint", CHECKPOINT), ("Best policy", BEST), ("Learning curve", CURVE)):
+    bests = [("Best policy", name) for name in (BEST, *RunFolder(trainer.log_dir).named_bests())]
+    for label, name in (("Checkpoint", CHECKPOINT), *bests, ("Learning curve", CURVE)):
         if (trainer.log_dir / name).exists():
             print(f"{label}: {shown(trainer.log_dir / name)}")
 
 
 def _summary(result: "Evaluation") -> str:
+    cut_off = f"; {result.n_cut_off} cut off before their end" if result.n_cut_off else ""
     return (
         f"Evaluated return: {result.mean_reward:.1f} +/- {result.std_reward:.1f} over {result.n_episodes} episodes "
-        f"(from {result.min_reward:.1f} to {result.max_reward:.1f}, mean length {result.mean_length:.0f})"
+        f"(from {result.min_reward:.1f} to {result.max_reward:.1f}, mean length {result.mean_length:.0f}{cut_off})"
     )

@@ -8,12 +8,18 @@ import numpy as np
 
 from canter.envs.vec_env import HostEnvs
 from canter.errors import NonFiniteError
-from canter.inference.playing import Player, rounds
+from canter.inference.playing import Player, Round, rounds
+from canter.runs.progress import slow_work_printer
+
+MAX_STEPS = 100_000
 
 
 @dataclass(frozen=True)
 class Evaluation(Mapping[str, float]):
-    """Undiscounted episode returns, in the env's own units. Read a field as an attribute or as a key."""
+    """Undiscounted episode returns, in the env's own units. Read a field as an attribute or as a key.
+
+    `n_cut_off` counts the episodes that were stopped at `max_steps`, whose returns are those of the steps played.
+    """
 
     mean_reward: float
     std_reward: float
@@ -21,6 +27,7 @@ class Evaluation(Mapping[str, float]):
     max_reward: float
     mean_length: float
     n_episodes: int
+    n_cut_off: int = 0
 
     def __getitem__(self, name: str) -> float:
         return asdict(self)[name]
@@ -32,18 +39,31 @@ class Evaluation(Mapping[str, float]):
         return len(asdict(self))
 
 
-def evaluate(policy: Player, envs: HostEnvs, n_episodes: int, seed: int, max_steps: int) -> Evaluation:
-    played = []
-    for round_ in rounds(policy, envs, n_episodes, seed, max_steps):
+def evaluate(
+    policy: Player, envs: HostEnvs, n_episodes: int, seed: int, max_steps: int | None, progress: bool | None
+) -> Evaluation:
+    """With no `max_steps`, an env whose first episodes all reach `MAX_STEPS` is taken to be endless."""
+    played: list[Round] = []
+    limit, report = max_steps or MAX_STEPS, slow_work_printer(progress)
+
+    def status() -> str:
+        done = sum(round_.n_episodes for round_ in played[:-1])
+        return f"Evaluating episode {done + 1:,} of {n_episodes:,}: step {played[-1].lengths.max():,}/{limit:,}"
+
+    for round_ in rounds(policy, envs, n_episodes, seed, limit):
+        played.append(round_)
         for _ in round_.moves():
             if not np.isfinite(round_.returns).all():
                 raise NonFiniteError(
                     f"A reward was NaN or infinite at step {round_.lengths.max():,} of an evaluation episode."
                 )
-        played.append((round_.returns, round_.lengths, round_.cut_off))
-    returns, lengths, cut_off = map(np.concatenate, zip(*played, strict=True))
-    if cut_off.any():
-        warnings.warn(f"Evaluation cut off episodes that had not ended after max_steps={max_steps:,}.", stacklevel=3)
+            report(status)
+        if max_steps is None and played[0].cut_off.all():
+            break
+    returns, lengths = np.concatenate([x.returns for x in played]), np.concatenate([x.lengths for x in played])
+    if n_cut_off := sum(int(x.cut_off.sum()) for x in played):
+        message = f"Evaluation cut off episodes that had not ended after max_steps={limit:,}."
+        warnings.warn(message + " Set max_steps, or give the env a time limit." * (max_steps is None), stacklevel=3)
     statistics = (returns.mean(), returns.std(), returns.min(), returns.max(), lengths.mean())
     mean, std, low, high, length = map(float, statistics)
-    return Evaluation(mean, std, low, high, length, n_episodes)
+    return Evaluation(mean, std, low, high, length, len(returns), n_cut_off)

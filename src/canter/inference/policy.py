@@ -6,18 +6,19 @@ from typing import Any
 
 import jax
 import numpy as np
-from gymnasium import spaces
 from gymnasium.spaces import Space
 
 from canter.envs.jax_env import seed_words
 from canter.envs.masks import leaves_no_action, stack_masks
 from canter.errors import DimensionMismatch, InvalidDistribution, InvalidHyperparameter, NonFiniteError
+from canter.inference.inputs import check_whole_numbers
 from canter.inference.team_policy import actions_by_agent, joint_observation
 from canter.spaces import leaves
 from canter.steps import MASK, UNMASKED, Seen, Spec, Tree, with_mask
 from canter.training.acting import Memory
 from canter.training.backend import jit_for
 from canter.training.faults import not_finite
+from canter.training.jax_internals import pruned
 from canter.training.learner import Learner
 
 
@@ -27,6 +28,25 @@ class Inference:
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
         self.act = jit_for(learner.device, self._act, static_argnums=0)
+
+    @functools.cached_property
+    def is_recurrent(self) -> bool:
+        """Whether a step leaves something that the next would use, other than exploration noise."""
+        carries = bool(jax.tree.leaves(self.learner.rule.shapes.memory.carry))
+        return carries and not self.learner.algorithm.carries_only_noise
+
+    @functools.cached_property
+    def reads_reward(self) -> bool:
+        """Whether its action, or what it remembers, depends on the reward, as a return-conditioned policy's does."""
+        learner = self.learner
+
+        def act(hyper: Any, weights: list[Any], obs: Tree, first: Any, reward: Any) -> Any:
+            carry = learner.algorithm.initial_carry(learner.spec, 1)
+            return self._act(False, hyper, weights, seed_words(0), carry, Seen(obs, first, reward))
+
+        seen = learner.spec.blank_observation(1), np.ones(1, bool), np.zeros(1, np.float32)
+        traced = jax.make_jaxpr(act)(learner.hyper, learner.weights(), *seen)
+        return pruned(traced, [True] * len(traced.out_avals))[1][-1]
 
     def _act(self, deterministic: bool, hyper: Any, weights: list[Any], words: Any, carry: Tree, seen: Seen) -> Any:
         behaviour = self.learner.behaviour(hyper, weights, collecting=False)
@@ -42,7 +62,7 @@ class Policy:
         self._algorithm, self._spec = learner.algorithm, learner.spec
         self._act = functools.partial(inference.act, bool(deterministic), learner.hyper, learner.weights(copy))
         self._words: Any = jax.device_put(seed_words(*seed), learner.device)
-        self._device = learner.device
+        self._device, self._inference = learner.device, inference
         self.reset()
 
     def reset(self) -> None:
@@ -50,16 +70,19 @@ class Policy:
         self._carry: Tree = None
         self._n_envs: int | None = None
 
-    @property
-    def _remembers(self) -> bool:
-        """Whether the last step left something that the next would use, other than exploration noise."""
-        return bool(jax.tree.leaves(self._carry)) and not self._algorithm.carries_only_noise
-
-    def act(self, obs: Tree, reward: Any = 0.0, *, action_mask: Any = None) -> Tree:
+    def act(self, obs: Tree, reward: Any = None, *, action_mask: Any = None) -> Tree:
         """The action for one observation, or actions for `[n, ...]`, as NumPy. `reward` is that of the step before.
 
+        A return-conditioned policy needs it after an episode's first step; others ignore it.
         If the env gives a mask in its info, pass that as `action_mask`. For a team, all of these are dicts by agent.
         """
+        if reward is None:
+            if self._n_envs is not None and self._inference.reads_reward:
+                raise InvalidHyperparameter(
+                    f"A {self._algorithm.name} policy acts on the rewards so far. Pass that of the step before, as in "
+                    "policy.act(obs, reward), or call policy.reset() if a new episode starts."
+                )
+            reward = 0.0
         if team := self._spec.team:
             reward = sum(reward.values()) / len(team) if isinstance(reward, Mapping) else reward
             return actions_by_agent(team, self.act_on_whole(joint_observation(team, obs, action_mask), reward), obs)
@@ -80,6 +103,8 @@ class Policy:
         seen = Seen(obs, np.full(n_envs, first), np.full(n_envs, reward, np.float32))
         if not_finite(obs, seen.first).any():
             raise NonFiniteError("The observation given to the policy holds NaN or infinity.")
+        if not np.isfinite(seen.reward).all() and self._inference.reads_reward:
+            raise NonFiniteError("The reward given to the policy is NaN or infinite.")
         self._words, self._carry, action = self._act(self._words, self._carry, seen)
         action = jax.tree.map(np.asarray, action)
         if not_finite(action, seen.first).any():
@@ -122,10 +147,7 @@ def _batch_size(space: Space, obs: Tree) -> int | None:
         shape = tuple(np.shape(value))
         if leaf.shape not in (shape, shape[1:]) or 0 in shape:
             raise DimensionMismatch(f"obs has shape {shape}, but needs {leaf.shape}, or that after a batch axis.")
-        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-            index, sizes = np.asarray(value) - leaf.start, leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
-            if ((index < 0) | (index >= sizes)).any():
-                raise DimensionMismatch(f"obs holds {value}, which is outside its space, {leaf}.")
+        check_whole_numbers(leaf, value)
         batches.add(None if shape == leaf.shape else shape[0])
     if len(batches) > 1:
         raise DimensionMismatch(f"The parts of obs need one batch size, got {batches}.")

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from canter.errors import DimensionMismatch, InvalidHyperparameter
+from canter.inference.inputs import check_whole_numbers
 from canter.spaces import MASK, leaves, map_space
 from canter.steps import Tree
 from canter.team import STATE, Team
@@ -32,6 +33,8 @@ def joint_observation(team: Team, obs: Any, masks: Any) -> Tree:
         return joint | ({} if blank is None else {STATE: blank})
 
     parts = [pair for name, own in obs.items() for pair in leaves(spaces[name], own)]
+    for leaf, value in parts:
+        check_whole_numbers(leaf, value)
     batches = {np.shape(value)[: np.ndim(value) - len(leaf.shape)] for leaf, value in parts}
     if len(batches) > 1 or len(batch := batches.pop()) != 1 or batch == (0,):
         return joined(lambda x: x)

@@ -28,8 +28,10 @@ from canter.llm.member import LanguageMember
 from canter.llm.policy import Policy
 from canter.llm.processes import Processes
 from canter.llm.rows import Data, Row, read_rows
+from canter.machine import usable_cores
 from canter.runs.driver import Driver
 from canter.runs.folder import CHECKPOINT, Description, RunFolder
+from canter.runs.horizon import horizon_for
 from canter.runs.status import Status, read_record, status_of
 
 Config = TypeVar("Config", bound=LanguageConfig)
@@ -68,6 +70,7 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
             raise InvalidHyperparameter("eval_every needs held-out rows (--eval-data, or eval_dataset=).")
         self._admit(rows, held_out)
 
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
         self._processes = Processes(device)
         self._progress = parse("progress", progress, bool | None) if self._processes.is_main else False
         self._policy = Policy(model, load_tokenizer(tokenizer, model), self._config, self._processes.device)
@@ -77,6 +80,7 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         self._held_out: list[Example] = self._encode(encoder, held_out)
         self._batches = Batches([example.prompt for example in self._examples], self._config, self._seed)
         self._data_fingerprint = _fingerprint(self._examples)
+        self._horizon = self._total_steps
         self._steps: int = saved.steps if saved else 0
         self._seconds: float = saved.seconds if saved else 0.0
         if saved:
@@ -155,8 +159,9 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         steps = parse("steps", steps, Count | None) or max(0, self._total_steps - self._steps)
         if not steps:
             warnings.warn(f"This run ended at step {self._steps:,}. To go on, raise total_steps.", stacklevel=2)
-        elif self._now().learning_rate == 0 and self._steps >= self._total_steps:
-            warnings.warn("The learning rate has fallen to 0, so further training changes nothing.", stacklevel=2)
+        else:
+            call = range(self._steps, self._steps + steps)
+            self._horizon = horizon_for(call, self._horizon, self._total_steps, self._config.learning_rate)
         member = LanguageMember(self, steps)
         Driver(
             members=[member],
@@ -197,7 +202,7 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         return self._config.total_steps or self._config.n_epochs * self._batches.per_epoch
 
     def _now(self) -> Config:
-        return self._config.at(self._steps / self._total_steps)
+        return self._config.at(self._steps / self._horizon)
 
     def _evaluation_examples(self) -> list[Example]:
         if not self._held_out:

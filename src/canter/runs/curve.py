@@ -1,14 +1,16 @@
 """A run's learning curve, as a picture."""
 
 import importlib
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from canter.runs.writing import replacing
 
+EVALUATED_RETURN = re.compile(r"eval_(?:(.+)_)?mean_reward")
+"""The metric of an evaluation, with its name if it has one."""
 _importing = threading.Lock()
-_RETURNS = {"mean_reward": ("training", "-"), "eval_mean_reward": ("evaluation", "o-")}
 _LOSSES = {"loss": ("training", "-"), "validation_loss": ("held out", "-"), "critic_loss": ("critic", "-")}
 
 
@@ -24,7 +26,10 @@ def load_plotting_in_background() -> None:
 
 def draw_curve(rows: Sequence[Mapping[str, float]], title: str, path: Path, x_label: str = "steps") -> None:
     """Of returns; or of losses, if there are more of those to show and no curve of returns."""
-    n_returns, n_losses = (sum(not row.keys().isdisjoint(names) for row in rows) for names in (_RETURNS, _LOSSES))
+    returns = {"mean_reward": ("training", "-")}
+    for found in filter(None, map(EVALUATED_RETURN.fullmatch, dict.fromkeys(name for row in rows for name in row))):
+        returns[found[0]] = f"evaluation {found[1] or ''}".strip(), "o-"
+    n_returns, n_losses = (sum(not row.keys().isdisjoint(names) for row in rows) for names in (returns, _LOSSES))
     shows_losses = n_returns < min(2, n_losses)
     with _importing:
         from matplotlib.figure import Figure
@@ -32,7 +37,7 @@ def draw_curve(rows: Sequence[Mapping[str, float]], title: str, path: Path, x_la
 
     figure = Figure(figsize=(7, 4), dpi=110)
     axes = figure.add_axes((0.11, 0.13, 0.86, 0.78))
-    for metric, (label, style) in (_LOSSES if shows_losses else _RETURNS).items():
+    for metric, (label, style) in (_LOSSES if shows_losses else returns).items():
         if points := [(row["step"], row[metric]) for row in rows if metric in row]:
             axes.plot(*zip(*points, strict=True), style if len(points) > 1 else "o", markersize=4, label=label)
     if axes.lines:

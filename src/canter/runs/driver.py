@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from canter.runs import signals
+from canter.runs.curve import EVALUATED_RETURN
 from canter.runs.member import Member
 from canter.runs.progress import Report, show_progress
 
@@ -103,7 +104,7 @@ class Driver:
                 self._each(lambda member: member.remember())
                 remember_at = started + (time.monotonic() - started) / _REMEMBERING_SHARE
             # A run that was resumed from its start would lose its best policy.
-            has_unsaved_best = not has_progress_saved and "eval_mean_reward" in self.members[0].metrics
+            has_unsaved_best = not has_progress_saved and any(map(EVALUATED_RETURN.fullmatch, self.members[0].metrics))
             if done < last and (now - saved_at >= self.checkpoint_seconds or has_unsaved_best):
                 self._each(Member.checkpoint)
                 saved_at, has_progress_saved = time.monotonic(), True

@@ -25,6 +25,7 @@ REPLAY, PIECE = "replay", r"[0-9a-f]{32}\.piece"
 SWEEP = "sweep.json"
 FOLDER_VERSION = 1
 _EVENTS = r"events\.out\.tfevents\..*\.\d{19}"
+_NAMED_BEST = r"best_eval_[\w-]+\.safetensors"
 _SUBJECT = ("algorithm", "seed", "env", "data_fingerprint", "model")
 
 
@@ -32,6 +33,11 @@ def unused_folder(*words: object) -> Path:
     """A new path under `runs/`, named after the words and the time. Jobs are often started and stopped together."""
     parts = [*map(str, words), time.strftime("%Y%m%d-%H%M%S"), uuid.uuid4().hex[:6]]
     return Path("runs", re.sub(r"[^\w.-]+", "_", "-".join(parts)))
+
+
+def best_file(name: str) -> str:
+    """Where the evaluation of that name keeps its best policy."""
+    return f"best_eval_{name}.safetensors" if name else BEST
 
 
 def shown(path: Path) -> Path:
@@ -46,6 +52,7 @@ class Facts(msgspec.Struct, kw_only=True):
 
     `env_variant` says how the env differs from the one that its name stands for; older runs do not say.
     `evaluation` holds the arguments of its `EvalCallback`, and `episodes` those played at the end of a command.
+    `inferred` holds the values that Canter worked out for config keys. They suit this run alone.
     """
 
     version: int
@@ -61,7 +68,9 @@ class Facts(msgspec.Struct, kw_only=True):
     loop: str | None = None
     online: bool | None = None
     evaluation: dict[str, Any] | None = None
+    further_evaluations: list[dict[str, Any]] = []
     episodes: int | None = None
+    inferred: dict[str, Any] = {}
 
 
 class Description(NamedTuple):
@@ -89,7 +98,10 @@ class RunFolder:
             )
 
     def has_no_weights(self) -> bool:
-        return not any((self.path / name).exists() for name in (*WEIGHTS, "model", "adapter"))
+        return not any((self.path / name).exists() for name in (*WEIGHTS, *self.named_bests(), "model", "adapter"))
+
+    def named_bests(self) -> list[str]:
+        return [file.name for file in matching(self.path, _NAMED_BEST)]
 
     def claim(self, overwrite: bool, new: Description | None = None, loaded: Path | None = None) -> None:
         """Make the folder a new run's. `loaded` is the checkpoint that it starts from, which stays."""
@@ -160,7 +172,8 @@ class RunFolder:
 
     def _own_files(self) -> list[Path]:
         """What Canter wrote here, weights first and `run.json` last. Another's file of such a name is refused."""
-        named = [file for name in (*WEIGHTS, CONFIG, METRICS, CURVE, RUN) if (file := self.path / name).exists()]
+        names = (*WEIGHTS, *self.named_bests(), CONFIG, METRICS, CURVE, RUN)
+        named = [file for name in names if (file := self.path / name).exists()]
         is_a_run = self.facts() is not None
         if not is_a_run and (foreign := [file.name for file in named if not is_canters(file)]):
             raise CheckpointError(
@@ -174,11 +187,12 @@ class RunFolder:
         """Schedules and the run's length are settled only as it trains."""
         if (facts := self.facts()) is None:
             return False
-        config = self.read_description()[1] if (self.path / CONFIG).exists() else run.config
-        keys = run.config.keys() - {"schedule_steps", "total_timesteps"}
+        new = {**run.config, **run.facts.get("inferred", {})}
+        config = self.read_description()[1] | facts.inferred if (self.path / CONFIG).exists() else new
+        keys = new.keys() - {"schedule_steps", "total_timesteps"}
         same_facts = all(getattr(facts, key) == run.facts.get(key) for key in _SUBJECT)
         same_facts &= facts.env_variant in (None, run.facts.get("env_variant"))
-        return same_facts and all(config.get(key) == json.loads(json.dumps(run.config[key])) for key in keys)
+        return same_facts and all(config.get(key) == json.loads(json.dumps(new[key])) for key in keys)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

@@ -54,6 +54,22 @@ def show_progress(title: str, total: int, wanted: bool | None) -> Iterator[Repor
             bar.stop()
 
 
+def slow_work_printer(wanted: bool | None) -> Callable[[Callable[[], str]], None]:
+    """For work that is usually quick: it makes and prints a line every few seconds, wherever progress is shown."""
+    due = time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def report(line: Callable[[], str]) -> None:
+        nonlocal due
+        if wanted is not False and time.monotonic() >= due:
+            from rich.console import Console
+
+            due, console = time.monotonic() + _SECONDS_BETWEEN_LINES, Console(stderr=True)
+            if wanted or console.is_jupyter or console.file.isatty():
+                say(line())
+
+    return report
+
+
 @contextlib.contextmanager
 def _rewritten_line(title: str, total: int) -> Iterator[Report]:
     """In a notebook rich's bar needs ipywidgets, and a carriage return needs nothing."""

@@ -1,8 +1,9 @@
 """Evaluating at fixed steps of training."""
 
 import math
+import re
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,9 @@ from canter.config.kinds import Count, LargeCount, Seed, parse
 from canter.config.paths import user_path
 from canter.errors import InvalidHyperparameter
 from canter.runs.callback import Callback
-from canter.runs.folder import BEST
+from canter.runs.folder import best_file
 from canter.training.checkpoint.file import CHECKPOINT_FILE
+from canter.training.run import is_same_env
 
 if TYPE_CHECKING:
     from canter.inference.evaluation import Evaluation
@@ -24,6 +26,9 @@ class EvalCallback(Callback):
     The best goes to `best_path`, by default `best.safetensors` in the run folder if there is one. Training stops once
     the mean return reaches `stop_at`, or after `patience` evaluations in a row that are no better than the best.
     `history` lists `(step, evaluation)`.
+
+    It logs `eval_mean_reward` and `eval_mean_length`. With a `name` those are `eval_NAME_mean_reward` and so on, and
+    the file is `best_eval_NAME.safetensors`. Of several without one, the second is named "2", the third "3".
     """
 
     def __init__(
@@ -36,54 +41,87 @@ class EvalCallback(Callback):
         best_path: str | Path | None = None,
         stop_at: float | None = None,
         patience: int | None = None,
+        max_steps: int | None = None,
+        name: str | None = None,
     ) -> None:
         self.every = parse("every", every, LargeCount)
         self._options = {
             "n_episodes": parse("n_episodes", n_episodes, Count),
             "seed": parse("seed", seed, Seed),
-            "env": env,
+            "max_steps": parse("max_steps", max_steps, LargeCount | None),
         }
+        if parse("name", name, str | None) is not None and not re.fullmatch(r"[\w-]+", str(name)):
+            raise InvalidHyperparameter(f"An EvalCallback's name must be letters, digits, _ and -; got {name!r}.")
+        self._env, self._given_name, self._name = env, name, ""
         self._best_path = None if best_path is None else user_path(best_path).absolute()
         self._stop_at = parse("stop_at", stop_at, float | None)
         self._patience = parse("patience", patience, Count | None)
         self._trainer: Callable[[], Trainer | None] = lambda: None
         self._since_best = 0
+        self._stored_env: str | None = None
         self.best_reward = -math.inf
         self.history: list[tuple[int, Evaluation]] = []
 
-    @property
-    def _arguments(self) -> dict[str, Any] | None:
-        """What makes it again, unless that would take an env, a path or a subclass of the user's."""
-        if type(self) is not EvalCallback or self._options["env"] is not None or self._best_path:
-            return None
-        counts = {"every": self.every, "n_episodes": self._options["n_episodes"], "seed": self._options["seed"]}
-        return counts | {"stop_at": self._stop_at, "patience": self._patience}
-
     def on_start(self, trainer: "Trainer") -> None:
-        if self._options["env"] is None and not trainer.has_env:
+        if self._env is None and not trainer.has_env:
             raise InvalidHyperparameter("Evaluating during training needs an env, and this run has only a dataset.")
+        peers = trainer._member.evaluations if trainer._member else []
+        if self not in peers:  # A callback of the user's holds it.
+            peers.append(self)
+        self._name = self._name_among(peers)
+        path = self._path(trainer)
+        for other in peers[: peers.index(self)]:
+            if other._name.lower() == self._name.lower() or (path and path == other._path(trainer)):
+                raise InvalidHyperparameter("Two EvalCallbacks have the same name or best_path. Give each its own.")
         if self._trainer() is not trainer:
             self._trainer, self.best_reward, self.history = weakref.ref(trainer), -math.inf, []
-        self._since_best = 0
+        self._since_best, self._stored_env = 0, None
         # A resumed run must not replace its best policy with a worse one.
-        path = self._path(trainer)
         if path and path.exists() and not self.history:
-            score = CHECKPOINT_FILE.read(path)[0].score
-            if score is None or trainer.num_timesteps == 0:
-                raise InvalidHyperparameter(f"best_path {path} holds another run's checkpoint; choose another.")
-            self.best_reward = score
+            self.best_reward, self._stored_env = _stored_score(trainer, path)
 
     def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
-        result = trainer.evaluate(**self._options)
+        result = trainer.evaluate(env=self._env, **self._options)
+        if not self.history and self._stored_env not in (None, trainer._evaluated_in):
+            raise InvalidHyperparameter(
+                f"{self._path(trainer)} holds the best policy in {self._stored_env}, and this EvalCallback plays in "
+                f"{trainer._evaluated_in}. Give it another name or best_path."
+            )
         self.history.append((trainer.num_timesteps, result))
-        trainer.log(eval_mean_reward=result.mean_reward, eval_mean_length=result.mean_length)
+        row = {"mean_reward": result.mean_reward, "mean_length": result.mean_length}
+        row |= {"cut_off": result.n_cut_off} if result.n_cut_off else {}
+        trainer.log(**{"_".join(filter(None, ("eval", self._name, key))): value for key, value in row.items()})
         self._since_best += 1
         if result.mean_reward > self.best_reward:
             self.best_reward, self._since_best = result.mean_reward, 0
             if path := self._path(trainer):
-                trainer.save(path, replay=False, score=result.mean_reward)
+                trainer._save(path, False, result.mean_reward, trainer._evaluated_in)
         if self._since_best == self._patience or (self._stop_at is not None and result.mean_reward >= self._stop_at):
             trainer.stop()
 
+    def _name_among(self, peers: Sequence["EvalCallback"]) -> str:
+        if self._given_name:
+            return self._given_name
+        place = [peer for peer in peers if not peer._given_name].index(self)
+        return str(place + 1) if place else ""
+
+    def _arguments(self, peers: Sequence["EvalCallback"]) -> dict[str, Any] | None:
+        """What makes it again, unless that would take an env, a path or a subclass of the user's."""
+        if type(self) is not EvalCallback or self._env is not None or self._best_path:
+            return None
+        given = self._options | {"name": self._name_among(peers) or None}
+        limits = {"stop_at": self._stop_at, "patience": self._patience}
+        return {"every": self.every, **{key: value for key, value in given.items() if value is not None}, **limits}
+
     def _path(self, trainer: "Trainer") -> Path | None:
-        return self._best_path or (trainer.log_dir and trainer.log_dir / BEST)
+        return self._best_path or (trainer.log_dir and trainer.log_dir / best_file(self._name))
+
+
+def _stored_score(trainer: "Trainer", path: Path) -> tuple[float, str | None]:
+    """That of the policy in `path`, and the env that gave it. Another run's policy is refused."""
+    best, record = CHECKPOINT_FILE.read(path)[0], trainer._run.record
+    is_this_run = all(getattr(best, x) == getattr(record, x) for x in ("algorithm", "seed", "first_step"))
+    is_this_run &= not best.env_name or is_same_env(best, record.env_name, record.env_variant)
+    if best.score is None or trainer.num_timesteps == 0 or not is_this_run:
+        raise InvalidHyperparameter(f"best_path {path} holds another run's checkpoint; choose another.")
+    return best.score, best.score_env

@@ -48,10 +48,10 @@ class Learner:
         self._read_by_acting: list[int] = []
         self._memory_leaves = len(jax.tree.leaves(rule.shapes.memory))
 
-    def configure(self, algorithm: Algorithm) -> None:
-        """Take new float hyperparameters, or a new `schedule_steps`."""
-        self.algorithm = algorithm
-        self.hyper = jax.device_put(hyperparameters(algorithm, self.updates), self.device)
+    def configure(self, algorithm: Algorithm, horizon: int | None = None) -> None:
+        """Take new float hyperparameters, and the steps that schedules span."""
+        self.algorithm, self._horizon = algorithm, horizon
+        self.hyper = jax.device_put(hyperparameters(algorithm, self.updates, horizon), self.device)
 
     def hold(self, dataset: DatasetArrays) -> None:
         check_memory("The dataset", dataset, 1, self.device)
@@ -131,7 +131,7 @@ class Learner:
 
     def record_offline(self, updates: int, metrics: dict[str, float]) -> None:
         self.updates += updates
-        self.configure(self.algorithm)
+        self.configure(self.algorithm, self._horizon)
         self._take(metrics)
 
     def _take(self, metrics: dict[str, float]) -> None:

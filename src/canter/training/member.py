@@ -18,7 +18,7 @@ from canter.runs.folder import CHECKPOINT, EARLIER, Description, RunFolder, show
 from canter.runs.member import Member
 from canter.training.callbacks import EvalCallback
 from canter.training.checkpoint.file import CHECKPOINT_FILE
-from canter.training.run import Run
+from canter.training.run import Run, env_label, is_same_env
 
 
 @dataclass
@@ -46,6 +46,7 @@ class RunMember(Member):
         self.title = f"{run.record.algorithm} on {self._subject}"
         self.step_label = "steps" if run.learner.updates or not run.record.online else "env steps"
         self.loop_metrics: Callable[[bool], dict[str, float]] | None = None
+        self.evaluations = [x for x in options.callbacks if isinstance(x, EvalCallback)]
 
     @property
     def step(self) -> int:
@@ -64,12 +65,21 @@ class RunMember(Member):
         facts |= {"env_variant": record.env_variant, "seed": record.seed, "loop": record.loop}
         if record.dataset:
             facts |= {"dataset": record.dataset, "data_fingerprint": record.data_fingerprint, "online": record.online}
-        evaluations = [x._arguments for x in options.callbacks if isinstance(x, EvalCallback) and x._arguments]
+        evaluations = [arguments for x in self.evaluations if (arguments := x._arguments(self.evaluations))]
         facts |= {"evaluation": evaluations[0]} if evaluations else {}
+        facts |= {"further_evaluations": evaluations[1:]} if evaluations[1:] else {}
         facts |= {} if options.episodes is None else {"episodes": options.episodes}
-        steps = record.target_timesteps or self.run.default_timesteps
-        config = {"total_timesteps": steps, **as_plain(self.run.learner.algorithm)}
-        return Description({**facts, "canter_version": canter.__version__}, config)
+        config = {"total_timesteps": self._planned_steps(), **as_plain(self.run.learner.algorithm)}
+        inferred = {key: config.pop(key) for key in record.inferred_keys if key in config}
+        if record.horizon not in (None, config["schedule_steps"]):
+            inferred["schedule_steps"] = record.horizon
+        return Description({**facts, "inferred": inferred, "canter_version": canter.__version__}, config)
+
+    def _planned_steps(self) -> int:
+        """As they were asked for, before rounding, so that the config gives the same schedules again."""
+        record = self.run.record
+        target = record.target_timesteps or self.run.default_timesteps
+        return next(x for x in (record.budget, record.horizon, target) if x and 0 <= target - x < self.run.stride)
 
     def check(self, folder: RunFolder) -> None:
         record, learner, facts, where = self.run.record, self.run.learner, folder.facts(), shown(folder.path)
@@ -82,10 +92,14 @@ class RunMember(Member):
                 f"The checkpoint in {where} is further on than this Trainer, and would be overwritten. "
                 "Load it with Trainer.from_checkpoint."
             )
-        other_env = saved.env_name not in ("", record.env_name)
+        other_env = saved.env_name and not is_same_env(saved, record.env_name, record.env_variant)
         fingerprint = saved.data_fingerprint or (facts and facts.data_fingerprint)
         if other_env or (fingerprint and fingerprint != record.data_fingerprint):
-            was, now = (saved.env_name, record.env_name) if other_env else ("other data", record.dataset)
+            was, now = (
+                (env_label(x.env_name, x.env_variant) for x in (saved, record))
+                if other_env
+                else ("other data", record.dataset)
+            )
             raise CheckpointError(
                 f"{where} holds a run on {was}, and this would go on with {now}. To start a new run from its weights, "
                 "give a new folder: log_dir= in Python, or --out on the command line."

@@ -22,9 +22,10 @@ from canter.training.replay.updates import clipped, run_updates
 from canter.training.state import LearnerState, Learning, MetricSlots, Report, as_real, count_on
 
 
-def hyperparameters(algorithm: Algorithm, updates: int) -> np.ndarray:
+def hyperparameters(algorithm: Algorithm, updates: int, horizon: int | None = None) -> np.ndarray:
     """The schedules' length, the updates done on a dataset alone, then the algorithm's floats."""
-    return np.array([algorithm.schedule_steps or math.inf, updates, *jax.tree.leaves(algorithm)], np.float32)
+    horizon = horizon or algorithm.schedule_steps
+    return np.array([horizon or math.inf, updates, *jax.tree.leaves(algorithm)], np.float32)
 
 
 class LearningRule:

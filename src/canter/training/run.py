@@ -1,6 +1,7 @@
 """A run: its record, which is the checkpoint's header, and the live things that go with it."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from canter.data.loading import as_dataset
 from canter.envs.by_name import trusted_id
 from canter.envs.source import EnvSource
 from canter.errors import DatasetError, EnvError, InvalidHyperparameter
+from canter.runs.horizon import horizon_for, outgrows
 from canter.runs.tensor_file import Tensors
 from canter.steps import Spec
 from canter.training.backend import find_device, use_persistent_cache
@@ -122,14 +124,17 @@ class Run:
         learner = make(record, configured := retuned(stored_algorithm(record, algorithm, config), config))
         restore_learner(learner, tensors)
         learner.iterations, learner.updates = record.iterations, record.updates
-        learner.configure(configured)
+        if "schedule_steps" in config:
+            record.horizon = record.first_horizon = None
+        learner.configure(configured, record.horizon)
         replay, envs = (
             {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
             for prefixes in (("replay.", "host_replay."), "envs.")
         )
         saved = SavedReplay(replay, check, record.replay_rings, path.absolute().parent) if replay else None
         record.env_id = trusted_id(record.env_id)
-        run = cls(msgspec.structs.replace(record, score=None, replay_rings={}, implied_config={}), learner, saved)
+        record = msgspec.structs.replace(record, score=None, score_env=None, replay_rings={}, implied_config={})
+        run = cls(record, learner, saved)
         run.saved_envs = envs.copy
         return run
 
@@ -198,6 +203,26 @@ class Run:
             self.source  # noqa: B018
         record.online = online
 
+    def plan(self, steps: int) -> None:
+        """Aim at that many more steps, and settle the horizon of schedules."""
+        record, algorithm, start = self.record, self.learner.algorithm, self.learner.num_timesteps
+        if not start and outgrows(as_plain(algorithm) | {"total_timesteps": record.budget}, steps):
+            algorithm = dataclasses.replace(algorithm, schedule_steps=None)
+        call, fixed = range(start, start + steps, self.stride), algorithm.schedule_steps
+        planned = record.first_horizon = record.first_horizon or fixed or max(self.default_timesteps, call.stop)
+        rate = getattr(algorithm, "learning_rate", None)
+        record.horizon = horizon_for(call, record.horizon or planned, planned, rate, is_fixed=fixed is not None)
+        record.target_timesteps = start + len(call) * self.stride
+        self.learner.configure(algorithm, record.horizon)
+
+    def start_anew(self) -> None:
+        """Become a new run from these weights. Only an id shows that the env's own state still holds."""
+        self.record.first_step, self.episodes = self.learner.num_timesteps, EpisodeLog()
+        if self._source:
+            self.record.env_variant = self._source.variant
+        if self.record.env_id is None:
+            self.saved_envs = dict
+
     def use_workers(self, n_workers: int, ray_address: str | None) -> None:
         """Have Ray actors step the envs. What stands in their way is found now, before anything starts."""
         if n_workers or ray_address is not None:
@@ -245,12 +270,21 @@ class Run:
                 f"loop='compiled' needs a JaxEnv, or an id with a JAX port; {source.name} is neither. Use loop='auto'."
             )
         record = self.record
-        # Another env's state and returns say nothing of this one.
-        if source.name != record.env_name or record.env_variant not in (None, source.variant):
-            self.saved_envs, record.env_variant = dict, source.variant
-            self.episodes.recent.clear()
+        if not is_same_env(record, source.name, source.variant):
+            # Another env's state, returns and steps say nothing of this one.
+            record.env_variant, self.saved_envs, self.episodes = source.variant, dict, EpisodeLog()
+            self.saver.forget_replay()
         self._source, record.env_name, record.env_id = source, source.name, source.id
         record.loop = "compiled" if source.jax_env and loop != "host" and not record.host_replay else "host"
+
+
+def env_label(name: str, variant: str | None) -> str:
+    return f"{name} ({variant})" if variant else name
+
+
+def is_same_env(record: Header, name: str, variant: str | None) -> bool:
+    """A variant that was not recorded is taken to be the same."""
+    return record.env_name == name and (None in (record.env_variant, variant) or record.env_variant == variant)
 
 
 def check_learns_online(algorithm: Algorithm) -> None:

@@ -79,7 +79,7 @@ def test_rwdtp_takes_the_action_that_pays_later():
 
 @pytest.mark.parametrize(("wanted", "action"), [(1, 1), (0, -1), ("auto", 1)])
 def test_rcdtp_takes_either_as_asked(wanted, action):
-    assert trained("rcdtp", late_reward(), target_return=wanted).predict([0.0, 0.0]) == pytest.approx(
+    assert trained("rcdtp", late_reward(), target_return=wanted).policy().act([0.0, 0.0]) == pytest.approx(
         [action], abs=0.01
     )
 
@@ -130,6 +130,6 @@ def test_diffusion_passes_an_obstacle_on_either_side_where_bc_hits_it():
     assert (np.abs(first) > 0.4).mean() > 0.95 and 0.35 < (first > 0).mean() < 0.65
     # Two steps come from one plan, and the third from the next.
     assert (first * second > 0).mean() > 0.95 and 0.35 < (second * third > 0).mean() < 0.65
-    assert abs(trainer.predict([0.0])[0]) > 0.4
+    assert abs(trainer.policy().act([0.0])[0]) > 0.4
     averaged, latest = (jax.tree.leaves(x)[0] for x in (trainer.state.policy, trainer.state.network.model))
     assert 0 < np.abs(averaged - latest).max() < 0.1

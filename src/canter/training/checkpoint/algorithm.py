@@ -6,6 +6,7 @@ from typing import Any
 
 from canter.algorithms import Algorithm
 from canter.algorithms.registry import algorithm_class, algorithm_named
+from canter.config.hints import refuse_other_meanings
 from canter.config.kinds import check_keys, field_kinds, holds_own_code, own_keys, own_name
 from canter.config.schedule import Schedule
 from canter.errors import CheckpointError, InvalidHyperparameter, RlError
@@ -15,6 +16,7 @@ from canter.training.checkpoint.file import Header
 def retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:
     """Other keys decide shapes or how steps are counted, and so must stay as they were."""
     check_keys(config, field_kinds(type(algorithm)), algorithm.name)
+    refuse_other_meanings(config)
     changed = dataclasses.replace(algorithm, **config)
     for key in config:
         before, after = getattr(algorithm, key), getattr(changed, key)

@@ -19,6 +19,9 @@ class Header(msgspec.Struct, kw_only=True):
     `env_id` is set only for an env that its id alone makes again. `score` is an evaluated mean return.
     `env_variant` says how the env differs from the one that its name stands for; older runs do not say.
     `iterations` counts those in an env, and `updates` those on a dataset. `online` is the kind of the last.
+    `horizon` is the steps that schedules span, and `first_horizon` those that they were planned to.
+    `inferred_keys` are the config's keys that followed from the number of envs.
+    `first_step` is where the run took over another's weights, or 0. `score_env` is where `score` was measured.
     `split_seed` chose the dataset's held-out episodes.
     `on_cluster` says that the Ray actors were at an address, which is not stored: no file chooses where to connect.
     `origins` are subtracted from each observation leaf, in float64. A discrete one above `max_one_hot` is embedded.
@@ -49,10 +52,15 @@ class Header(msgspec.Struct, kw_only=True):
     updates: int = 0
     target_timesteps: int = 0
     budget: int | None = None
+    horizon: int | None = None
+    first_horizon: int | None = None
+    inferred_keys: list[str] = []
+    first_step: int = 0
     seconds: float = 0.0
     episodes: int = 0
     recent_episodes: list[tuple[float, int]] = []
     score: float | None = None
+    score_env: str | None = None
     host_replay: bool = False
     frame_stack: int = 1
     replay_rings: dict[str, SavedRing] = {}

@@ -28,19 +28,24 @@ class Saver:
 
     def __init__(self, learner: Learner, seed: int, saved: SavedReplay | None = None) -> None:
         self._learner, self._seed, self._saved, self._is_open = learner, seed, saved, False
+        self._expects_replay = True
         self._pieces: dict[Path, dict[str, SavedRing]] = {saved.folder.resolve(): dict(saved.rings)} if saved else {}
 
     def open_replay(self) -> None:
         learner = self._learner
         if self._is_open or not learner.store.keeps_steps:
             return
-        if self._saved is None and learner.iterations:
+        if self._saved is None and learner.iterations and self._expects_replay:
             warnings.warn("The checkpoint holds no replay, so training goes on with an empty one.", stacklevel=2)
         seed = int(seed_words(self._seed, 5, learner.iterations)[0])
         with signals.held():
             if held := learner.store.open(self._saved and learner.state.learning.replay, self._saved, seed):
                 learner.state = learner.state.with_learning(replay=held)
             self._is_open, self._saved = True, None
+
+    def forget_replay(self) -> None:
+        """Go on with an empty one in place of the saved one."""
+        self._saved, self._pieces, self._expects_replay = None, {}, False
 
     def write_file(self, path: Path, header: Header, tensors: Tensors, replay: bool) -> None:
         """One file that stands alone."""
