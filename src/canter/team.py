@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.spaces import Space
 
 from canter.errors import DimensionMismatch
-from canter.spaces import MASK, choice_sizes, leaves, space_from_json, space_to_json
+from canter.spaces import MASK, choice_sizes, leaves, space_from_json, space_to_json, split_mask
 
 AGENTS, STATE, REWARDS, ACTIVE, ALIVE = "agents", "state", "rewards", "active", "alive"
 
@@ -83,6 +83,15 @@ class Team:
     @cached_property
     def action_space(self) -> spaces.Tuple:
         return spaces.Tuple(self.action_spaces)
+
+    def split(self, observations: Mapping[Any, Any], masks: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """The observations as their spaces declare them; and `masks`, with those that came in one undeclared."""
+        declared, masks = dict(observations), dict(masks)
+        for name, space in zip(self.names, self.observation_spaces, strict=True):
+            if name in declared:
+                declared[name], mask = split_mask(space, declared[name])
+                masks |= {} if mask is None else {name: mask}
+        return declared, masks
 
     def joined(self, observations: Mapping[Any, Any], masks: Mapping[Any, Any]) -> dict[str, Any]:
         """The joint observation in which these agents, and no others, are active. It has no rewards and no state."""

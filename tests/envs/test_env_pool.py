@@ -7,6 +7,7 @@ import pytest
 from gymnasium.vector import VectorWrapper
 
 from canter import EnvError
+from canter.envs.adapters.env_pool import Pool
 from canter.envs.source import EnvSource, share_an_env
 from tests.envs.collecting import collect
 
@@ -46,7 +47,8 @@ def test_envs_that_end_apart_lose_no_step_and_follow_gymnasiums_physics():
         assert steps.terminated[place] == terminated
 
 
-def test_a_board_games_masks_are_those_of_a_pool_left_to_reset_itself():
+def test_a_board_games_masks_are_those_of_a_pool_left_to_reset_itself(monkeypatch):
+    monkeypatch.setattr(Pool, "_seeded", lambda self, seed: self._envs)
     make = functools.partial(envpool.make_gymnasium, "Play2048-v1", num_envs=2, num_threads=1)
     steps, _ = collect(make, 600)
     assert 1 in steps.terminated.sum(axis=1)
@@ -77,13 +79,58 @@ def test_other_kinds_of_pool_are_refused(make, message):
             EnvSource(env)
 
 
-def test_evaluation_gets_a_new_pool_from_a_maker_and_borrows_an_object():
-    source, starts = EnvSource(cartpoles), []
-    for seed in (0, 1):
-        with source.for_evaluation(3, source.open(3)) as envs:
-            assert not share_an_env(envs, source.open(3))
-            starts.append(envs.reset_all(seed))
-    np.testing.assert_array_equal(*starts)
-    source = EnvSource(cartpoles())
+def starts(env, seed):
+    source = EnvSource(env)
     with source.for_evaluation(3, source.open(3)) as envs:
-        assert share_an_env(envs, source.open(3)) and source.fixed_n_envs == 3
+        assert not share_an_env(envs, source.open(3)) and source.fixed_n_envs == 3
+        return envs.reset_all(seed)
+
+
+@pytest.mark.parametrize("give", [lambda: cartpoles, cartpoles], ids=["maker", "object"])
+def test_evaluation_has_a_pool_of_its_own_in_which_episode_i_starts_from_seed_plus_i(give):
+    first, again, later = (starts(give(), seed) for seed in (0, 0, 1))
+    np.testing.assert_array_equal(first, again)
+    np.testing.assert_array_equal(first[1:], later[:2])
+    assert len(np.unique(first[:, 0])) == 3
+
+
+def test_both_the_pools_seed_and_the_runs_decide_the_episodes():
+    found = [
+        EnvSource(cartpoles(seed=own)).open(3).reset_all(run) for own, run in ((1, 0), (2, 0), (1, 9), ([1, 5, 6], 0))
+    ]
+    assert len(np.unique(found)) == np.size(found)
+
+
+def test_evaluation_leaves_the_training_episodes_alone():
+    found = []
+    for n_steps in (0, 5):
+        source, push = EnvSource(cartpoles()), np.zeros(3, int)
+        (training := source.open(3)).reset_all(0)
+        with source.for_evaluation(3, training) as envs:
+            envs.reset_all(1)
+            for _ in range(n_steps):
+                envs.step(push)
+        found.append(training.step(push).obs)
+    np.testing.assert_array_equal(*found)
+
+
+def invaders(**options):
+    return envpool.make_gymnasium("SpaceInvaders-v5", num_threads=1, img_height=8, img_width=8, stack_num=1, **options)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda pool: pool, pytest.param(VectorWrapper, marks=pytest.mark.extended)], ids=["bare", "wrapped"]
+)
+def test_every_life_is_played_and_the_return_is_the_games_own_score(wrap, monkeypatch):
+    monkeypatch.setattr(Pool, "_seeded", lambda self, seed: self._envs)
+    options, fire = {"episodic_life": True, "reward_clip": True}, np.ones(1, np.int32)
+    pool, score, n_steps, n_lives, info = invaders(**options), 0, 0, 0, {"terminated": [False]}
+    pool.reset()  # As Canter does, to look for a mask.
+    pool.reset()
+    while not info["terminated"][0]:
+        *_, has_died, _, info = pool.step(fire)
+        score, n_steps, n_lives = score + info["reward"][0], n_steps + 1, n_lives + has_died[0]
+    n_steps -= n_lives - 1  # Those spent on a reset.
+    steps, episodes = collect(wrap(invaders(**options)), n_steps, choose=lambda seen: fire)
+    assert list(episodes) == [(score, n_steps)]
+    assert steps.terminated.sum() == n_lives == 3 and 0 < steps.reward.sum() < score

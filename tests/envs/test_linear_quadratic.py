@@ -6,6 +6,7 @@ from gymnasium.utils.env_checker import check_env
 
 from canter import DimensionMismatch, EnvError, InvalidHyperparameter, LinearQuadraticEnv, Schedule, Trainer
 from canter.envs.jax_env import HostedJaxEnvs
+from canter.envs.source import EnvSource
 from canter.envs.vec_env import VecEnv
 
 
@@ -79,3 +80,15 @@ def test_the_trainer_finds_the_riccati_optimum():
     trainer = Trainer("ppo", env.jax_twin(), config)
     trainer.train(300_000)
     assert 1.02 * best < play(trainer.predict) < 0.9999 * best
+
+
+@pytest.mark.parametrize("name", ["step", "reset"])
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_patched_env_trains_as_it_is_and_not_on_the_port(name, on_class, monkeypatch):
+    env = LinearQuadraticEnv(2, 7)
+    owner = LinearQuadraticEnv if on_class else env
+    method = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: method(*args, **options))
+    assert EnvSource(env).jax_env is None
+    with pytest.raises(EnvError, match="has been replaced"):
+        env.jax_twin()

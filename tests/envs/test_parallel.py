@@ -1,7 +1,9 @@
 import jax
 import numpy as np
 import pytest
+from gymnasium import spaces
 from mpe2 import simple_spread_v4
+from pettingzoo import ParallelEnv
 
 from canter import DimensionMismatch, EnvError, InvalidHyperparameter, Trainer
 from canter.envs.adapters.pettingzoo_parallel import TeamEnv
@@ -87,3 +89,71 @@ def test_a_misfit_is_refused_with_what_to_do(algorithm, env, error, message):
 def test_another_team_is_refused():
     with pytest.raises(DimensionMismatch, match="the policy was made for"):
         Trainer("mappo", ComeAndGo, {"hidden_sizes": []}).evaluate(env=ComeAndGo(mask_in_info=True))
+
+
+class Pair(ParallelEnv):
+    """One step. As PettingZoo's examples do, it seeds its spaces, and leaves its mask out of them."""
+
+    metadata, possible_agents = {}, ("a", "b")
+
+    def __init__(self, **last):
+        self.last = {"obs": (1, 2), "reward": 1, "terminated": True, "truncated": False} | last
+
+    def observation_space(self, agent):
+        return spaces.MultiDiscrete([5, 5])
+
+    def action_space(self, agent):
+        return spaces.Discrete(3, seed=self.seed)
+
+    def reset(self, seed=None):
+        if seed is not None:
+            self.seed = seed
+        self.agents = ["a", "b"]
+        masks = {"a": [0, 0, 1], "b": [0, 1, 0]}
+        return {name: {"observation": (1, 2), "action_mask": np.int8(masks[name])} for name in masks}, {}
+
+    def step(self, actions):
+        assert actions == {"a": 2, "b": 1}
+        first = (1, 2), 1, True, False
+        return *({"a": a, "b": b} for a, b in zip(first, self.last.values(), strict=True)), {}
+
+
+def step_once(env):
+    envs = EnvSource(env).open(1)
+    assert envs.reset_all(0)["action_mask"].tolist() == [[0, 0, 1, 0, 1, 0]]
+    return envs.step((np.array([2]), np.array([1])))
+
+
+def test_a_mask_that_the_space_leaves_out_is_obeyed_when_acting():
+    trainer = Trainer("mappo", Pair, {"hidden_sizes": []})
+    assert trainer.evaluate(3).mean_reward == 1
+    assert trainer.predict(Pair().reset()[0]) == {"a": 2, "b": 1}
+
+
+def test_an_agents_values_mean_the_same_in_any_container():
+    step = step_once(Pair(obs=np.float64([4, 0]), reward=[3], terminated=[False], truncated=np.ones(1)))
+    assert (step.rewards[0], step.terminated[0], step.truncated[0]) == (2, False, True)
+    assert step.final_obs["agents"][0, 1].nonzero()[0].tolist() == [4, 5]
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ({"reward": None}, "its reward must hold real numbers"),
+        ({"reward": [1, 2]}, "its reward must be a single value"),
+        ({"terminated": "False"}, "terminated must be True or False"),
+        ({"truncated": 0.5}, "truncated must be True or False"),
+        ({"obs": (1, -1), "terminated": False}, "its observation holds -1, which is outside its space"),
+        ({"obs": (1, 1.5), "terminated": False}, "its observation holds 1.5"),
+    ],
+)
+def test_a_bad_value_is_refused_with_the_agents_name(last, message):
+    with pytest.raises(EnvError, match=f"Env 0 failed in step: for the agent 'b', {message}"):
+        step_once(Pair(**last))
+
+
+def test_rewards_that_are_not_by_agent_are_refused():
+    env = Pair()
+    env.step = lambda actions: ({}, {0: 1.0, 1: 1.0}, {}, {}, {})
+    with pytest.raises(EnvError, match=r"its rewards must be a dict by agent, of \['a', 'b'\]"):
+        step_once(env)

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -8,6 +9,8 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv
 
 from canter import EnvError, Trainer
+from canter.envs.source import EnvSource
+from tests.envs.suite_envs import Walk
 from tests.probe_envs import Counter, FailsInAWorker
 from tests.support import TINY_PPO, run_python, weights
 
@@ -83,3 +86,20 @@ def test_an_env_that_raises_in_gymnasiums_worker_is_named_and_leaves_no_process(
     with pytest.raises(EnvError, match=r"Env 1 failed in step: .*gripper jammed"):
         Trainer("ppo", envs, TINY_PPO).train(100)
     assert env_processes() == before
+
+
+def test_a_class_made_inside_a_function_reaches_a_worker_and_its_records_come_back():
+    script = {"__name__": "__main__", "gymnasium": gymnasium, "ACTIONS": gymnasium.spaces.Discrete(3), "Walk": Walk}
+    code = """
+def make():
+    class Longer(Walk):
+        action_space = ACTIONS
+        def action_masks(self):
+            return [*super().action_masks(), False]
+    return gymnasium.wrappers.ClipReward(gymnasium.wrappers.RecordEpisodeStatistics(Longer()), 0, 1)
+"""
+    exec(code, script)
+    with contextlib.closing(EnvSource(script["make"]).open(3, 1)) as envs:
+        envs.reset_all(0)
+        steps = [envs.step(np.full(3, action)) for action in (0, 1, 0)]
+    assert [step.recorded for step in steps] == [{}, {}, dict.fromkeys(range(3), 7.5)]

@@ -7,6 +7,8 @@ import gymnasium
 from gymnasium import spaces, wrappers
 from gymnasium.envs.registration import EnvSpec
 
+from canter.envs.wrappers import layers
+
 OLDER_ID = re.compile(r"([A-Z][A-Za-z]+?)(NoFrameskip|Deterministic)?-v[04]")
 PREPROCESSING = ("AtariPreprocessing", "FrameStackObservation(stack_size=4)")
 
@@ -26,6 +28,13 @@ def make_atari(spec: EnvSpec) -> gymnasium.Env:
     # AtariPreprocessing skips the frames, and reads the screen itself: the game need not colour each one.
     game: Any = gymnasium.make(spec, frameskip=1, obs_type="grayscale")
     return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(game), 4)
+
+
+def end_game(env: Any) -> None:
+    """While lives are left, `EpisodicLifeEnv` would answer a reset by playing on."""
+    for layer in layers(env):
+        if "was_real_done" in getattr(layer, "__dict__", ()):
+            layer.was_real_done = True
 
 
 def rules_of(env_id: str) -> dict[str, Any]:

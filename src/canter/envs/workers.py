@@ -15,10 +15,10 @@ import weakref
 from collections.abc import Callable
 from typing import IO, Any
 
-import cloudpickle
 import numpy as np
 from gymnasium.spaces import Space
 
+from canter.envs import pickling
 from canter.envs.vec_env import CLOSE_SECONDS, HostEnvs, VecStep, env_failure
 from canter.errors import EnvError
 from canter.spaces import leaves, map_space
@@ -72,9 +72,10 @@ def _joined(parts: Any, dtype: Any) -> np.ndarray:
     return np.frombuffer(bytearray().join(parts), dtype)
 
 
-def _encode_step(space: Space, step: VecStep) -> tuple[Any, ...]:
+def _encode_step(space: Space, step: VecStep, first_index: int) -> tuple[Any, ...]:
     scalars = (step.rewards.tobytes(), step.terminated.tobytes(), step.truncated.tobytes())
-    return _to_bytes(space, step.obs), *scalars, _to_bytes(space, step.final_obs)
+    recorded = [(first_index + index, total) for index, total in step.recorded.items()]
+    return _to_bytes(space, step.obs), *scalars, _to_bytes(space, step.final_obs), recorded
 
 
 def serve() -> None:
@@ -90,9 +91,8 @@ def serve() -> None:
                 if envs is None:
                     envs = pickle.loads(recipe)(indices)
                 if method == "step":
-                    reply: Any = _encode_step(
-                        envs.observation_space, envs.step(_from_bytes(envs.action_space, argument))
-                    )
+                    step = envs.step(_from_bytes(envs.action_space, argument))
+                    reply: Any = _encode_step(envs.observation_space, step, indices.start)
                 else:
                     reply = _to_bytes(envs.observation_space, envs.reset_all(argument))
             except Exception as error:
@@ -164,7 +164,7 @@ class WorkerEnvs:
         self.n_envs = n_envs
         own, *shares = (range(x[0], x[-1] + 1) for x in np.array_split(range(n_envs), min(n_workers + 1, n_envs)))
         try:
-            recipe = cloudpickle.dumps(open_share)
+            recipe = pickling.dumps(open_share)
         except Exception as error:
             raise EnvError(f"The env cannot be sent to a worker process ({error}); use env_workers=0.") from error
         self._workers: list[_Worker] = []
@@ -192,10 +192,13 @@ class WorkerEnvs:
         for worker in self._workers:
             worker.send(("step", _to_bytes(self.action_space, share(worker.indices))))
         space = self.observation_space
-        own = _encode_step(space, self._own.step(share(range(self._own.n_envs))))
-        obs, rewards, terminated, truncated, final_obs = zip(own, *[w.receive() for w in self._workers], strict=True)
+        own = _encode_step(space, self._own.step(share(range(self._own.n_envs))), 0)
+        replies = [own, *(worker.receive() for worker in self._workers)]
+        obs, rewards, terminated, truncated, final_obs, records = zip(*replies, strict=True)
+        recorded = dict(pair for record in records for pair in record)
         flags = _joined(terminated, bool), _joined(truncated, bool)
-        return VecStep(_from_bytes(space, *obs), _joined(rewards, float), *flags, _from_bytes(space, *final_obs))
+        seen, final = _from_bytes(space, *obs), _from_bytes(space, *final_obs)
+        return VecStep(seen, _joined(rewards, float), *flags, final, (), recorded)
 
     def close(self) -> None:
         self._stop_workers()

@@ -1,5 +1,6 @@
 """EnvPool's batches of C++ envs, behind the interface of `VecEnv`."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from gymnasium.vector import VectorEnv
 
 from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_vector import GymnasiumVector
+from canter.envs.returns import Recorded
 from canter.errors import EnvError
 from canter.spaces import leaves
 from canter.steps import MASK, Tree
@@ -16,11 +18,18 @@ from canter.steps import MASK, Tree
 def adapt_pool(env: Any) -> Adapted | None:
     """A pool of any flavour, and under any of Gymnasium's vector wrappers."""
     kind = type(env.unwrapped if isinstance(env, VectorEnv) else env)
-    return Adapted(name_of(env), Pool(env)) if hasattr(kind, "all_env_ids") and hasattr(kind, "is_async") else None
+    if not (hasattr(kind, "all_env_ids") and hasattr(kind, "is_async")):
+        return None
+    pool = Pool(env)
+    return Adapted(name_of(env), pool, is_copyable=pool.is_plain)
 
 
 class Pool(GymnasiumVector):
-    """A pool would spend its next step on a reset. Unless it is wrapped, the envs that ended are reset at once."""
+    """A pool would spend its next step on a reset. Unless it is wrapped, the envs that ended are reset at once.
+
+    A pool is seeded once and for all when it is made. So if it `is_plain`, and its config says all about it, a seeded
+    reset makes a new one.
+    """
 
     def __init__(self, pool: Any) -> None:
         if not isinstance(pool, VectorEnv):
@@ -36,14 +45,51 @@ class Pool(GymnasiumVector):
         super().__init__(pool)
         if pool is inner:
             self.resetting = None
+        self.is_plain = pool is inner and not vars(pool).keys() & {"step", "reset"}
+        self._spec, self._is_copy = inner.spec, False
+        self._has_lives = inner.config.get("episodic_life", False)
+        self._is_scored = self._has_lives or inner.config.get("reward_clip", False)
+        self._scores = np.zeros(self.n_envs)
+
+    def __deepcopy__(self, memo: Any) -> "Pool":
+        """It gets a pool of its own when it is reset."""
+        other = copy.copy(self)
+        other.envs, other._is_copy = [], True
+        return other
 
     def reset_all(self, seed: int | None = None) -> Tree:
-        """A pool is seeded once and for all when it is made."""
+        if self.is_plain and (seed is not None or self._is_copy):
+            self._envs, self._is_copy = self._seeded(seed or 0), False
+        self._scores = np.zeros(self.n_envs)
         return super().reset_all(None)
+
+    def _seeded(self, seed: int) -> Any:
+        """Env i has a seed i higher than env 0's. Both the pool's own seed and this one decide that."""
+        config = self._spec.config
+        own = np.random.SeedSequence([abs(x) for x in (config.seed, *config.env_seed)]).generate_state(1).item()
+        config = config._replace(seed=(own + seed) % (2**31 - self.n_envs), env_seed=[])
+        kind: Any = type(self._envs)
+        return kind(type(self._spec)(config))
+
+    def _recorded(self, info: Any, ended: np.ndarray, truncated: np.ndarray) -> Recorded:
+        """An Atari pool's info has the game's own reward, and says whether the game is over."""
+        if not self._is_scored:
+            return super()._recorded(info, ended, truncated)
+        rewards, game_over = (
+            np.array(info[key] if isinstance(info, Mapping) else [own[key] for own in info])
+            for key in ("reward", "terminated")
+        )
+        self._scores += rewards
+        is_over = (game_over != 0) | truncated
+        recorded = {i: float(self._scores[i]) if is_over[i] else None for i in ended.nonzero()[0].tolist()}
+        self._scores[ended & is_over] = 0
+        return recorded
 
     def _reset_some(self, ended: np.ndarray, obs: Tree) -> Tree:
         pool: Any = self._envs
-        started, info = pool.reset(np.flatnonzero(ended))  # It returns these envs' rows alone.
+        ids = np.flatnonzero(ended)
+        # Either returns these envs' rows alone. `reset` would start a new game, where a step starts the next life.
+        started, *_, info = pool.step(np.zeros_like(ids), ids) if self._has_lives else pool.reset(ids)
         obs, ids = self._own(obs), info["env_id"]
         for _, rows, values in leaves(self.observation_space, obs, started):
             rows[ids] = values
@@ -51,7 +97,7 @@ class Pool(GymnasiumVector):
         self.reset_infos = [by_id.get(index, {}) for index in range(self.n_envs)] if by_id else ()
         return obs
 
-    def _mask_infos(self, info: Mapping[str, Any], n_envs: int) -> Sequence[dict[str, Any]]:
+    def _mask_infos(self, info: Any, n_envs: int) -> Sequence[dict[str, Any]]:
         """EnvPool's board games have their own name for the mask."""
         renamed = {MASK: info["legal_action_mask"], **info} if "legal_action_mask" in info else info
         return super()._mask_infos(renamed, n_envs)

@@ -1,5 +1,7 @@
 """A PettingZoo parallel env as one Gymnasium-style env, played by a `Team`."""
 
+import reprlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -7,9 +9,10 @@ from gymnasium import spaces
 
 from canter.envs.adapters.base import Adapted
 from canter.envs.adapters.gymnasium_env import single
+from canter.envs.values import BadValue, as_flag, as_leaf, as_reward
 from canter.envs.vec_env import describe_error
-from canter.errors import EnvError, RlError
-from canter.spaces import MASK, leaves
+from canter.errors import DimensionMismatch, EnvError, RlError
+from canter.spaces import MASK, leaves, map_space, without_text
 from canter.team import ACTIVE, REWARDS, STATE, Team
 
 
@@ -42,8 +45,8 @@ class TeamEnv:
         self._env, names = env, tuple(getattr(env, "possible_agents", ()))
         if not names or not all(isinstance(name, str | int) for name in names):
             raise EnvError(f"A PettingZoo env must list its possible_agents, as text or whole numbers; got {names}.")
-        _, infos = env.reset()
-        own = tuple(map(env.observation_space, names)), tuple(map(env.action_space, names))
+        _, infos = env.reset(seed=0)  # PettingZoo's examples make their spaces from the seed.
+        own = tuple(without_text(env.observation_space(name)) for name in names), tuple(map(env.action_space, names))
         leaves(spaces.Tuple([*own[0], *own[1]]))
         self.team = Team(names, *own, _state_space(env), bool(_masks(infos)))
         self.observation_space, self.action_space = self.team.observation_space, self.team.action_space
@@ -61,15 +64,25 @@ class TeamEnv:
         names = self.team.names
         chosen = {name: action for name, action in zip(names, actions, strict=True) if name in self._env.agents}
         observations, rewards, terminations, truncations, infos = self._env.step(chosen)
+        rewards = self._checked("rewards", rewards, as_reward)
+        terminations = self._checked("terminations", terminations, lambda flag: as_flag("terminated", flag))
+        truncations = self._checked("truncations", truncations, lambda flag: as_flag("truncated", flag))
         cut_off = [name for name in chosen if truncations.get(name) and not terminations.get(name)]
         gone = [name for name in self._env.agents if terminations.get(name) or truncations.get(name)]
         joint = self._joint(observations, infos, cut_off, gone)
-        paid = np.array([np.asarray(rewards.get(name, 0)).item() for name in names], np.float64)
+        paid = np.array([rewards.get(name, 0) for name in names], np.float64)
         joint[REWARDS][:], is_over = paid, not joint[ACTIVE].any()
         return joint, float(paid.mean()), is_over and not cut_off, is_over and bool(cut_off), {}
 
     def close(self) -> None:
         self._env.close()
+
+    def _checked(self, kind: str, by_agent: Any, convert: Callable[[Any], Any]) -> dict[Any, Any]:
+        if not isinstance(by_agent, Mapping) or (by_agent and by_agent.keys().isdisjoint(self.team.names)):
+            raise BadValue(
+                f"its {kind} must be a dict by agent, of {list(self.team.names)}; got {reprlib.repr(by_agent)}."
+            )
+        return {name: _blamed(name, convert, by_agent[name]) for name in self.team.names if name in by_agent}
 
     def _joint(self, observations: Any, infos: Any, cut_off: list[Any], gone: Any = ()) -> dict[str, Any]:
         active = [name for name in self._env.agents if name not in gone]
@@ -78,12 +91,23 @@ class TeamEnv:
         masks = _masks(infos)
         if masks and not self.team.mask_in_info:
             raise EnvError(f"an {MASK} appeared in infos, but the first reset gave none. Give one always, or never.")
-        joint = self.team.joined({name: observations[name] for name in (*active, *cut_off)}, masks)
+        observations, masks = self.team.split({name: observations[name] for name in (*active, *cut_off)}, masks)
+        for name, space in zip(self.team.names, self.team.observation_spaces, strict=True):
+            if name in observations:
+                observations[name] = _blamed(name, map_space, as_leaf, space, observations[name])
+        joint = self.team.joined(observations, masks)
         if cut_off:
             joint[ACTIVE][:] = [name in active for name in self.team.names]
             if active and MASK in joint:  # One that has left must not block the others with its last, empty mask.
                 joint[MASK] = self.team.joined({name: observations[name] for name in active}, masks)[MASK]
         return joint | ({} if self.team.state_space is None else {STATE: self._env.state()})
+
+
+def _blamed(name: Any, check: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return check(*arguments)
+    except (BadValue, DimensionMismatch) as error:
+        raise BadValue(f"for the agent {name!r}, {error}") from None
 
 
 def _masks(infos: Any) -> dict[Any, Any]:

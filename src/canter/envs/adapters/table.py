@@ -3,13 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from canter.envs.adapters import canter_env, env_pool, gymnasium_env, gymnasium_vector, gymnax_env, pettingzoo_parallel
+from canter.envs.adapters import (
+    canter_env,
+    env_pool,
+    gymnasium_env,
+    gymnasium_vector,
+    gymnax_env,
+    pettingzoo_parallel,
+    sb3_vec_env,
+)
 from canter.envs.adapters.base import Adapted
 from canter.errors import EnvError
 
 # Each returns None for another kind of env, and imports no optional package to find out. The first to answer takes the
 # env, so a special case comes before the kind that it belongs to.
 ADAPTERS: tuple[Callable[[Any], Adapted | None], ...] = (
+    sb3_vec_env.adapt_sb3,
     pettingzoo_parallel.adapt_pettingzoo,
     gymnax_env.adapt_gymnax,
     canter_env.adapt_jax_env,
@@ -26,6 +35,6 @@ def adapt(env: Any) -> Adapted:
         if adapted := adapter(env):
             return adapted
     raise EnvError(
-        "env must be a Gymnasium id, env or vector env, an EnvPool, a JaxEnv, a gymnax env, a PettingZoo parallel "
-        f"env, or a function that makes one; got {type(env).__name__}."
+        "env must be a Gymnasium id, env or vector env, a Stable-Baselines3 vector env, an EnvPool, a JaxEnv, a gymnax "
+        f"env, a PettingZoo parallel env, or a function that makes one; got {type(env).__name__}."
     )
