@@ -4,7 +4,7 @@ import ale_py
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium import spaces, wrappers
+from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
@@ -82,6 +82,31 @@ def test_a_vec_monitors_record_counts_where_a_wrapper_round_it_changes_rewards()
 
     steps, episodes = collect(Halved(sb3.VecMonitor(walks())), 3)
     assert steps.reward.max() == 1.25 and list(episodes) == [(7.5, 3)] * 2
+
+
+class InPlace(Walk):
+    observation_space = spaces.Box(0, 255, (1,), np.uint8)
+
+    def __init__(self, stride):
+        super().__init__(cut_off=True)
+        self.stride, self.obs = stride, np.zeros(1, int)
+
+    def reset(self, *, seed=None, options=None):
+        self.obs[:] = 0
+        return self.obs, super().reset()[1]
+
+    def step(self, action):
+        self.obs += self.stride
+        return self.obs, *super().step(action)[1:]
+
+
+@each_kind
+def test_a_members_observation_is_copied_and_never_wraps_round(wrap):
+    envs = wrap(sb3.DummyVecEnv([lambda: InPlace(1)]))
+    assert collect(envs, 3)[0].next_obs["observation"].ravel().tolist() == [1, 2, 3]
+    assert type(envs.unwrapped.envs[0]) is InPlace and "step_wait" not in vars(envs.unwrapped)
+    with pytest.raises(EnvError, match=r"^Env 1 failed in step: its observation holds 300"):
+        collect(wrap(sb3.DummyVecEnv([lambda: InPlace(1), lambda: InPlace(100)])), 3)
 
 
 def test_vec_normalize_is_refused_with_the_keys_that_replace_it():

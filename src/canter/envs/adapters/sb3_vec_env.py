@@ -1,5 +1,7 @@
 """Stable-Baselines3's vector envs, behind the interface of `VecEnv`. It is never imported."""
 
+import contextlib
+import copy
 import functools
 import multiprocessing.connection
 from collections.abc import Iterator
@@ -16,10 +18,11 @@ from canter.envs.atari import end_game
 from canter.envs.members import is_sb3, on_members
 from canter.envs.returns import Recorded, return_in
 from canter.envs.seeding import seed_globals
-from canter.envs.values import BadValue, as_flags
+from canter.envs.values import BadValue, as_flag, as_flags, as_leaf, as_reward
 from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, env_failure, masker_of
 from canter.envs.wrappers import is_monitor, keeps_rewards, layers
 from canter.errors import EnvError
+from canter.spaces import map_space, without_text
 from canter.steps import Tree
 
 _KEEP_REWARDS = ("VecMonitor", "VecFrameStack", "VecTransposeImage", "VecCheckNan", "VecVideoRecorder")
@@ -32,7 +35,6 @@ def adapt_sb3(envs: Any) -> Adapted | None:
     if any(is_sb3(layer, "VecNormalize") for layer in _layers(envs)):
         raise _refusal("VecNormalize")
     if is_sb3(envs, "DummyVecEnv") and type(envs).__name__ == "DummyVecEnv":
-        # Stepping its members directly is exact: it would cast their values unchecked, and rewards to float32.
         return batched(VecEnv(envs.envs))
     base = envs.unwrapped
     if is_sb3(base, "SubprocVecEnv") and (found := next(filter(None, on_members(base, _normalizer_in)), None)):
@@ -75,6 +77,8 @@ class Sb3Envs(GymnasiumVector):
         return bool(on_members(self._base, _steps_on_record)[index])
 
     def _failure(self, doing: str, error: Exception) -> EnvError:
+        if isinstance(error, EnvError):
+            return EnvError(str(error))
         batch, processes = f"batch {type(self._base).__name__}", _processes(self._base)
         if not (processes and isinstance(error, EOFError | ConnectionError)):
             return env_failure(batch, doing, error)
@@ -113,21 +117,12 @@ class _AsGymnasium:
             for index in range(len(_processes(self._base))):
                 self._base.set_attr("_seed_globals", functools.partial(seed_globals, seed + index), index)
                 self._base.env_method("_seed_globals", indices=index)
-        return self._envs.reset(), list(self._base.reset_infos)
+        with self._watching():
+            return self._envs.reset(), list(self._base.reset_infos)
 
     def step(self, actions: Tree) -> tuple[Any, ...]:
-        step_wait = self._base.step_wait
-
-        def noting_returns() -> Any:
-            result = step_wait()
-            self.member_returns = list(map(return_in, result[3]))
-            return result
-
-        self._base.step_wait = noting_returns
-        try:
+        with self._watching():
             obs, rewards, dones, given = self._envs.step(actions)
-        finally:
-            self._base.step_wait = step_wait
         ended, infos = as_flags("done", dones, self.num_envs), list(given)
         truncated = ended & as_flags(_TRUNCATED, [info.get(_TRUNCATED, False) for info in given], self.num_envs)
         for index in ended.nonzero()[0].tolist():
@@ -136,6 +131,59 @@ class _AsGymnasium:
             final = {"final_obs": given[index][_FINAL_OBS], "final_info": given[index]}
             infos[index] = self._base.reset_infos[index] | final
         return obs, rewards, ended & ~truncated, truncated, infos
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """See what the members give before the wrappers do, and leave the user's object as it was."""
+        step_wait, own = self._base.step_wait, vars(self._base)
+
+        def noting_returns() -> Any:
+            result = step_wait()
+            self.member_returns = list(map(return_in, result[3]))
+            return result
+
+        changes: dict[str, Any] = {"step_wait": noting_returns}
+        if is_sb3(self._base, "DummyVecEnv"):
+            changes["envs"] = [_Checked(env, index) for index, env in enumerate(self._base.envs)]
+        before = {name: own[name] for name in changes if name in own}
+        own.update(changes)
+        try:
+            yield
+        finally:
+            del own["step_wait"]
+            own.update(before)
+
+
+class _Checked:
+    """A member of a `DummyVecEnv`, which casts values unchecked, and keeps a final observation that a reset may edit."""
+
+    def __init__(self, env: Any, index: int) -> None:
+        self._env, self._index = env, index
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def reset(self, **arguments: Any) -> tuple[Tree, Any]:
+        with self._blamed("reset"):
+            obs, info = self._env.reset(**arguments)
+            return self._own(obs), info
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        with self._blamed("step"):
+            obs, reward, terminated, truncated, info = self._env.step(action)
+            flags = as_flag("terminated", terminated), as_flag("truncated", truncated)
+            return self._own(obs), as_reward(reward), *flags, copy.deepcopy(info) if any(flags) else info
+
+    def _own(self, obs: Tree) -> Tree:
+        own = map_space(lambda leaf, x: as_leaf(leaf, x).copy(), without_text(self._env.observation_space), obs)
+        return {**obs, **own} if isinstance(own, dict) else own
+
+    @contextlib.contextmanager
+    def _blamed(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise env_failure(self._index, doing, error) from error
 
 
 def _layers(envs: Any) -> Iterator[Any]:
