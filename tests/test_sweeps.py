@@ -1,3 +1,4 @@
+import functools
 import json
 import resource
 import shutil
@@ -5,6 +6,7 @@ import signal
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +19,7 @@ from canter.runs.folder import RunFolder
 from canter.training.loops.stacked import Stack
 from tests.algorithms.offline.datasets import bandit
 from tests.probe_envs import ACTIONS, NUMBER, Corridor, Counter
-from tests.support import TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, weights
+from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, weights
 
 
 @pytest.fixture(autouse=True)
@@ -194,6 +196,8 @@ def test_the_command_trains_a_grid_and_overwrites_nothing_unasked(canter, in_tmp
     folder = in_tmp_path / "out" / "gamma=0.9,seed=2"
     assert json.loads((folder / "config.json").read_text())["gamma"] == 0.9
     assert json.loads((folder / "run.json").read_text())["seed"] == 2
+    row = RunFolder(folder).read_metrics()[-1]
+    assert f"gamma=0.9,seed=2  evaluated return {row['final_mean_reward']:.1f}" in output and row["final_episodes"] == 1
     with pytest.raises(CheckpointError, match="already holds"):
         sweep("a2c", "CartPole-v1", seeds=[0, 2], grid={"gamma": [0.9]}, log_dir="out")
     for words in (["--seeds", "3-1"], ["--seeds", "a"], ["--grid", "gamma"]):
@@ -317,3 +321,42 @@ def test_overwriting_leaves_no_old_member_for_a_resume_to_take_as_finished(tmp_p
     with pytest.raises(SystemExit):
         sweep("ppo", "CartPole-v1", TINY_PPO, **arguments, overwrite=True)
     assert {x.parent.name for x in tmp_path.glob("*/*.safetensors")} == {"n_steps=4,seed=0", "n_steps=4,seed=1"}
+
+
+def test_a_sweep_is_not_resumed_with_other_env_arguments(tmp_path):
+    def run(**arguments):
+        env = functools.partial(gymnasium.make, "Pendulum-v1", **arguments)
+        return sweep(Grower, env, seeds=[0], total_timesteps=2, log_dir=tmp_path, resume=True)
+
+    run(g=1.0)
+    with pytest.raises(CheckpointError, match=r"another env or dataset \(Pendulum-v1 with g=1.0"):
+        run(g=2.0)
+    assert run(g=1.0)[0].metrics["step"] == 2
+
+
+def test_a_resumed_sweep_keeps_the_defaults_that_it_was_started_with(tmp_path):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(Grower):
+        name = "grower"
+        growth: float = 3.0
+
+    arguments = {"seeds": [0, 1], "total_timesteps": 4, "log_dir": tmp_path}
+    sweep(Grower, Fragile(), {"gamma": 0.5}, **arguments)
+    shutil.rmtree(tmp_path / "seed=1")
+    assert [x.metrics["level"] for x in sweep(Later, Fragile(), {"gamma": 0.5}, **arguments, resume=True)] == [1, 1]
+    with pytest.raises(CheckpointError, match=r"whose gamma is 0\.5, not 0\.99"):
+        sweep(Later, Fragile(), **arguments, resume=True)
+
+
+@pytest.mark.extended
+def test_a_member_whose_evaluation_fails_costs_no_other_its_own(canter, in_tmp_path, monkeypatch):
+    def evaluate(trainer, *arguments, own=Trainer.evaluate):
+        if trainer.log_dir.name == "seed=0":
+            raise EnvError("the gripper jammed")
+        return own(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "evaluate", evaluate)
+    shutil.copytree(ROOT / "tests/samples/v2/sweep", "sweep")
+    canter("resume", "sweep", "--episodes", "1", status=1)
+    last_rows = [RunFolder(in_tmp_path / "sweep" / f"seed={seed}").read_metrics()[-1] for seed in (0, 1)]
+    assert [row.get("final_episodes") for row in last_rows] == [None, 1]

@@ -58,6 +58,21 @@ def test_names_stay_text_and_doubtful_runs_are_pointed_out(canter, in_tmp_path):
         assert caution in page.text
 
 
+def test_the_page_labels_each_kind_of_score_and_names_what_it_left_out(canter, in_tmp_path):
+    write_run(in_tmp_path / "a", [5, {"step": 100, "final_mean_reward": 7}])
+    write_run(in_tmp_path / "b", [9], algorithm="dqn\udcff")
+    (write_run(in_tmp_path / "c", [1]) / "metrics.jsonl").write_text('{"step": 30\n')
+    (in_tmp_path / "notes").mkdir()
+    output = canter("report", "a", "b", "c", "notes", "--out", "out")
+    assert "Maze, IQM of the final evaluation:\n  ppo: 7 (1 run)\n" in output
+    assert "Maze, the other runs, IQM of the last mean return:\n  dqn?: 9 (1 run)\n" in output
+    page = Page(in_tmp_path / "out" / "report.html")
+    assert ["a", "ppo", "0", "100", "2", "7", "final evaluation"] in page.rows
+    assert ["b", "dqn?", "0", "100", "2", "9", "last mean return"] in page.rows
+    for text in ("c is left out: Line 1 of", "There is no run in notes"):
+        assert text in output and text in page.text
+
+
 def test_a_report_is_replaced_only_when_asked_and_needs_no_jax(canter, in_tmp_path):
     write_run(in_tmp_path / "online", [1])
     write_run(in_tmp_path / "offline", [{"step": 1, "loss": 2}], algorithm="bc", env="", dataset="expert")

@@ -11,7 +11,7 @@ def write_run(path, rows, config=None, **facts):
         row if isinstance(row, dict) else {"step": 100 * n, "mean_reward": row, "seconds": 2.0 * n}
         for n, row in enumerate(rows, start=1)
     ]
-    facts = {"algorithm": "ppo", "env": "Maze", "seed": 0} | facts
+    facts = {"algorithm": "ppo", "env": "Maze", "env_variant": "", "seed": 0} | facts
     RunFolder(path).describe(Description(facts, config or {"gamma": 0.9}))
     (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,69 @@ from tests.support import ROOT
 
 def tasks_in(*paths):
     return sort_into_tasks(read_runs(paths))
+
+
+def final(step, score):
+    return {"step": step, "final_mean_reward": score, "final_mean_length": 4, "final_episodes": 20}
+
+
+def test_runs_of_other_env_arguments_are_not_pooled(tmp_path):
+    facts = [{}, {"env_variant": "size=9"}, {"env_variant": "size=9"}, {"env_variant": None}]
+    for seed, own in enumerate([*facts, {"env_variant": None, "env_id": "Maze"}]):
+        write_run(tmp_path / str(seed), [1], seed=seed, **own)
+    assert {task.name: [run.seed for run in task.runs] for task in tasks_in(tmp_path)} == {
+        "Maze": [0, 4],
+        "Maze (size=9)": [1, 2],
+        "Maze (arguments not recorded)": [3],
+    }
+
+
+def test_unknown_data_and_online_training_are_not_pooled_with_the_rest(tmp_path):
+    for seed, (data, online) in enumerate([("ab", False), ("ab", True), (None, False)]):
+        write_run(tmp_path / str(seed), [1], seed=seed, dataset="log", data_fingerprint=data, online=online)
+    assert {task.name: [group.label for group in task.groups] for task in tasks_in(tmp_path)} == {
+        "Maze, dataset log (data ab)": ["ppo online=false", "ppo online=true"],
+        "Maze, dataset log (data unknown)": ["ppo"],
+    }
+
+
+def test_an_old_run_is_pooled_with_a_new_one_that_has_the_values_it_trained_with(tmp_path):
+    old = ROOT / "tests/samples/v1/dqn"
+    config, facts = (json.loads((old / name).read_text()) for name in ("config.json", "run.json"))
+    added = {"clip_reward": False, "dataset_percent": 50, "replay_storage": "auto"}
+    assert added.keys().isdisjoint(config) and "env_id" not in facts
+    write_run(tmp_path / "same", [1], config | added, **facts | {"seed": 1})
+    write_run(tmp_path / "other", [1], config | added | {"clip_reward": True}, **facts | {"seed": 2})
+    (task,) = tasks_in(old, tmp_path)
+    assert {group.label: [run.seed for run in group.runs] for group in task.groups} == {
+        "dqn clip_reward=false": [0, 1],
+        "dqn clip_reward=true": [2],
+    }
+
+
+def test_a_length_and_a_schedule_are_the_same_however_they_were_stored(tmp_path):
+    write_run(tmp_path / "old", [1, 1], {"total_timesteps": 200, "schedule_steps": 150, "n_envs": 4})
+    new = {"total_timesteps": 150, "schedule_steps": None}
+    write_run(tmp_path / "new", [1, 1], new, seed=1, inferred={"schedule_steps": 150, "n_envs": 4})
+    write_run(tmp_path / "stopped", [1], new, seed=2, inferred={"schedule_steps": 150, "n_envs": 4})
+    write_run(tmp_path / "wider", [1, 1], new, seed=3, inferred={"schedule_steps": 150, "n_envs": 8})
+    groups = {group.label: [run.seed for run in group.runs] for group in tasks_in(tmp_path)[0].groups}
+    assert groups == {"ppo n_envs=4": [0, 1, 2], "ppo n_envs=8": [3]}
+
+
+def test_the_final_evaluation_ranks_and_runs_without_one_are_ranked_apart(tmp_path):
+    write_run(tmp_path / "a", [50, final(100, 1), final(100, 3)])
+    write_run(tmp_path / "b", [10, final(100, 8)], algorithm="dqn")
+    write_run(tmp_path / "trained further", [1, final(100, 99), 70], algorithm="a2c")
+    write_run(tmp_path / "never evaluated", [90], algorithm="sac")
+    (task,) = tasks_in(tmp_path)
+    assert [(x.score_name, [(y.label, y.iqm.value) for y in x.standings]) for x in task.rankings] == [
+        ("final evaluation", [("dqn", 8), ("ppo", 3)]),
+        ("last mean return", [("sac", 90), ("a2c", 70)]),
+    ]
+    assert "no final evaluation: never evaluated, trained further." in " ".join(cautions(task))
+    assert task.metrics == ["mean_reward", "seconds"]
+    assert "No run has a final evaluation" in " ".join(cautions(tasks_in(tmp_path / "never evaluated")[0]))
 
 
 def test_datasets_of_one_name_are_not_pooled(tmp_path):
@@ -64,8 +129,8 @@ def test_evaluations_are_never_ranked_against_training_returns(tmp_path):
 
 @pytest.mark.parametrize(("n_rows", "found"), [(21, []), (40, ["from 2,000 to 4,000 steps."])])
 def test_unlike_lengths_are_pointed_out_but_not_a_rounding(n_rows, found, tmp_path):
-    write_run(tmp_path / "a", [1] * 20)
-    write_run(tmp_path / "b", [1] * n_rows, algorithm="dqn")
+    write_run(tmp_path / "a", [1] * 20 + [final(2000, 1)])
+    write_run(tmp_path / "b", [1] * n_rows + [final(100 * n_rows, 1)], algorithm="dqn")
     assert [caution.partition(", ")[2] for caution in cautions(tasks_in(tmp_path)[0])] == found
 
 
@@ -101,15 +166,30 @@ def test_the_stored_folders_are_read(version):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("run.json", '{"version": 2}', "Upgrade it"),
-        ("run.json", '{"experiment": 1}', "not a Canter run folder.*version"),
-        ("run.json", '{"version": 1, "algor', "run.json"),
-        ("config.json", "[]", "config.json"),
-        ("metrics.jsonl", "", "logged any metrics"),
-        ("metrics.jsonl", '{"step": Infinity}\n', "Line 1"),
+        ("run.json", b'{"version": 2}', "Upgrade it"),
+        ("run.json", b'{"experiment": 1}', "not a Canter run folder.*version"),
+        ("run.json", b'{"version": 1, "algor', "run.json"),
+        ("run.json", None, "run.json"),
+        ("config.json", b"[]", "config.json"),
+        ("config.json", b"\xff\xfe", "config.json"),
+        ("config.json", None, "config.json"),
+        ("metrics.jsonl", b'{"step": Infinity}\n', "Line 1"),
+        ("metrics.jsonl", b"\0\0\xff\n", "Line 1"),
+        ("metrics.jsonl", b'{"step": 1, "loss": -1e308}\n', "its loss is over"),
+        ("metrics.jsonl", b'{"step": 1' + b"0" * 400 + b"}\n", "Line 1|its step is over"),
     ],
+    ids=lambda value: str(value)[:30],
 )
-def test_a_damaged_folder_is_refused_by_cause(name, content, message, tmp_path):
-    (write_run(tmp_path, [1]) / name).write_text(content)
+def test_a_damaged_folder_is_left_out_by_cause_and_refused_if_alone(name, content, message, tmp_path):
+    file = write_run(tmp_path / "bad", [1]) / name
+    file.unlink() if content is None else file.write_bytes(content)
     with pytest.raises(CheckpointError, match=message):
         read_runs([tmp_path])
+    write_run(tmp_path / "good", [1])
+    with pytest.warns(UserWarning, match=f"bad is left out: .*({message})"):
+        assert [run.name for run in read_runs([tmp_path])] == ["good"]
+
+
+def test_runs_with_no_metrics_are_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="logged any metrics"):
+        read_runs([write_run(tmp_path, [])])

@@ -19,22 +19,28 @@ def report(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a report that is already in --out.")] = False,
 ) -> None:
     """Compare runs in one HTML page, with its pictures as PNGs."""
-    from canter.reports.comparison import MEASURES, cautions, sort_into_tasks
+    from canter.reports.comparison import cautions, sort_into_tasks
     from canter.reports.reading import read_runs
     from canter.runs.folder import unused_folder
 
-    tasks, folder = sort_into_tasks(read_runs(paths)), user_path(out) if out else unused_folder("report")
+    left_out: list[str] = []
+    tasks, folder = (
+        sort_into_tasks(read_runs(paths, left_out.append)),
+        user_path(out) if out else unused_folder("report"),
+    )
     from canter.reports.page import PAGE, rounded, span, write_report
 
-    write_report(tasks, folder, overwrite)
+    write_report(tasks, left_out, folder, overwrite)
     for task in tasks:
-        if task.measure:
-            print(f"{task.name}, IQM of the last {MEASURES[task.measure]}:")
-        for label, (seeds,), estimate in task.standings:
-            spread = f"95% interval {span(estimate)}, {len(seeds)} runs" if estimate.interval else "1 run"
-            print(f"  {label}: {rounded(estimate.value)} ({spread})")
+        for ranking in task.rankings:
+            print(f"{task.name}{'' if ranking is task else ', the other runs'}, IQM of the {ranking.score_name}:")
+            for label, (seeds,), estimate in ranking.standings:
+                spread = f"95% interval {span(estimate)}, {len(seeds)} runs" if estimate.interval else "1 run"
+                print(f"  {label}: {rounded(estimate.value)} ({spread})")
         for caution in cautions(task):
             print(f"Note on {task.name}: {caution}")
+    for problem in left_out:
+        print(f"Warning: {problem}")
     print(f"Report: {folder / PAGE}")
 
 

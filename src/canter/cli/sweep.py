@@ -23,7 +23,7 @@ from canter.cli.training import (
     subject_of,
     typed_words,
 )
-from canter.errors import InvalidHyperparameter
+from canter.errors import InvalidHyperparameter, RlError
 
 if TYPE_CHECKING:
     from canter.sweeps.group import Settings
@@ -76,10 +76,10 @@ def run_and_report(plan: "Plan", settings: "Settings", typed: dict[str, list[str
     assert settings.folder
     members = run_sweep(plan, dataclasses.replace(settings, typed=typed))
     episodes = 20 if plan.subject.episodes is None else plan.subject.episodes
-    for _, point in itertools.groupby(members, lambda member: str(member.log_dir).rpartition("seed=")[0]):
-        _report(list(point), episodes)
+    points = itertools.groupby(members, lambda member: str(member.log_dir).rpartition("seed=")[0])
+    n_failed = sum(_report(list(point), episodes) for _, point in points)
     print(f"Run folders: {shown(settings.folder)}")
-    raise Exit(1 if any(member.error for member in members) else 0)
+    raise Exit(1 if n_failed else 0)
 
 
 def _seeds(text: str) -> list[int]:
@@ -103,18 +103,22 @@ def _as_lists(grid: list[str]) -> list[str]:
     return list(lists.values())
 
 
-def _report(members: list["SweepMember"], episodes: int) -> None:
-    """The seeds of one point of the grid."""
-    scores = []
+def _report(members: list["SweepMember"], episodes: int) -> int:
+    """Evaluate the seeds of one point of the grid. Returns how many have failed."""
+    scores, n_failed = [], 0
     for member in members:
         assert member.log_dir
         if member.trainer is None:
-            result = f"failed: {member.error}"
+            result, n_failed = f"failed: {member.error}", n_failed + 1
         elif episodes and member.trainer.has_env:
-            scores.append(member.trainer.evaluate(episodes).mean_reward)
-            result = f"evaluated return {scores[-1]:.1f}"
+            try:
+                scores.append(member.trainer._final_evaluation(episodes).mean_reward)
+                result = f"evaluated return {scores[-1]:.1f}"
+            except RlError as error:
+                result, n_failed = f"trained, but its evaluation failed: {error}", n_failed + 1
         else:
             result = f"trained for {member.trainer.num_timesteps:,} steps"
         print(f"{member.log_dir.name}  {result}", flush=True)
     if len(scores) > 1:
         print(f"  mean of {len(scores)} seeds: {statistics.mean(scores):.1f} +/- {statistics.stdev(scores):.1f}")
+    return n_failed

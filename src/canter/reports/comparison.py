@@ -8,17 +8,21 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from canter.reports.reading import LoggedRun
+from canter.reports.reading import FINAL_METRICS, LoggedRun
 from canter.reports.statistics import Estimate, Scores, iqm
+from canter.reports.tasks import task_names
 from canter.runs.status import interquartile_mean
 
+FINAL = "final_mean_reward"
 MEASURES = {
+    FINAL: "final evaluation",
     "eval_mean_reward": "evaluated return",
     "mean_reward": "mean return",
     "eval_accuracy": "held-out accuracy",
     "accuracy": "training accuracy",
 }
 """What runs can be ranked by, the most telling first. Losses are not among them: each algorithm has its own."""
+_RETURNS = (FINAL, "eval_mean_reward", "mean_reward")
 _LENGTHS = ("total_timesteps", "schedule_steps")
 _MOST_POINTS, _FEW_RUNS, _ALIKE_LENGTHS = 200, 5, 1.1
 Key = TypeVar("Key", bound=Hashable)
@@ -78,14 +82,28 @@ class Task:
 
     @property
     def metrics(self) -> list[str]:
-        return list(dict.fromkeys(metric for run in self.runs for metric in run.series))
+        """Those that are logged during training."""
+        return list(dict.fromkeys(x for run in self.runs for x in run.series if x not in FINAL_METRICS))
 
     @cached_property
     def measure(self) -> str | None:
-        """One for all runs, so that evaluations are never ranked against training returns: whichever most have."""
+        """One for all runs, so that kinds are never mixed: the final evaluation, or else whichever most have."""
         counts = {metric: sum(metric in run.series for run in self.runs) for metric in MEASURES}
-        best = max(counts, key=counts.__getitem__)
+        best = FINAL if counts[FINAL] else max(counts, key=counts.__getitem__)
         return best if counts[best] else None
+
+    @property
+    def score_name(self) -> str:
+        name = MEASURES[self.measure or FINAL]
+        return name if self.measure == FINAL else f"last {name}"
+
+    @cached_property
+    def rankings(self) -> list["Task"]:
+        """Itself, if it has a measure; then its runs that lack that, ranked apart by another."""
+        if self.measure is None:
+            return []
+        rest = [Group(x.label, [run for run in x.runs if self.measure not in run.series]) for x in self.groups]
+        return [self, *Task(self.name, [group for group in rest if group.runs]).rankings]
 
     @cached_property
     def standings(self) -> list[Standing]:
@@ -95,9 +113,10 @@ class Task:
 
 
 def sort_into_tasks(runs: Iterable[LoggedRun]) -> list[Task]:
+    tasks = _by(runs, lambda run: run.task)
     return [
-        Task(name, [group for same in _by(own, lambda run: run.algorithm).values() for group in _groups(same)])
-        for name, own in _by(runs, lambda run: run.task).items()
+        Task(name, [group for same in _by(tasks[key], lambda run: run.algorithm).values() for group in _groups(same)])
+        for key, name in task_names(tasks).items()
     ]
 
 
@@ -109,7 +128,9 @@ def overall_standings(tasks: Sequence[Task]) -> list[Standing]:
     scored = [task for task in tasks if task.measure]
     scaled: dict[str, list[np.ndarray]] = defaultdict(list)
     for task in scored:
-        logged = np.concatenate([run.series[task.measure][1] for run in task.runs if task.measure in run.series])
+        # Final evaluations alone would put the worst run at 0, however good it is.
+        metrics = _RETURNS if task.measure == FINAL else [task.measure]
+        logged = np.concatenate([values[1] for run in task.runs for x, values in run.series.items() if x in metrics])
         for label, (seeds,), _ in task.standings:
             scaled[label].append((seeds - logged.min()) / (np.ptp(logged) or 1))
     return _ranked({label: scores for label, scores in scaled.items() if len(scores) == len(scored) > 1})
@@ -125,10 +146,19 @@ def cautions(task: Task) -> Iterator[str]:
     if task.measure is None:
         yield "These runs logged no return or accuracy, so they are not ranked."
     elif unscored := [run.name for run in task.runs if task.measure not in run.series]:
-        yield f"Left out of the scores, having logged no {MEASURES[task.measure]}: {', '.join(unscored)}."
+        yield f"Not ranked with the others, having logged no {MEASURES[task.measure]}: {', '.join(unscored)}."
+    if task.measure not in (None, FINAL) and task.runs[0].has_env:
+        yield (
+            f"No run has a final evaluation, so they are ranked by their {task.score_name}. "
+            "`canter resume DIR` evaluates a finished run or sweep."
+        )
+    if cut := [run.name for run in task.runs if run.last("final_cut_off")]:
+        yield f"Episodes of the final evaluation were cut off before they ended: {', '.join(cut)}."
+    if task.runs[0].task.variant is None and len(task.runs) > 1:
+        yield "These runs are from before an env's arguments were recorded, and are compared by its name alone."
     if twice := [group.label for group in task.groups if len({run.seed for run in group.runs}) < len(group.runs)]:
         yield f"A seed is repeated, so the runs are not independent and the intervals too narrow: {', '.join(twice)}."
-    if any(1 < len(scores[0]) < _FEW_RUNS for _, scores, _ in task.standings):
+    if any(1 < len(scores[0]) < _FEW_RUNS for ranking in task.rankings for _, scores, _ in ranking.standings):
         yield f"With fewer than {_FEW_RUNS} runs in a group, a bootstrap interval is much narrower than it should be."
 
 

@@ -10,7 +10,8 @@ from xml.etree.ElementTree import Element, tostring
 
 import canter
 from canter.reports import figures
-from canter.reports.comparison import MEASURES, Standing, Task, cautions, overall_standings
+from canter.reports.comparison import Standing, Task, cautions, overall_standings
+from canter.reports.reading import LoggedRun
 from canter.reports.statistics import Estimate, probability_of_improvement
 from canter.runs.writing import check_unused, replacing
 
@@ -20,12 +21,12 @@ _PICTURES = ("curves-*.png", "scores-*.png", "diagnostics-*.png")
 _MOST_COMPARED = 8
 
 
-def write_report(tasks: Sequence[Task], folder: Path, overwrite: bool) -> None:
+def write_report(tasks: Sequence[Task], left_out: Sequence[str], folder: Path, overwrite: bool) -> None:
     """Write the page, which holds its pictures, and each picture beside it. Other files in `folder` are left alone."""
     earlier = [file for pattern in (PAGE, *_PICTURES) for file in folder.glob(pattern)]
     for file in earlier:
         check_unused(file, overwrite)
-    page = _Page(tasks)
+    page = _Page(tasks, left_out)
     contents = page.pictures | {PAGE: b"<!DOCTYPE html>\n" + tostring(page.root, "utf-8", "html")}
     for name, content in contents.items():
         with replacing(folder / name) as scratch:
@@ -45,7 +46,7 @@ def span(estimate: Estimate) -> str:
 
 
 class _Page:
-    def __init__(self, tasks: Sequence[Task]) -> None:
+    def __init__(self, tasks: Sequence[Task], left_out: Sequence[str]) -> None:
         self.pictures: dict[str, bytes] = {}
         self._colours = figures.colours_for(tasks)
         head = _tag(
@@ -57,45 +58,48 @@ class _Page:
         )
         counts = f"{_count(sum(len(task.runs) for task in tasks), 'run')} on {_count(len(tasks), 'task')}"
         body = _tag("body", _tag("h1", "Canter report"), _tag("p", f"{counts}. Made by Canter {canter.__version__}."))
+        body.extend([_caution(problem) for problem in left_out])
         if len(tasks) > 1:
             body.append(_tag("nav", *(_tag("a", task.name, href=f"#task-{n}") for n, task in enumerate(tasks, 1))))
         if overall := overall_standings(tasks):
-            body.append(_tag("section", *self._overall(overall)))
+            body.append(_tag("section", *self._overall(overall, tasks)))
         body.extend([_tag("section", *self._task(task, n), id=f"task-{n}") for n, task in enumerate(tasks, 1)])
         self.root = _tag("html", head, body, lang="en")
 
-    def _overall(self, standings: list[Standing]) -> Iterator[Element]:
+    def _overall(self, standings: list[Standing], tasks: Sequence[Task]) -> Iterator[Element]:
         yield _tag("h2", "All tasks")
         yield _tag(
             "p",
             "Groups with a score on every task. On each task, 0 is the lowest value that any of its runs logged and 1 "
             "the highest. Tasks count equally, and the bootstrap resamples runs within each.",
         )
-        yield from self._standings(standings, "All tasks", "scaled score", 0)
+        yield _table(["task", "scored by"], ([task.name, task.score_name] for task in tasks if task.measure))
+        yield from self._standings(standings, "All tasks", "scaled score", "0")
 
     def _task(self, task: Task, number: int) -> Iterator[Element]:
         yield _tag("h2", task.name)
         for caution in cautions(task):
-            yield _tag("p", caution, **{"class": "caution"})
+            yield _caution(caution)
         if figures.headline_metrics(task):
             yield _tag("h3", "Learning curves")
             yield _tag(
                 "p",
                 "A group is the runs that differ only by seed. Its line is their interquartile mean (IQM), dashed "
-                "once one has ended, and its band spans them all. Wall time includes compiling.",
+                "once one has ended, and its band spans them all. Wall time includes compiling, callbacks and saves.",
             )
             yield self._picture("curves", number, task.name, figures.draw_curves(task, self._colours))
-        if task.measure:
-            yield _tag("h3", "Final scores")
-            yield _tag("p", f"The last {MEASURES[task.measure]} that each run logged ({task.measure}).")
-            yield from self._standings(task.standings, task.name, MEASURES[task.measure], number)
+        for place, ranking in enumerate(task.rankings):
+            yield _tag("h3", "Scores of the other runs" if place else "Final scores")
+            yield _tag("p", f"The {ranking.score_name} that each run logged ({ranking.measure}).")
+            suffix = f"{number}-{place + 1}" if place else str(number)
+            yield from self._standings(ranking.standings, task.name, ranking.score_name, suffix)
         if figures.diagnostic_metrics(task):
             yield _tag("h3", "Training diagnostics")
             yield self._picture("diagnostics", number, task.name, figures.draw_diagnostics(task, self._colours))
         yield from self._configs(task)
         yield _tag("details", _tag("summary", _count(len(task.runs), "run")), self._runs(task))
 
-    def _standings(self, standings: list[Standing], title: str, measure: str, number: int) -> Iterator[Element]:
+    def _standings(self, standings: list[Standing], title: str, measure: str, number: str) -> Iterator[Element]:
         rows: list[list[Cell]] = []
         for label, scores, estimate in standings:
             seeds = list(itertools.chain(*scores))
@@ -137,19 +141,28 @@ class _Page:
         rows: list[list[Cell]] = [
             [
                 *(run.name, self._label(group.label), str(run.seed), f"{run.steps:,}"),
-                *(rounded(run.last("seconds")), rounded(run.last(task.measure or ""))),
+                *(rounded(run.last("seconds")), *_score(run, task)),
             ]
             for group in task.groups
             for run in group.runs
         ]
-        return _table(["folder", "group", "seed", "steps", "seconds", "score"], rows)
+        return _table(["folder", "group", "seed", "steps", "seconds", "score", "scored by"], rows)
 
     def _label(self, label: str) -> Element:
         return _tag("span", _tag("i", style=f"background: {self._colours[label]}"), _tag("span", label))
 
-    def _picture(self, kind: str, number: int, title: str, png: bytes) -> Element:
+    def _picture(self, kind: str, number: int | str, title: str, png: bytes) -> Element:
         self.pictures[f"{kind}-{number}.png"] = png
         return _tag("img", alt=f"{title}: {kind}", src=f"data:image/png;base64,{base64.b64encode(png).decode()}")
+
+
+def _caution(text: str) -> Element:
+    return _tag("p", text, **{"class": "caution"})
+
+
+def _score(run: LoggedRun, task: Task) -> tuple[str, str]:
+    ranking = next((ranking for ranking in task.rankings if ranking.measure in run.series), None)
+    return (rounded(run.last(ranking.measure or "")), ranking.score_name) if ranking else ("", "")
 
 
 def _chance(value: float, interval: tuple[float, float] | None) -> Element:

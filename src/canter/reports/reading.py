@@ -3,26 +3,33 @@
 import json
 import math
 import os
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from canter.config.implied import IMPLIED_CONFIG
 from canter.config.paths import user_path
 from canter.errors import CheckpointError
-from canter.runs.folder import RUN, Facts, RunFolder
+from canter.reports.tasks import TaskKey, completed
+from canter.runs.folder import METRICS, RUN, RunFolder
+
+FINAL_METRICS = ("final_mean_reward", "final_mean_length", "final_episodes", "final_cut_off")
+# Sums and axes of larger values overflow.
+_LARGEST_VALUE = 1e300
 
 
 @dataclass(frozen=True, eq=False)
 class LoggedRun:
-    """`settings` is the config, and the kind of loop, as text. Each of `series` is `[step or value, row]`."""
+    """`settings` is the config, and how it was trained, as text. Each of `series` is `[step or value, row]`."""
 
     name: str
     algorithm: str
-    task: str
-    data_fingerprint: str | None
+    task: TaskKey
+    has_env: bool
     seed: int
     settings: dict[str, str]
     series: dict[str, np.ndarray]
@@ -34,60 +41,90 @@ class LoggedRun:
         return float(self.series[metric][1, -1]) if metric in self.series else None
 
 
-def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
-    """Each path is a run folder, or has some at any depth under it. A run that is reached twice counts once."""
-    folders: dict[Path, None] = {}
+def read_runs(paths: Sequence[Path], leave_out: Callable[[str], object] = warnings.warn) -> list[LoggedRun]:
+    """Each path is a run folder, or has some at any depth under it. A run that is reached twice counts once.
+
+    `leave_out` is told of each run that cannot be read, and each path that has none. If no run is left, that is raised.
+    """
+    folders, runs, problems = dict[Path, None](), list[LoggedRun](), list[str]()
     for path in (user_path(path) for path in paths):
-        if not path.is_dir():
+        if not path.exists():
             raise CheckpointError(f"{path} is not a folder. Give run folders, or a folder that holds some.")
         # A hidden folder under it holds a write in progress, or an editor's copies.
-        found = [file for file in path.rglob(RUN) if not any(x.startswith(".") for x in file.relative_to(path).parts)]
+        files = [file for name in (RUN, METRICS) for file in path.rglob(name)]
+        found = [file for file in files if not any(x.startswith(".") for x in file.relative_to(path).parts)]
         if not found:
-            raise CheckpointError(f"There is no run in {path}: neither it nor a folder under it has a {RUN}.")
+            problems.append(f"There is no run in {path}: neither it nor a folder under it has a {RUN}.")
         folders |= {file.parent.resolve(): None for file in sorted(found)}
-    root = os.path.commonpath([folder.parent for folder in folders])
-    runs = [_read(RunFolder(folder), str(folder.relative_to(root))) for folder in folders]
+    root = os.path.commonpath([folder.parent for folder in folders] or [Path()])
+    for folder in folders:
+        name = str(folder.relative_to(root))
+        try:
+            runs.append(_read(RunFolder(folder), name))
+        except (CheckpointError, OSError, OverflowError) as error:
+            problems.append(f"{name} is left out: {error}")
+    problems = [_printable(problem) for problem in problems]
     if not any(run.series for run in runs):
-        raise CheckpointError(f"No run in {', '.join(map(str, paths))} has logged any metrics yet.")
-    return _told_apart(runs)
+        raise CheckpointError(
+            "\n".join(problems) or f"No run in {', '.join(map(str, paths))} has logged any metrics yet."
+        )
+    for problem in problems:
+        leave_out(problem)
+    _add_implied_keys(runs)
+    _round_lengths(runs)
+    return runs
 
 
-def _told_apart(runs: list[LoggedRun]) -> list[LoggedRun]:
-    """Runs on different data are on different tasks, even if the data's names are the same."""
-    data = Counter(task for task, _ in {(run.task, run.data_fingerprint) for run in runs if run.data_fingerprint})
-    return [
-        replace(run, task=f"{run.task} (data {run.data_fingerprint or 'unknown'})") if data[run.task] > 1 else run
-        for run in runs
-    ]
+def _add_implied_keys(runs: list[LoggedRun]) -> None:
+    """A run from before a key existed equals a later one that has the value which it trained with."""
+    keys = {(run.algorithm, key) for run in runs for key in run.settings}
+    for run in runs:
+        for key, value in (item for added in IMPLIED_CONFIG.values() for item in added.items()):
+            if (run.algorithm, key) in keys:
+                run.settings.setdefault(key, _as_text(value))
+
+
+def _round_lengths(runs: list[LoggedRun]) -> None:
+    """Older runs stored their length rounded up to whole iterations, which is what a finished run has reached."""
+    keys = [(run.algorithm, frozenset(run.settings.items())) for run in runs]
+    reached = {key: run.steps for key, run in zip(keys, runs, strict=True) if 0 < (run.planned_steps or 0) <= run.steps}
+    for key, run in zip(keys, runs, strict=True):
+        if key in reached and "total_timesteps" in run.settings:
+            run.settings["total_timesteps"] = str(reached[key])
 
 
 def _read(folder: RunFolder, name: str) -> LoggedRun:
     (facts, config), rows = folder.read_description(), folder.read_metrics()
+    facts, steps = completed(facts, folder), int(max((row["step"] for row in rows), default=0))
     points: dict[str, dict[float, float]] = defaultdict(dict)
     for row in rows:
         for metric, value in row.items():
-            if metric != "step" and math.isfinite(value):
-                points[metric][row["step"]] = value
-    settings = config | ({"loop": facts.loop} if facts.loop and not facts.dataset else {})
+            if _LARGEST_VALUE < abs(value) < math.inf:
+                raise OverflowError(f"its {metric} is over {_LARGEST_VALUE:g} in size.")
+            # A final evaluation says nothing of a run that has since been trained further.
+            if metric != "step" and math.isfinite(value) and (metric not in FINAL_METRICS or row["step"] == steps):
+                points[_printable(metric)][row["step"]] = value
+    online = facts.online if facts.dataset else True
+    how = {"online": online} if facts.dataset and online is not None else {}
+    settings = config | facts.inferred | how | ({"loop": facts.loop} if facts.loop and online else {})
     planned = config.get("total_timesteps") or config.get("total_steps")
     return LoggedRun(
-        name=name,
-        algorithm=facts.algorithm,
-        task=_task_of(facts),
-        data_fingerprint=facts.data_fingerprint,
+        name=_printable(name),
+        algorithm=_printable(facts.algorithm),
+        task=TaskKey(*(text and _printable(text) for text in TaskKey.of(facts))),  # type: ignore[arg-type]
+        has_env=bool(facts.env),
         seed=facts.seed,
-        settings={key: _as_text(value) for key, value in settings.items()},
+        settings={_printable(key): _printable(_as_text(value)) for key, value in settings.items()},
         series={metric: np.array(sorted(values.items()), float).T for metric, values in points.items()},
         step_unit="env steps" if facts.env and not facts.dataset else "steps",
-        steps=int(max((row["step"] for row in rows), default=0)),
+        steps=steps,
         planned_steps=planned if isinstance(planned, int) else None,
     )
 
 
-def _task_of(facts: Facts) -> str:
-    if facts.model is not None:  # DPO and GRPO learn from different data, and share no score.
-        return f"{facts.algorithm} of {facts.model or 'a model'}"
-    return ", ".join(filter(None, [facts.env, facts.dataset and f"dataset {facts.dataset}"]))
+def _printable(text: str) -> str:
+    """A file's name that is not UTF-8 is decoded to surrogates, which can be neither printed nor drawn."""
+    return text.encode(errors="replace").decode()
 
 
 def _as_text(value: object) -> str:

@@ -44,15 +44,20 @@ class _StoredMember(msgspec.Struct):
 
 
 class Subject(msgspec.Struct, kw_only=True):
-    """What all members have in common. `episodes` are those that the command evaluates each on."""
+    """What all members have in common. `episodes` are those that the command evaluates each on.
+
+    `chosen` are the config keys that the user set. An older sweep has neither those nor an `env_variant`.
+    """
 
     version: int = SWEEP_VERSION
     algorithm: str
     env: str | None
     env_id: str | None
+    env_variant: str | None = None
     dataset: str | None
     data_fingerprint: str | None
     episodes: int | None = None
+    chosen: list[str] = []
 
 
 class Plan(NamedTuple):
@@ -73,7 +78,10 @@ def plan_sweep(
     algorithm: Any, env: Any, dataset: Any, config: Any, seeds: Any, grid: Any, budget: int | None, for_ray: bool
 ) -> Plan:
     seeds = [parse("Each seed", seed, Seed) for seed in _listed("seeds", seeds)]
-    return _checked(lambda source: _members(algorithm, source, config, seeds, grid, budget), env, dataset, for_ray)
+    plan = _checked(lambda source: _members(algorithm, source, config, seeds, grid, budget), env, dataset, for_ray)
+    whole = field_kinds(type(algorithm)) if isinstance(algorithm, Algorithm) else ()
+    plan.subject.chosen = sorted({*whole, *(config or ()), *(grid or ())})
+    return plan
 
 
 def read_plan(folder: Path, env: Any, dataset: Any, for_ray: bool) -> Plan:
@@ -87,7 +95,7 @@ def read_plan(folder: Path, env: Any, dataset: Any, for_ray: bool) -> Plan:
         check_keys(member.config, field_kinds(cls), cls.name)
     members = [Planned(x.name, cls(**x.config), x.total_timesteps, x.seed) for x in stored]
     plan = _checked(lambda _: members, env, dataset, for_ray)
-    plan.subject.episodes = was.episodes
+    plan.subject.episodes, plan.subject.chosen = was.episodes, was.chosen
     return plan
 
 
@@ -116,6 +124,7 @@ def _checked(members_for: Any, env: Any, dataset: Any, for_ray: bool) -> Plan:
             algorithm=members[0].algorithm.name,
             env=source.name if source else None,
             env_id=source.id if source else None,
+            env_variant=source.variant if source else None,
             dataset=dataset.name if dataset else None,
             data_fingerprint=fingerprint(dataset) if dataset else None,
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from canter.config.kinds import CountOrZero, NonNegative, as_plain, parse
+from canter.config.kinds import CountOrZero, NonNegative, as_plain, field_kinds, own_keys, parse
 from canter.config.paths import user_path
 from canter.errors import CheckpointError, EnvError, InvalidHyperparameter, NonFiniteError, RlError
 from canter.runs import signals
@@ -78,6 +78,7 @@ def run_sweep(plan: Plan, settings: Settings) -> list[SweepMember]:
     outcomes: dict[str, Outcome] = {}
     with signals.held():
         if folder:
+            plan = _as_started(plan, settings, folder) if settings.resume else plan
             _claim(plan, settings, folder)
         groups = _groups(plan, settings)
         try:
@@ -107,8 +108,13 @@ def _claim(plan: Plan, settings: Settings, folder: Path) -> None:
     """All that is in the way is found before anything is deleted or trained."""
     if (folder / SWEEP).exists():
         was, now = read_sweep_file(folder)[0], plan.subject
-        if settings.resume and (was.env, was.data_fingerprint) != (now.env, now.data_fingerprint):
-            raise CheckpointError(f"The sweep in {shown(folder)} was on another env or dataset. Choose a new folder.")
+        is_same = (was.env, was.data_fingerprint) == (now.env, now.data_fingerprint)
+        if settings.resume and not (is_same and was.env_variant in (None, now.env_variant)):
+            env = f"{was.env} with {was.env_variant}" if was.env_variant else was.env
+            raise CheckpointError(
+                f"The sweep in {shown(folder)} was on another env or dataset "
+                f"({', '.join(filter(None, [env, was.dataset]))}). Choose a new folder."
+            )
     for planned in plan.members:
         if saved := _saved(planned, settings):
             _check_resumes(planned, saved, folder)
@@ -143,6 +149,21 @@ def _saved(member: Planned, settings: Settings) -> Header | None:
     with contextlib.suppress(CheckpointError):
         return CHECKPOINT_FILE.read_header(path) if (path := settings.checkpoint_of(member)) else None
     return None
+
+
+def _as_started(plan: Plan, settings: Settings, folder: Path) -> Plan:
+    """Keys that the user never set keep the values that they had, whatever the defaults and presets are by now."""
+    was, stored = read_sweep_file(folder) if (folder / SWEEP).exists() else (plan.subject, [])
+    configs = {member.name: member.config for member in stored if was.algorithm == plan.subject.algorithm}
+    free = field_kinds(type(plan.members[0].algorithm)).keys() - {*was.chosen, *plan.subject.chosen, "schedule_steps"}
+
+    def restored(member: Planned) -> Planned:
+        saved = _saved(member, settings)
+        config = saved.config if saved and saved.algorithm == member.algorithm.name else configs.get(member.name, {})
+        kept = {key: config[key] for key in free.intersection(config).difference(own_keys(config))}
+        return member._replace(algorithm=dataclasses.replace(member.algorithm, **kept))
+
+    return plan._replace(members=[restored(member) for member in plan.members])
 
 
 def _check_resumes(member: Planned, saved: Header, folder: Path) -> None:

@@ -6,6 +6,7 @@ which older runs trained, so that a default can change and they go on as they we
 
 from typing import Any
 
+from canter.config.implied import IMPLIED_CONFIG
 from canter.runs.tensor_file import Migration, Tensors
 from canter.training.checkpoint.names import without_chain_positions
 
@@ -17,7 +18,7 @@ def _from_version_1(header: dict[str, Any], tensors: Tensors) -> tuple[dict[str,
     header = optional | {"on_cluster": False, "data_fingerprint": None, "replay_rings": {}} | header
     if header.get("split_seed") is None:
         header["split_seed"] = header["seed"]
-    header["implied_config"] = {"clip_reward": False, "dataset_percent": 50, "replay_storage": "auto"}
+    header["implied_config"] = dict(IMPLIED_CONFIG[2])
     return header, {name: tensors[old] for old, name in without_chain_positions(tensors).items()}
 
 
