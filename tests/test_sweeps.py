@@ -196,6 +196,8 @@ def test_the_command_trains_a_grid_and_overwrites_nothing_unasked(canter, in_tmp
     folder = in_tmp_path / "out" / "gamma=0.9,seed=2"
     assert json.loads((folder / "config.json").read_text())["gamma"] == 0.9
     assert json.loads((folder / "run.json").read_text())["seed"] == 2
+    assert "n_steps" not in json.loads((folder / "config.json").read_text())
+    assert RunFolder(folder).facts().inferred["n_steps"] == 16 * 16
     row = RunFolder(folder).read_metrics()[-1]
     assert f"gamma=0.9,seed=2  evaluated return {row['final_mean_reward']:.1f}" in output and row["final_episodes"] == 1
     with pytest.raises(CheckpointError, match="already holds"):
@@ -329,7 +331,7 @@ def test_a_sweep_is_not_resumed_with_other_env_arguments(tmp_path):
         return sweep(Grower, env, seeds=[0], total_timesteps=2, log_dir=tmp_path, resume=True)
 
     run(g=1.0)
-    with pytest.raises(CheckpointError, match=r"another env or dataset \(Pendulum-v1 with g=1.0"):
+    with pytest.raises(CheckpointError, match=r"another env or dataset \(Pendulum-v1 with g=1\)"):
         run(g=2.0)
     assert run(g=1.0)[0].metrics["step"] == 2
 

@@ -65,6 +65,13 @@ def test_so_many_envs_that_the_target_would_never_lag_are_refused(algorithm, key
         configure(algorithm, keys | {"n_envs": 125}, "", None)
 
 
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+def test_ataris_older_ids_have_its_preset(name):
+    gymnasium.register_envs(pytest.importorskip("ale_py"))
+    assert configure(name, {}, "PongNoFrameskip-v4", None) == configure(name, {}, "ALE/Pong-v5", None)
+    assert configure(name, {}, "Pong-v4", None).clip_reward and not configure(name, {}, "Ant-v4", None).clip_reward
+
+
 def test_dqns_target_moves_once_in_its_interval_on_many_envs():
     class Watch(Callback):
         every = 125

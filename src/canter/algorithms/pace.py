@@ -11,7 +11,7 @@ from canter.errors import InvalidHyperparameter
 
 def keep_pace(algorithm: Any, tuned: Any, chosen: Collection[str]) -> Algorithm:
     """`algorithm`, with the keys that the user has not `chosen` moved from `tuned.n_envs` to its own `n_envs`."""
-    free, n_envs = _pace_keys(algorithm).difference(chosen), algorithm.n_envs
+    free, n_envs = pace_keys(algorithm).difference(chosen), algorithm.n_envs
     if n_envs == tuned.n_envs:
         return algorithm
     if "n_steps" in free:
@@ -41,7 +41,8 @@ def check_target_lags(algorithm: Algorithm) -> None:
         )
 
 
-def _pace_keys(algorithm: Algorithm) -> set[str]:
+def pace_keys(algorithm: Algorithm) -> set[str]:
+    """Those that `keep_pace` may set."""
     keys = ("n_steps",) if algorithm.data().on_policy else ("train_freq", "gradient_steps")
     counted_in_env_steps = {"target_update_interval"} if isinstance(algorithm, DQN) else set()
     return {key for key in keys if hasattr(algorithm, key)} | counted_in_env_steps

@@ -9,6 +9,8 @@ from importlib import resources
 from types import SimpleNamespace
 from typing import Any
 
+import gymnasium
+
 from canter import algorithms
 from canter.algorithms.base import Algorithm
 from canter.algorithms.pace import check_target_lags, keep_pace
@@ -53,6 +55,8 @@ def presets() -> dict[str, dict[str, dict[str, Any]]]:
 
 def preset_for(algorithm: str, env: str) -> dict[str, Any]:
     """The env's own, or else the first whose name is a pattern that it matches, such as "ALE/*"."""
+    if "/" not in env and str(getattr(gymnasium.registry.get(env), "entry_point", "")).startswith("ale_py."):
+        env = f"ALE/{env}"  # Atari's older ids have no namespace.
     known = presets().get(algorithm, {})
     return known.get(env) or next((preset for name, preset in known.items() if fnmatch.fnmatchcase(env, name)), {})
 

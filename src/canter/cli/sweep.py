@@ -56,8 +56,8 @@ def sweep(
     from canter.config.files import parse_assignments
     from canter.runs.folder import unused_folder
 
-    keys = config_keys(config, assignments)
     chosen, values, budget = _seeds(seeds), parse_assignments(_as_lists(grid or [])), step_count("--steps", steps)
+    keys = config_keys(config, assignments, budget)
     from canter.sweeps.plan import plan_sweep
     from canter.sweeps.running import sweep_settings
 

@@ -104,7 +104,7 @@ def _open(member: Planned, settings: Settings) -> Trainer:
     with signals.interruptible():  # Making a user's env may hang.
         if settings.checkpoint_of(member):
             return load_member(member, settings)
-        return Trainer(
+        trainer = Trainer(
             member.algorithm,
             settings.env,
             {"total_timesteps": member.budget},
@@ -114,6 +114,8 @@ def _open(member: Planned, settings: Settings) -> Trainer:
             overwrite=settings.resume,
             **settings.options,
         )
+    trainer._run.record.inferred_keys = [*member.inferred]
+    return trainer
 
 
 def _clone(lead: Trainer, member: Planned, settings: Settings) -> Trainer:
@@ -121,6 +123,7 @@ def _clone(lead: Trainer, member: Planned, settings: Settings) -> Trainer:
     checkpoint = settings.checkpoint_of(member)
     trainer = lead._clone(lead._run.clone(member.algorithm, member.seed, checkpoint), settings.folder_of(member))
     if not checkpoint:
+        trainer._run.record.inferred_keys = [*member.inferred]
         trainer._claim(overwrite=settings.resume)
     if trainer._run.record.online:
         trainer._run.saver.open_replay()  # If it is damaged, that is to end this member and not the stack.

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -20,7 +20,7 @@ from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, InvalidHyperparameter
 from canter.runs.folder import SWEEP, shown
 from canter.runs.writing import write_json
-from canter.trainer import configured_for
+from canter.trainer import configured_for, inferred_keys
 from canter.training.member import env_to_go_on_in
 
 SWEEP_VERSION = 1
@@ -28,12 +28,13 @@ _LONGEST_LABEL = 32
 
 
 class Planned(NamedTuple):
-    """One member. Its `name` is that of its folder."""
+    """One member. Its `name` is that of its folder. `inferred` are the keys that followed from the number of envs."""
 
     name: str
     algorithm: Algorithm
     budget: int | None
     seed: int
+    inferred: Sequence[str] = ()
 
 
 class _StoredMember(msgspec.Struct):
@@ -41,6 +42,7 @@ class _StoredMember(msgspec.Struct):
     config: dict[str, Any]
     total_timesteps: int | None
     seed: int
+    inferred: list[str] = []
 
 
 class Subject(msgspec.Struct, kw_only=True):
@@ -70,7 +72,7 @@ class Plan(NamedTuple):
     can_stack: bool
 
     def write(self, folder: Path) -> None:
-        members = [_StoredMember(x.name, as_plain(x.algorithm), x.budget, x.seed) for x in self.members]
+        members = [_StoredMember(x.name, as_plain(x.algorithm), x.budget, x.seed, [*x.inferred]) for x in self.members]
         write_json(folder / SWEEP, msgspec.to_builtins(self.subject) | {"members": msgspec.to_builtins(members)})
 
 
@@ -79,8 +81,7 @@ def plan_sweep(
 ) -> Plan:
     seeds = [parse("Each seed", seed, Seed) for seed in _listed("seeds", seeds)]
     plan = _checked(lambda source: _members(algorithm, source, config, seeds, grid, budget), env, dataset, for_ray)
-    whole = field_kinds(type(algorithm)) if isinstance(algorithm, Algorithm) else ()
-    plan.subject.chosen = sorted({*whole, *(config or ()), *(grid or ())})
+    plan.subject.chosen = _chosen(algorithm, [*(config or ()), *(grid or ())])
     return plan
 
 
@@ -93,7 +94,7 @@ def read_plan(folder: Path, env: Any, dataset: Any, for_ray: bool) -> Plan:
     cls = algorithm_named(was.algorithm)
     for member in stored:
         check_keys(member.config, field_kinds(cls), cls.name)
-    members = [Planned(x.name, cls(**x.config), x.total_timesteps, x.seed) for x in stored]
+    members = [Planned(x.name, cls(**x.config), x.total_timesteps, x.seed, x.inferred) for x in stored]
     plan = _checked(lambda _: members, env, dataset, for_ray)
     plan.subject.episodes, plan.subject.chosen = was.episodes, was.chosen
     return plan
@@ -148,10 +149,16 @@ def _members(
         configured = configured_for(algorithm, keys, source)
         plain = as_plain(configured) | {"total_timesteps": budget}
         labels = [f"{key}={_label(plain[key], place)}" for key, (place, _) in zip(grid, point, strict=True)]
-        planned += [Planned(",".join([*labels, f"seed={seed}"]), configured, budget, seed) for seed in seeds]
+        inferred = inferred_keys(configured, _chosen(algorithm, keys), source)
+        planned += [Planned(",".join([*labels, f"seed={seed}"]), configured, budget, seed, inferred) for seed in seeds]
     if repeated := [name for name, times in Counter(member.name for member in planned).items() if times > 1]:
         raise InvalidHyperparameter(f"seeds and grid must not repeat a value, but they give {repeated[0]} twice.")
     return planned
+
+
+def _chosen(algorithm: Any, keys: Iterable[str]) -> list[str]:
+    """An algorithm object sets every key."""
+    return sorted({*keys, *(field_kinds(type(algorithm)) if isinstance(algorithm, Algorithm) else ())})
 
 
 def _listed(name: str, values: Any) -> list[Any]:
