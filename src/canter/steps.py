@@ -15,7 +15,7 @@ from gymnasium import spaces
 from gymnasium.spaces import Space
 
 from canter.arrays import Array, namespace
-from canter.errors import DimensionMismatch, EnvError
+from canter.errors import DimensionMismatch
 from canter.spaces import MASK, choice_sizes, leaves, map_space
 from canter.stored import stored_as
 from canter.team import Team
@@ -25,6 +25,7 @@ Tree: TypeAlias = Any
 ActionKind: TypeAlias = Literal["discrete", "continuous", "composite"]
 UNMASKED = "observation"
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
+_LARGEST_WHOLE = 2**31 - 128  # Both an int32 and a float32 hold it.
 
 
 @stored_as("obs", "first", "reward")
@@ -66,18 +67,22 @@ class Spec:
 
     If `mask_in_info`, the env gives an action mask in its info, and `observation_space` is a Dict of that mask and the
     env's own observation, as `with_mask` joins them. With a `team`, the two spaces are its joint ones.
+
+    `origins` is empty, or has for each leaf of an observation None or what is subtracted before it is rounded to
+    float32. A choice among more than `max_one_hot` values is embedded. With `env_as_given`, which a stored run may
+    have, the env's normalising wrappers keep running.
     """
 
     observation_space: Space
     action_space: Space
     mask_in_info: bool = False
     team: Team | None = None
+    origins: tuple[np.ndarray | None, ...] = ()
+    max_one_hot: int | None = 10_000
+    env_as_given: bool = False
 
     def __post_init__(self) -> None:
-        leaves(self.observation_space)
-        for (leaf,) in leaves(self.action_space):
-            if isinstance(leaf, spaces.Box) and not np.issubdtype(leaf.dtype, np.floating):
-                raise EnvError(f"The action space {leaf} is a Box of whole numbers; declare it as MultiDiscrete.")
+        leaves(spaces.Tuple([self.observation_space, self.action_space]))
 
     @cached_property
     def action_kind(self) -> ActionKind:
@@ -105,6 +110,9 @@ class Spec:
         boxes = (leaf for (leaf,) in leaves(self.action_space) if isinstance(leaf, spaces.Box))
         return all(_bounded(box).all() for box in boxes)
 
+    def embeds(self, n_values: int) -> bool:
+        return self.max_one_hot is not None and n_values > self.max_one_hot
+
     def action_mask(self, obs: Tree) -> Array | None:
         """Which options are legal, `[..., sum(action_choices)]`, if the observation has an "action_mask" entry."""
         if not isinstance(obs, dict) or MASK not in obs or not self.action_choices:
@@ -120,7 +128,10 @@ class Spec:
 
     def encode_observation(self, obs: Tree) -> Tree:
         """From the env's own form, with any leading axes."""
-        return map_space(_encode, self.observation_space, obs)
+        if not self.origins:
+            return map_space(_encode, self.observation_space, obs)
+        origins = iter(self.origins)
+        return map_space(lambda leaf, x: _encode(leaf, _counted_from(next(origins), x)), self.observation_space, obs)
 
     def decode_action(self, action: Tree) -> Tree:
         """To the env's own form, always inside its bounds, with any leading axes."""
@@ -166,39 +177,56 @@ def _inner_dtype(leaf: Space) -> type:
     return np.uint8 if isinstance(leaf, spaces.MultiBinary) else np.int32
 
 
+def _counted_from(origin: np.ndarray | None, value: Array) -> Array:
+    if origin is None:
+        return value
+    value = namespace(value).asarray(value)
+    return value - np.broadcast_to(origin, value.shape)
+
+
 def _encode(leaf: Space, value: Array) -> Array:
-    value = namespace(value).asarray(value, dtype=_inner_dtype(leaf))
-    if isinstance(leaf, _CHOICES):
-        return value - np.broadcast_to(leaf.start, value.shape).astype(np.int32)
-    return value
+    xp = namespace(value)
+    if not isinstance(leaf, _CHOICES):
+        return xp.asarray(value, dtype=_inner_dtype(leaf))
+    value = xp.asarray(value, dtype=np.int64 if xp is np else np.int32)
+    return xp.asarray(value - np.broadcast_to(leaf.start, value.shape).astype(value.dtype), dtype=np.int32)
 
 
 def _bounded(box: spaces.Box) -> np.ndarray:
-    # Many envs write "no limit" as the largest float32.
-    return np.maximum(np.abs(box.low), np.abs(box.high)).astype(np.float64) < 1e30
+    # Many envs write "no limit" as the largest float32 or int32.
+    largest = np.maximum(np.abs(box.low.astype(np.float64)), np.abs(box.high.astype(np.float64)))
+    return largest < (1e30 if box.dtype.kind == "f" else 2**31 - 1)
 
 
 class _Offset:
     def __init__(self, leaf: Any) -> None:
-        self._start, self._dtype = np.asarray(getattr(leaf, "start", 0), np.int32), leaf.dtype
+        self._start, self._dtype = np.asarray(getattr(leaf, "start", 0), np.int64), leaf.dtype
 
     def __call__(self, index: Array) -> Array:
         xp = namespace(index)
-        choice = index + xp.broadcast_to(self._start, index.shape)
-        return choice.astype(self._dtype) if xp is np else choice
+        if xp is np:
+            return (index + self._start).astype(self._dtype)
+        return index + xp.broadcast_to(self._start.astype(np.int32), index.shape)
 
     def undo(self, choice: np.ndarray) -> np.ndarray:
         return (choice - self._start).astype(np.int32)
 
 
 class _Rescale:
-    """Maps [-1, 1] onto a Box. An entry that lacks a bound keeps its scale, and is only clipped."""
+    """Maps [-1, 1] onto a Box. An entry that lacks a bound keeps its scale, and is only clipped.
+
+    For a Box of whole numbers the result is rounded, and each number has an equal share of [-1, 1].
+    """
 
     def __init__(self, box: spaces.Box) -> None:
         bounded = _bounded(box)
         low, high = np.where(bounded, box.low, -1).astype(np.float64), np.where(bounded, box.high, 1).astype(np.float64)
-        self._shape = box.shape
-        self._terms = [np.asarray(x, box.dtype) for x in ((high + low) / 2, (high - low) / 2, box.low, box.high)]
+        self._shape, self._dtype, self._is_whole = box.shape, box.dtype, box.dtype.kind != "f"
+        terms: list[Any] = [(high + low) / 2, (high - low) / 2, box.low, box.high]
+        if self._is_whole:
+            limits = (np.clip(np.float64(bound), -_LARGEST_WHOLE, _LARGEST_WHOLE) for bound in (box.low, box.high))
+            terms = [terms[0], terms[1] + bounded / 2, *limits]
+        self._terms = [np.asarray(x, np.float64 if self._is_whole else box.dtype) for x in terms]
 
     def __call__(self, unit: Array) -> Array:
         xp = namespace(unit)
@@ -208,7 +236,8 @@ class _Rescale:
             unit = unit.astype(low.dtype, copy=False)
         else:
             centre, radius, low, high = (xp.broadcast_to(xp.asarray(x, unit.dtype), unit.shape) for x in self._terms)
-        return xp.minimum(xp.maximum(centre + radius * unit, low), high)
+        action = xp.minimum(xp.maximum(centre + radius * unit, low), high)
+        return xp.round(action).astype(self._dtype if xp is np else np.int32) if self._is_whole else action
 
     def undo(self, action: np.ndarray) -> np.ndarray:
         centre, radius, _, _ = self._terms

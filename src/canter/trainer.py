@@ -101,7 +101,7 @@ class Trainer:
         check_keys(config, [*field_kinds(cls), "total_timesteps"], cls.name)
         config = dict(config)
         budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
-        source = None if env is None else EnvSource(env)
+        source = None if env is None else EnvSource(env, seed)
         with contextlib.ExitStack() as on_error:
             if source:
                 on_error.callback(source.close)
@@ -377,6 +377,7 @@ class Trainer:
 def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None) -> Algorithm:
     """A preset was tuned for the plain env, so a variant has none."""
     preset = source.name if source and not source.variant else ""
+    config = {**config, **(source.config if source else {})}
     return configure(algorithm, config, preset, source.fixed_n_envs if source else None)
 
 

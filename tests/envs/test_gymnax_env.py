@@ -39,7 +39,7 @@ def test_a_fall_terminates():
 def test_each_kind_of_space_fits_its_env(name):
     source = EnvSource(f"gymnax/{name}")
     batch, action = JaxEnvBatch(source.jax_env, 1), np.asarray(source.spec.action_space.sample())[None]
-    _, outcome = jax.eval_shape(lambda: batch.step(batch.reset(key_from(seed_words(0)))[0], action))
+    _, outcome, _ = jax.eval_shape(lambda: batch.step(batch.reset(key_from(seed_words(0)))[0], action))
     assert outcome.final_obs.shape == (1, *source.spec.observation_space.shape)
 
 

@@ -1,5 +1,6 @@
 """Envs written as pure JAX functions, and batches of them that reset themselves."""
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,10 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Space
 
+from canter.envs.jax_checks import (
+    Flaw,
+    checked_flags,
+    checked_observation,
+    first_flaw,
+    raise_any,
+    single,
+    without_legal_action,
+)
+from canter.envs.masks import spec_of
 from canter.envs.vec_env import VecStep, describe_error
 from canter.errors import EnvError, RlError
-from canter.spaces import map_space
-from canter.steps import Tree
+from canter.spaces import has_choices, split_mask
+from canter.steps import Spec, Tree, with_mask
 from canter.stored import stored_as
 
 
@@ -47,6 +58,30 @@ class JaxEnv(ABC):
         """Return `(state, observation, reward, terminated, truncated)`."""
 
 
+def gives_undeclared_mask(env: JaxEnv) -> bool:
+    """Whether its observations have an "action_mask" entry that its space leaves out."""
+    if not has_choices(env.action_space):
+        return False
+    obs = jax.eval_shape(lambda: _call(env, "reset", 2, key_from(seed_words(0)))[1])
+    return split_mask(env.observation_space, obs)[1] is not None
+
+
+class MaskDeclared(JaxEnv):
+    """Such an env, with the observations that a Python env has when its mask comes in its info."""
+
+    def __init__(self, env: JaxEnv) -> None:
+        self._env, self.max_episode_steps, self.key_impl = env, env.max_episode_steps, env.key_impl
+        self.observation_space, self.action_space = spec_of(env, True).observation_space, env.action_space
+
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+        state, obs = self._env.reset(key)
+        return state, with_mask(*split_mask(self._env.observation_space, obs))
+
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Tree, Any, Any, Any]:
+        state, obs, reward, terminated, truncated = self._env.step(key, state, action)
+        return state, with_mask(*split_mask(self._env.observation_space, obs)), reward, terminated, truncated
+
+
 @stored_as("key", "envs", "elapsed")
 class BatchState(NamedTuple):
     key: jax.Array
@@ -66,65 +101,60 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class JaxEnvBatch:
-    """`n_envs` copies of `env`, each reset in the step that ends its episode."""
+    """`n_envs` copies of `env`, each reset in the step that ends its episode. Each call also gives any `Flaw`."""
 
     env: JaxEnv
     n_envs: int
 
-    def reset(self, key: jax.Array) -> tuple[BatchState, Tree]:
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return Spec(self.env.observation_space, self.env.action_space)
+
+    def reset(self, key: jax.Array) -> tuple[BatchState, Tree, Flaw | None]:
         keys = jax.random.split(key, self.n_envs + 1)
-        envs, obs = jax.vmap(self._reset_one)(keys[1:])
-        return BatchState(keys[0], envs, jnp.zeros(self.n_envs, jnp.int32)), obs
+        envs, obs, flaw = jax.vmap(self._reset_one)(keys[1:])
+        return BatchState(keys[0], envs, jnp.zeros(self.n_envs, jnp.int32)), obs, flaw
 
-    def step(self, state: BatchState, actions: Tree) -> tuple[BatchState, Outcome]:
+    def step(self, state: BatchState, actions: Tree) -> tuple[BatchState, Outcome, Flaw | None]:
         keys, n = jax.random.split(state.key, 2 * self.n_envs + 1), self.n_envs
-        envs, elapsed, outcome = jax.vmap(self._step_one)(keys[1 : n + 1], keys[n + 1 :], *state[1:], actions)
-        return BatchState(keys[0], envs, elapsed), outcome
+        envs, elapsed, outcome, flaw = jax.vmap(self._step_one)(keys[1 : n + 1], keys[n + 1 :], *state[1:], actions)
+        return BatchState(keys[0], envs, elapsed), outcome, flaw
 
-    def _reset_one(self, key: jax.Array) -> tuple[Tree, Tree]:
-        state, obs = self._call("reset", 2, key)
-        return jax.tree.map(strongly_typed, state), self._checked(obs)
+    def _reset_one(self, key: jax.Array) -> tuple[Tree, Tree, Flaw | None]:
+        state, obs = _call(self.env, "reset", 2, key)
+        obs, flaw = checked_observation(self.spec, obs)
+        return jax.tree.map(strongly_typed, state), obs, first_flaw(flaw, without_legal_action(self.spec, obs))
 
     def _step_one(
         self, step_key: jax.Array, reset_key: jax.Array, state: Tree, elapsed: jax.Array, action: Tree
-    ) -> tuple[Tree, jax.Array, Outcome]:
-        stepped, final_obs, *scalars = self._call("step", 5, step_key, state, action)
+    ) -> tuple[Tree, jax.Array, Outcome, Flaw | None]:
+        stepped, final_obs, reward, *flags = _call(self.env, "step", 5, step_key, state, action)
         _check_alike(state, stepped)
-        if any(jnp.size(x) != 1 for x in scalars):
-            shapes = [jnp.shape(x) for x in scalars]
-            raise EnvError(f"A JAX env's reward, terminated and truncated must be single values, got shapes {shapes}.")
-        reward, terminated, truncated = (
-            jnp.asarray(x, dtype).reshape(()) for x, dtype in zip(scalars, (jnp.float32, bool, bool), strict=True)
-        )
+        reward = single("reward", reward).astype(jnp.float32)
+        terminated, truncated, of_flags = checked_flags(*flags)
         if self.env.max_episode_steps is not None:
             truncated |= elapsed + 1 >= self.env.max_episode_steps
-        ended, final_obs = terminated | truncated, self._checked(final_obs)
+        ended, (final_obs, of_obs) = terminated | truncated, checked_observation(self.spec, final_obs)
+        *started, of_start = self._reset_one(reset_key)
         state, obs = jax.tree.map(
-            lambda new, old: jnp.where(ended, new, jnp.asarray(old, new.dtype)),
-            self._reset_one(reset_key),
-            (stepped, final_obs),
+            lambda new, old: jnp.where(ended, new, jnp.asarray(old, new.dtype)), started, [stepped, final_obs]
         )
-        return state, jnp.where(ended, 0, elapsed + 1), Outcome(obs, reward, terminated, truncated, final_obs)
+        stuck = without_legal_action(self.spec, final_obs)
+        flaw = first_flaw(of_flags, of_obs, stuck and stuck.only_if(~ended), of_start and of_start.only_if(ended))
+        return state, jnp.where(ended, 0, elapsed + 1), Outcome(obs, reward, terminated, truncated, final_obs), flaw
 
-    def _call(self, method: str, n_results: int, key: jax.Array, *arguments: Any) -> tuple[Any, ...]:
-        key = jax.random.wrap_key_data(jax.random.key_data(key), impl=self.env.key_impl)
-        try:
-            results = tuple(getattr(self.env, method)(key, *arguments))
-            if len(results) != n_results:
-                raise TypeError(f"it must return {n_results} values, got {len(results)}")
-        except RlError:
-            raise
-        except Exception as error:
-            raise EnvError(f"The JAX env failed in {method}: {describe_error(error)}") from error
-        return results
 
-    def _checked(self, obs: Tree) -> Tree:
-        def check(leaf: Any, value: Any) -> jax.Array:
-            if jnp.shape(value) != leaf.shape:
-                raise EnvError(f"The JAX env's observation has shape {jnp.shape(value)}, but its space is {leaf}.")
-            return jnp.asarray(value, jax.dtypes.canonicalize_dtype(leaf.dtype))
-
-        return map_space(check, self.env.observation_space, obs)
+def _call(env: JaxEnv, method: str, n_results: int, key: jax.Array, *arguments: Any) -> tuple[Any, ...]:
+    key = jax.random.wrap_key_data(jax.random.key_data(key), impl=env.key_impl)
+    try:
+        results = tuple(getattr(env, method)(key, *arguments))
+        if len(results) != n_results:
+            raise TypeError(f"it must return {n_results} values, got {len(results)}")
+    except RlError:
+        raise
+    except Exception as error:
+        raise EnvError(f"The JAX env failed in {method}: {describe_error(error)}") from error
+    return results
 
 
 def _check_alike(before: Tree, after: Tree) -> None:
@@ -155,18 +185,22 @@ class HostedJaxEnvs:
 
     resetting, reset_infos = None, ()
 
-    def __init__(self, env: JaxEnv, n_envs: int) -> None:
+    def __init__(self, env: JaxEnv, n_envs: int, first_index: int = 0) -> None:
         self.n_envs, self.observation_space, self.action_space = n_envs, env.observation_space, env.action_space
         self.envs: list[Any] = []
         batch = JaxEnvBatch(env, n_envs)
         self._reset, self._step = jax.jit(batch.reset), jax.jit(batch.step)
+        self._spec, self._first_index = batch.spec, first_index
 
     def reset_all(self, seed: int | None = None) -> Tree:
-        self._state, obs = self._reset(self._state.key if seed is None else key_from(seed_words(seed)))  # type: ignore[has-type]
+        key = self._state.key if seed is None else key_from(seed_words(seed))  # type: ignore[has-type]
+        self._state, obs, flaw = self._reset(key)
+        raise_any(self._spec, flaw, "reset", self._first_index)
         return jax.device_get(obs)
 
     def step(self, actions: Tree) -> VecStep:
-        self._state, outcome = self._step(self._state, actions)
+        self._state, outcome, flaw = self._step(self._state, actions)
+        raise_any(self._spec, flaw, "step", self._first_index)
         return VecStep(*jax.device_get(outcome))
 
     def close(self) -> None:

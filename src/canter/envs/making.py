@@ -1,9 +1,11 @@
 """Making Python envs, in this process or in another. It imports no JAX, which would slow a worker's start."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from canter.envs.masks import guard_masks
+from canter.envs.normalizers import take_over
+from canter.envs.seeding import seeded_globals
 from canter.envs.vec_env import Env, HostEnvs, VecEnv, describe_error
 from canter.errors import EnvError, RlError
 from canter.runs import signals
@@ -23,6 +25,26 @@ def make_single(make: Callable[[], Any], as_single: Callable[[Any], Env]) -> Env
     return as_single(call_maker(make))
 
 
-def open_share(make: Callable[[], Env], mask_in_info: bool, indices: range) -> HostEnvs:
+class Reading(NamedTuple):
+    """How a run reads its envs.
+
+    One that is `as_given` leaves normalising wrappers running, and does not mind a mask that its policy cannot take.
+    """
+
+    mask_in_info: bool
+    as_given: bool
+
+    def guard(self, envs: HostEnvs, first_index: int = 0) -> HostEnvs:
+        """`envs` as Canter uses them. Errors count them from `first_index`."""
+        for env in () if self.as_given else envs.envs:
+            take_over(env)
+        return guard_masks(envs, self.mask_in_info, first_index, self.as_given)
+
+
+def open_share(make: Callable[[], Env], reading: Reading, seed: tuple[int, ...], indices: range) -> HostEnvs:
     """The envs with these indices in a larger batch."""
-    return guard_masks(VecEnv([make() for _ in indices], first_index=indices.start), mask_in_info, indices.start)
+    made = []
+    for index in indices:
+        with seeded_globals(*seed, index):
+            made.append(make())
+    return reading.guard(VecEnv(made, first_index=indices.start), indices.start)

@@ -6,10 +6,18 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from canter.arrays import Array
+from canter.arrays import Array, framework_of
+from canter.envs.guard import Guard
+from canter.envs.values import as_numbers
 from canter.envs.vec_env import HostEnvs, VecStep
 from canter.errors import EnvError
 from canter.steps import MASK, Spec, Tree, with_mask
+
+NOT_BITS, NO_LEGAL_ACTION = "must hold only 0 and 1, got", "leaves no legal action, but its episode has not ended"
+
+
+def mask_fault(env: int, fault: str) -> EnvError:
+    return EnvError(f"The action mask from env {env} {fault}.")
 
 
 def gives_mask_in_info(envs: HostEnvs) -> bool:
@@ -29,11 +37,11 @@ def spec_of(envs: Any, mask_in_info: bool) -> Spec:
     return Spec(spaces.Dict(joined), spec.action_space, mask_in_info=True)
 
 
-def guard_masks(envs: HostEnvs, mask_in_info: bool, first_index: int = 0) -> HostEnvs:
+def guard_masks(envs: HostEnvs, mask_in_info: bool, first_index: int = 0, as_given: bool = False) -> HostEnvs:
     """`envs`, with the observations of `spec_of`. Errors count the envs from `first_index`."""
     spec = spec_of(envs, mask_in_info)
-    if not spec.action_choices:
-        return envs
+    if not spec.action_choices or (as_given and not spec.mask_in_info and _could_use_mask_in_info(spec)):
+        return Guard(envs)
     guard = _InInfo if spec.mask_in_info else _Unmasked if _could_use_mask_in_info(spec) else _InObservation
     return guard(envs, spec, first_index)
 
@@ -44,14 +52,14 @@ def stack_masks(masks: Sequence[Any], size: int, refuse: Callable[[int, str], Ex
     for index, mask in enumerate(masks):
         flat = _flattened(mask)
         if flat.dtype.kind not in "biuf":
-            raise refuse(index, f"must hold only 0 and 1, got {mask!r}")
+            raise refuse(index, f"{NOT_BITS} {mask!r}")
         if flat.size != size:
             raise refuse(index, f"has {flat.size} entries, but needs {size}: a 0 or a 1 for each option")
         rows[index] = flat
     legal = rows == 1
     if np.count_nonzero(legal) != np.count_nonzero(rows):
         index = int((legal != rows).any(axis=1).argmax())
-        raise refuse(index, f"must hold only 0 and 1, got {masks[index]!r}")
+        raise refuse(index, f"{NOT_BITS} {masks[index]!r}")
     return legal.view(np.int8)
 
 
@@ -63,6 +71,8 @@ def leaves_no_action(masks: np.ndarray, choices: Sequence[int]) -> Array:
 
 
 def _flattened(mask: Any) -> np.ndarray:
+    if framework_of(mask) == "torch":
+        mask = as_numbers("The action mask", mask)
     if type(mask) is np.ndarray and mask.dtype != object:
         return mask.ravel()
     if isinstance(mask, Mapping):
@@ -78,36 +88,25 @@ def _could_use_mask_in_info(spec: Spec) -> bool:
     return bool(spec.action_choices) and not (isinstance(space, spaces.Dict) and MASK in space.spaces)
 
 
-class _Guard:
+class _MaskGuard(Guard):
     def __init__(self, envs: HostEnvs, spec: Spec, first_index: int) -> None:
-        self._inner, self._choices, self._first_index = envs, spec.action_choices, first_index
-        self.envs, self.n_envs = envs.envs, envs.n_envs
-        self.observation_space, self.action_space = spec.observation_space, spec.action_space
-
-    @property
-    def resetting(self) -> np.ndarray | None:
-        return self._inner.resetting
-
-    @property
-    def reset_infos(self) -> Sequence[dict[str, Any]]:
-        return self._inner.reset_infos
-
-    def close(self) -> None:
-        self._inner.close()
+        super().__init__(envs)
+        self._choices, self._first_index = spec.action_choices, first_index
+        self.observation_space = spec.observation_space
 
     def _refuse(self, index: int, fault: str) -> EnvError:
-        return EnvError(f"The action mask from env {self._first_index + index} {fault}.")
+        return mask_fault(self._first_index + index, fault)
 
     def _playable(self, obs: Tree) -> Tree:
         stuck, resetting = leaves_no_action(obs[MASK], self._choices), self._inner.resetting
         if np.count_nonzero(stuck := stuck if resetting is None else stuck & ~resetting):
-            raise self._refuse(int(stuck.argmax()), "leaves no legal action, but its episode has not ended")
+            raise self._refuse(int(stuck.argmax()), NO_LEGAL_ACTION)
         return obs
 
 
-class _Unmasked(_Guard):
+class _Unmasked(_MaskGuard):
     def reset_all(self, seed: int | None = None) -> Tree:
-        obs = self._inner.reset_all(seed)
+        obs = super().reset_all(seed)
         self._check(self._inner.reset_infos)
         return obs
 
@@ -123,28 +122,35 @@ class _Unmasked(_Guard):
             if info and info.get(MASK) is not None:
                 raise self._refuse(
                     index,
-                    f"appeared in info[{MASK!r}], but the policy was made for an env whose first reset gave none. "
-                    "Give one on every reset and step, or never",
+                    f"appeared in info[{MASK!r}] or from action_masks(), but the policy was made for an env whose "
+                    "first reset gave none. Give one on every reset and step, or never",
                 )
 
 
-class _InObservation(_Guard):
+class _InObservation(_MaskGuard):
     def __init__(self, envs: HostEnvs, spec: Spec, first_index: int) -> None:
         super().__init__(envs, spec, first_index)
         spec.action_mask(spec.blank_observation())  # It refuses a space that declares the wrong size.
 
     def reset_all(self, seed: int | None = None) -> Tree:
-        return self._playable(self._inner.reset_all(seed))
+        return self._playable(self._bits(super().reset_all(seed)))
 
     def step(self, actions: Tree) -> VecStep:
         step = self._inner.step(actions)
-        self._playable(step.obs)
+        self._bits(step.final_obs)
+        self._playable(self._bits(step.obs))
         return step
 
+    def _bits(self, obs: Tree) -> Tree:
+        """A Box can hold a mask that is meant to be added to logits, which has 0 for a legal action."""
+        if isinstance(self.observation_space[MASK], spaces.Box):  # type: ignore[index]
+            stack_masks(obs[MASK], sum(self._choices), self._refuse)
+        return obs
 
-class _InInfo(_Guard):
+
+class _InInfo(_MaskGuard):
     def reset_all(self, seed: int | None = None) -> Tree:
-        obs = self._inner.reset_all(seed)
+        obs = super().reset_all(seed)
         return self._playable(with_mask(obs, self._masks(self._inner.reset_infos, np.zeros(self.n_envs, bool))))
 
     def step(self, actions: Tree) -> VecStep:

@@ -1,6 +1,7 @@
 """Seeding envs that draw from `np.random` or `random`, without disturbing the program's own use of those."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -43,9 +44,9 @@ def seeded_globals(*entropy: int) -> Iterator[None]:
         yield
 
 
-def position() -> tuple[Any, ...]:
+def position() -> bytes:
     """It changes whenever either generator is drawn from."""
-    return str(np.random.get_state(legacy=False)), random.getstate()
+    return pickle.dumps(_states())
 
 
 def _states() -> tuple[Any, Any]:

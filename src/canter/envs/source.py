@@ -4,27 +4,38 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+from canter.envs.adapters.base import Adapted
 from canter.envs.adapters.table import adapt
 from canter.envs.builtin.ports import port_named
 from canter.envs.by_name import env_named, is_maker, is_packaged, names_code
 from canter.envs.identity.variant import variant_of
-from canter.envs.jax_env import HostedJaxEnvs, JaxEnv
-from canter.envs.making import call_maker, make_single, open_share
+from canter.envs.jax_env import HostedJaxEnvs, JaxEnv, MaskDeclared, gives_undeclared_mask
+from canter.envs.making import Reading, call_maker, make_single, open_share
 from canter.envs.masks import gives_mask_in_info, guard_masks, spec_of
+from canter.envs.normalizers import take_over
+from canter.envs.seeding import position, seeded_globals
 from canter.envs.vec_env import Env, HostEnvs, VecEnv
 from canter.envs.workers import WorkerEnvs
+from canter.envs.wrappers import innermost
 from canter.errors import EnvError
+from canter.machine import usable_cores
 from canter.runs import signals
+from canter.spaces import leaves, text_entries
+from canter.steps import Spec
 
 # A worker pays for its messages once its share of a step takes about this long.
 _SECONDS_WORTH_A_WORKER = 200e-6
+_TRAINING, _EVALUATION = 6, 7  # These keep apart the streams that envs are made with.
+_LARGE = 1e4  # Below it, float32 still tells thousandths apart.
 
 
 class EnvSource:
@@ -34,15 +45,21 @@ class EnvSource:
     `variant` says how it differs from the env that its name stands for, and is "" if it does not.
     `fixed_n_envs` is set if the user's object decides the number of envs. `frame_stack` is the number of frames in
     each observation, `[frame_stack, ...]`, where an episode's first stack repeats its first frame; otherwise 1.
+    `config` has the keys that stand in for normalising wrappers.
 
-    Unless `mask_in_info` says whether its info holds an action mask, an env with choices to make is reset to find out.
+    `trained` is the spec of a policy that exists. Without it, an env with choices to make is reset to look for a mask.
+    While an env is made, `np.random` and `random` are seeded from `seed`.
     """
 
-    def __init__(self, env: Any, mask_in_info: bool | None = None) -> None:
-        self.id = env if isinstance(env, str) and not names_code(env) else None
+    def __init__(self, env: Any, seed: int = 0, trained: Spec | None = None) -> None:
+        self.id = str(env) if isinstance(env, str) and not names_code(env) else None
         given, env = env, env_named(env) if isinstance(env, str) else env
         self._make: Callable[[], Any] | None = env if is_maker(env) else None
-        first = adapt(made := call_maker(env) if self._make else env)
+        self._seed = seed
+        with seeded_globals(seed, _TRAINING, 0):
+            before = position()
+            first = adapt(made := call_maker(env) if self._make else env)
+            is_made_at_random = position() != before
         self.variant = variant_of(given, made)
         self._make = self._make or first.make
         self._as_single, self._forks, self._is_copyable = first.as_single, first.forks, first.is_copyable
@@ -54,26 +71,46 @@ class EnvSource:
         self._fixed = first.batch if self._spare is None else None
         self.fixed_n_envs = self._fixed.n_envs if self._fixed else None
         self._compiled_for_evaluation: dict[int, HostEnvs] = {}
-        with contextlib.ExitStack() as on_error:
+        with contextlib.ExitStack() as on_error, seeded_globals(seed):
             on_error.callback(self.close)
-            if self.jax_env or not first.batch:
-                mask_in_info = False
-            elif mask_in_info is None:
-                mask_in_info = gives_mask_in_info(first.batch)
-            self.spec = dataclasses.replace(spec_of(first.batch or self.jax_env, mask_in_info), team=first.team)
+            as_given = bool(trained and trained.env_as_given)
+            members = [] if as_given or not first.batch else first.batch.envs
+            self.config = {key: True for member in members for key in sorted(take_over(member))}
+            self._reading = Reading(self._find_mask(first, trained), as_given)
+            spec = spec_of(first.batch or first.jax_env, self._reading.mask_in_info)
+            self.spec = dataclasses.replace(spec, team=first.team)
             on_error.pop_all()
+        if self._spare is not None and is_made_at_random:  # It could stand for no other seed, and for no evaluation.
+            self.close()
         self.frame_stack = 1 if self.spec.mask_in_info else first.frame_stack
+        _tell_of_changes(self.config, [] if trained else text_entries(_declared_space(made)))
 
-    def open(self, n_envs: int, workers: int | None = 0) -> HostEnvs:
+    def spec_for(self, normalize_obs: bool) -> Spec:
+        """With origins, if normalised values are so large that float32 would round their changes away."""
+        space = self.spec.observation_space
+        if not normalize_obs or self.jax_env or not any(_is_wide(leaf) for (leaf,) in leaves(space)):
+            return self.spec
+        with seeded_globals(self._seed), contextlib.ExitStack() as stack:
+            if self._spare is None:
+                envs = stack.enter_context(self.for_evaluation(1, None))
+            else:
+                envs = self._reading.guard(VecEnv([self._spare]))
+            first = [np.float64(x[0]) * _is_wide(leaf) for leaf, x in leaves(space, envs.reset_all(0))]
+        origins = [np.where(np.isfinite(x) & (np.abs(x) >= _LARGE), x, 0) for x in first]
+        if not any(x.any() for x in origins):
+            return self.spec
+        return dataclasses.replace(self.spec, origins=tuple(x if x.any() else None for x in origins))
+
+    def open(self, n_envs: int, workers: int | None = 0, seed: int = 0) -> HostEnvs:
         """Envs to train in, to be handed to `release`. `workers=None` starts as many processes as will pay."""
         if self._fixed:
-            return self._guarded(self._fixed)
+            return self._reading.guard(self._fixed)
         if self._is_jax_only:
-            return self.share_opener()(range(n_envs))
+            return self.share_opener(seed)(range(n_envs))
         workers = self._useful_workers(n_envs) if workers is None else workers
         if workers and n_envs > 1:
-            return WorkerEnvs(self.share_opener(), n_envs, workers)
-        return self._guarded(VecEnv([self._take_single() for _ in range(n_envs)]))
+            return WorkerEnvs(self.share_opener(seed), n_envs, workers)
+        return open_share(self._take_single, self._reading, (seed, _TRAINING), range(n_envs))
 
     @property
     def is_registered_here(self) -> bool:
@@ -92,11 +129,11 @@ class EnvSource:
         assert self._make and self._as_single
         return functools.partial(make_single, self._make, self._as_single)
 
-    def share_opener(self) -> Callable[[range], HostEnvs]:
+    def share_opener(self, seed: int) -> Callable[[range], HostEnvs]:
         """For another process: a function that opens the envs of the given indices."""
         if self._is_jax_only:
             return functools.partial(_open_jax_share, self.recipe())
-        return functools.partial(open_share, self.recipe(), self.spec.mask_in_info)
+        return functools.partial(open_share, self.recipe(), self._reading, (seed, _TRAINING))
 
     def release(self, envs: HostEnvs) -> None:
         """Close `envs`, unless they are the user's."""
@@ -114,25 +151,37 @@ class EnvSource:
     @contextlib.contextmanager
     def for_evaluation(self, n_envs: int, training: HostEnvs | None) -> Iterator[HostEnvs]:
         """Up to `n_envs` real envs, apart from the training ones wherever others can be had."""
+        with seeded_globals(self._seed, _EVALUATION), contextlib.ExitStack() as stack:
+            envs, is_new = self._other_envs(n_envs)
+            if is_new and not share_an_env(envs, training or self._fixed):
+                stack.callback(envs.close)
+            yield envs
+
+    def _other_envs(self, n_envs: int) -> tuple[HostEnvs, bool]:
+        """The envs, and whether they were made for this."""
         if self._is_jax_only:
             if n_envs not in self._compiled_for_evaluation:
                 self._compiled_for_evaluation[n_envs] = self.open(n_envs)
-            envs = self._compiled_for_evaluation[n_envs]
-        elif not self._fixed:
-            envs = self.open(n_envs)
-        elif self._make and not self._forks:
+            return self._compiled_for_evaluation[n_envs], False
+        if not self._fixed:
+            return open_share(self._take_single, self._reading, (self._seed, _EVALUATION), range(n_envs)), True
+        if self._make and not self._forks:
             batch = adapt(call_maker(self._make)).batch
             assert batch
-            envs = self._guarded(batch)
-        else:
-            # A copy may share handles with the original, so it is dropped and not closed.
-            yield self._guarded(_copy_if_possible(self._fixed) if self._is_copyable else self._fixed)
-            return
-        with contextlib.nullcontext() if share_an_env(envs, training) else contextlib.closing(envs):
-            yield envs
+            return self._reading.guard(batch), True
+        # A copy may share handles with the original, so it is dropped and not closed.
+        return self._reading.guard(_copy_if_possible(self._fixed) if self._is_copyable else self._fixed), False
 
-    def _guarded(self, envs: HostEnvs) -> HostEnvs:
-        return guard_masks(envs, self.spec.mask_in_info)
+    def _find_mask(self, first: Adapted, trained: Spec | None) -> bool:
+        """Whether there is one that the observation space does not declare."""
+        if not self.jax_env:
+            assert first.batch
+            return trained.mask_in_info if trained else gives_mask_in_info(first.batch)
+        is_ignored = trained and trained.env_as_given and not trained.mask_in_info
+        if first.batch or is_ignored or not gives_undeclared_mask(self.jax_env):
+            return False
+        self.jax_env = MaskDeclared(self.jax_env)
+        return True
 
     def _take_single(self) -> Env:
         spare, self._spare = self._spare, None
@@ -143,21 +192,36 @@ class EnvSource:
         cores = usable_cores()
         if not self.id or not is_packaged(self.id) or min(cores, n_envs) < 2:
             return 0
-        with contextlib.closing(VecEnv([self._take_single()])) as probe, signals.interruptible():
+        with seeded_globals(0), contextlib.closing(VecEnv([self._take_single()])) as probe, signals.interruptible():
             seconds = _seconds_per_step(probe)
         return max(0, min(cores, n_envs, int(seconds * n_envs / _SECONDS_WORTH_A_WORKER)) - 1)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def share_an_env(first: HostEnvs, second: HostEnvs | None) -> bool:
-    return second is not None and not set(map(id, first.envs)).isdisjoint(map(id, second.envs))
+    return second is not None and any(innermost(x) is innermost(y) for x in first.envs for y in second.envs)
+
+
+def _declared_space(made: Any) -> Any:
+    return getattr(made, "single_observation_space", None) or getattr(made, "observation_space", None)
+
+
+def _tell_of_changes(config: dict[str, bool], left_out: list[str]) -> None:
+    if "normalize_obs" in config:
+        warnings.warn(
+            "The env's NormalizeObservation is bypassed, and normalize_obs does its job, so that checkpoints and "
+            "exports hold the statistics. Give predict the raw observations of an env without that wrapper.",
+            stacklevel=4,
+        )
+    if left_out:
+        warnings.warn(f"A policy reads no text, so it does not see the observation's {left_out}.", stacklevel=4)
+
+
+def _is_wide(leaf: Any) -> bool:
+    return isinstance(leaf, spaces.Box) and not np.can_cast(leaf.dtype, np.float32)
 
 
 def _open_jax_share(env: JaxEnv, indices: range) -> HostEnvs:
-    return guard_masks(HostedJaxEnvs(env, len(indices)), False, indices.start)
+    return guard_masks(HostedJaxEnvs(env, len(indices), indices.start), False, indices.start)
 
 
 def _seconds_per_step(probe: VecEnv) -> float:

@@ -30,7 +30,7 @@ def collect(
     """With no `checkpoint`, play is random. Returns the recorder, which has the totals."""
     with contextlib.ExitStack() as stack:
         if checkpoint is None:
-            source, policy, name = stack.enter_context(contextlib.closing(EnvSource(env))), None, "random"
+            source, policy, name = stack.enter_context(contextlib.closing(EnvSource(env, seed))), None, "random"
         else:
             run = stack.enter_context(contextlib.closing(Run.load(checkpoint_path(checkpoint), env, None, {}, device)))
             source, name = run.source, run.learner.algorithm.name

@@ -1,6 +1,7 @@
 """A policy as an ONNX model that acts in the env's own units, checked against the policy before it is written."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -43,7 +44,9 @@ def export_onnx(inference: Inference, path: Path, overwrite: bool) -> None:
     # The converter fails on some indexing by a batch of unknown length, and then a loop over the rows serves.
     for batched in (jax.vmap(step.run), lambda *inputs: jax.lax.map(lambda row: step.run(*row), inputs)):
         try:
-            content = onnx_model.convert(batched, learner.algorithm.name, step.inputs, step.outputs)
+            content = onnx_model.convert(
+                batched, learner.algorithm.name, step.inputs, step.outputs, _origins(learner.spec)
+            )
             if _agrees(onnx_model.load(content), step, Policy(inference, True, (0,), copy=False), learner.spec):
                 break
             cause = "in onnxruntime it would act differently."
@@ -59,7 +62,7 @@ def export_onnx(inference: Inference, path: Path, overwrite: bool) -> None:
 
 def _traced_step(learner: Learner) -> Step:
     """Tracing comes first, and apart, so that the converter meets only JAX's primitives and no unused random keys."""
-    spec, state = learner.spec, learner.state
+    spec, state = dataclasses.replace(learner.spec, origins=()), learner.state  # The converter subtracts those.
     state = state._replace(learning=state.learning._replace(replay=None, key=None))  # type: ignore[arg-type]
     hyper, state = jax.device_put(jax.device_get((learner.hyper, state)))  # Off a CPU client of the learner's own.
     blank = jax.device_get(learner.algorithm.initial_carry(spec, 1))
@@ -121,6 +124,12 @@ def _named_observations(spec: Spec, obs: Tree) -> dict[str, Any]:
     return {MASK: obs[MASK], **_named("obs", obs[UNMASKED])} if spec.mask_in_info else _named("obs", obs)
 
 
+def _origins(spec: Spec) -> dict[str, np.ndarray]:
+    """By the name of their input."""
+    origins = iter(spec.origins)
+    return _named_observations(spec, map_space(lambda _: next(origins, None), spec.observation_space))
+
+
 def _named_actions(spec: Spec, action: Tree) -> dict[str, Any]:
     return _named("action", dict(zip(map(str, spec.team.names), action, strict=True)) if spec.team else action)
 
@@ -130,9 +139,7 @@ def _agrees(session: Any, step: Step, policy: Policy, spec: Spec) -> bool:
     rng, differs = np.random.default_rng(0), np.zeros(_CHECKED_ROWS, bool)
     memory = np.zeros((_CHECKED_ROWS, *getattr(step.inputs.get("memory"), "shape", ())), np.float32)
     for _ in range(_CHECKED_STEPS):
-        obs = map_space(
-            lambda leaf, x: _random(leaf, x, rng), spec.observation_space, spec.blank_observation(len(memory))
-        )
+        obs = _random_observations(spec, rng)
         reward = rng.random(_CHECKED_ROWS, np.float32)
         offered = _named_observations(spec, obs) | {"reward": reward, "memory": memory}
         found = dict(zip(step.outputs, session.run(None, {name: offered[name] for name in step.inputs}), strict=True))
@@ -145,7 +152,14 @@ def _agrees(session: Any, step: Step, policy: Policy, spec: Spec) -> bool:
     return differs.sum() <= 1
 
 
-def _random(leaf: Any, like: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _random_observations(spec: Spec, rng: np.random.Generator) -> Tree:
+    origins, blank = iter(spec.origins), spec.blank_observation(_CHECKED_ROWS)
+    return map_space(lambda leaf, x: _random(leaf, x, next(origins, None), rng), spec.observation_space, blank)
+
+
+def _random(leaf: Any, like: np.ndarray, origin: np.ndarray | None, rng: np.random.Generator) -> np.ndarray:
+    if origin is not None:
+        return origin + rng.normal(size=like.shape)
     if isinstance(leaf, spaces.Box) and like.dtype == np.float32:
         return np.clip(rng.normal(size=like.shape), leaf.low, leaf.high).astype(np.float32)
     own = copy.deepcopy(leaf)

@@ -13,12 +13,19 @@ import onnxruntime
 from onnx.helper import make_node, tensor_dtype_to_np_dtype
 
 import canter
+from canter.machine import usable_cores
 
 OPSET = 18
 
 
-def convert(batched: Callable[..., Any], name: str, inputs: Mapping[str, Any], outputs: Sequence[str]) -> bytes:
-    """`inputs` have the shapes and dtypes of one row of a batch."""
+def convert(
+    batched: Callable[..., Any],
+    name: str,
+    inputs: Mapping[str, Any],
+    outputs: Sequence[str],
+    origins: Mapping[str, Any],
+) -> bytes:
+    """`inputs` have the shapes and dtypes of one row of a batch. One that has an origin is given as float64."""
     shapes = [jax.ShapeDtypeStruct(("batch", *x.shape), x.dtype) for x in inputs.values()]
     # This one warns of each value inside the graph whose type is left to be inferred.
     logger = logging.getLogger("onnx_ir.serde")
@@ -33,6 +40,9 @@ def convert(batched: Callable[..., Any], name: str, inputs: Mapping[str, Any], o
         _drop_unused_constants(graph)
     for graph in reversed(list(_graphs(model.graph))):  # Rewriting a graph copies those inside it, so they go first.
         _select_flags_by_logic(graph, flags)
+    for given in model.graph.input:
+        if (origin := origins.get(given.name)) is not None:
+            _count_from(model.graph, given, origin)
     model.producer_name, model.producer_version = "canter", canter.__version__
     onnx.checker.check_model(content := model.SerializeToString())
     return content
@@ -41,6 +51,7 @@ def convert(batched: Callable[..., Any], name: str, inputs: Mapping[str, Any], o
 def load(content: bytes) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # It raises its errors too.
+    options.intra_op_num_threads = usable_cores()
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
@@ -59,6 +70,17 @@ def _graphs(graph: Any) -> Iterator[Any]:
     yield graph
     for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
         yield from _graphs(attribute.g)
+
+
+def _count_from(graph: Any, given: Any, origin: Any) -> None:
+    """Subtract `origin` from an input before it is rounded to float32."""
+    name, rounded = given.name, f"{given.name}_rounded"
+    for node in (node for inner in _graphs(graph) for node in inner.node):
+        node.input[:] = [rounded if read == name else read for read in node.input]
+    given.type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    graph.initializer.append(onnx.numpy_helper.from_array(origin, f"{name}_origin"))
+    graph.node.insert(0, make_node("Sub", [name, f"{name}_origin"], [f"{name}_counted"]))
+    graph.node.insert(1, make_node("Cast", [f"{name}_counted"], [rounded], to=onnx.TensorProto.FLOAT))
 
 
 def _drop_unused_constants(graph: Any) -> None:

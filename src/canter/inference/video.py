@@ -15,6 +15,7 @@ from canter.envs.vec_env import VecEnv, describe_error
 from canter.errors import EnvError
 from canter.inference.playing import rounds
 from canter.inference.policy import Inference, Policy
+from canter.steps import Spec
 from canter.training.checkpoint.file import checkpoint_path
 from canter.training.run import Run
 
@@ -28,9 +29,9 @@ _ADVICE = {
 class Film:
     """As its frames are drawn, `episodes` gains each one's return and length, and whether it ended by itself."""
 
-    def __init__(self, camera: "_Camera", mask_in_info: bool, policy: Policy, seed: int) -> None:
+    def __init__(self, camera: "_Camera", spec: Spec, policy: Policy, seed: int) -> None:
         self._camera, self._policy, self._seed = camera, policy, seed
-        self._envs = guard_masks(VecEnv([self._camera]), mask_in_info)
+        self._envs = guard_masks(VecEnv([self._camera]), spec.mask_in_info, as_given=spec.env_as_given)
         self.fps = self._camera.fps
         self.episodes: list[tuple[float, int, bool]] = []
 
@@ -59,14 +60,14 @@ def filming(checkpoint: Path, env: Any, seed: int, deterministic: bool, device: 
         if sys.platform == "linux" and "DISPLAY" not in os.environ:
             os.environ.setdefault("MUJOCO_GL", "egl")  # Not before now: where EGL is missing, it stops the import.
         policy = Policy(Inference(run.learner), deterministic, (seed, 4), copy=False)
-        yield Film(_Camera(envs.envs[0], renderer, run.record.env_name), run.learner.spec.mask_in_info, policy, seed)
+        yield Film(_Camera(envs.envs[0], renderer, run.record.env_name), run.learner.spec, policy, seed)
 
 
 class _Camera:
-    """An env that is drawn after each step, since a `VecEnv` has already reset it by the time that step returns."""
+    """A wrapper that draws after each step, since a `VecEnv` has already reset an env by the time that step returns."""
 
     def __init__(self, env: Any, renderer: Any, name: str) -> None:
-        self._env, self._renderer, self._name = env, renderer, name
+        self.env, self._renderer, self._name = env, renderer, name
         self.observation_space, self.action_space, self.reset = env.observation_space, env.action_space, env.reset
         # Not every maker takes render_mode, and envs look at it only when they draw.
         getattr(self._renderer, "unwrapped", self._renderer).render_mode = "rgb_array"
@@ -74,7 +75,7 @@ class _Camera:
         self.last_frame = np.empty(0)
 
     def step(self, action: Any) -> Any:
-        result = self._env.step(action)
+        result = self.env.step(action)
         self.draw()
         return result
 

@@ -17,32 +17,49 @@ from canter.spaces import leaves
 from canter.steps import Spec, Tree, choice_sizes
 from canter.stored import stored_as
 
+_EMBEDDING_SIZE = 16
 
-@stored_as("images")
+
+@stored_as("images", "tables")
 class SpaceEncoder(eqx.Module):
-    """The default encoder: discrete values become one-hot, bytes lie in [0, 1], and images go through convolutions."""
+    """The default encoder: discrete values become one-hot, bytes lie in [0, 1], and images go through convolutions.
+
+    A choice among too many values for a one-hot vector picks a row of its own table, one of `tables`.
+    """
 
     images: tuple[ImageEncoder | None, ...]
+    tables: tuple[jax.Array, ...]
     spec: Spec = eqx.field(static=True)
     size: int = eqx.field(static=True)
 
     def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture) -> None:
         images: list[ImageEncoder | None] = []
+        tables: list[jax.Array] = []
         self.spec = spec
         self.size = 0
         for index, (leaf,) in enumerate(leaves(spec.observation_space)):
             axes = image_axes(leaf) if architecture.encoder == "auto" else None
             image = ImageEncoder(jax.random.fold_in(key, index), leaf.shape, axes, architecture) if axes else None
             images.append(image)
-            self.size += (
-                image.size if image else sum(choice_sizes(leaf)) if _is_one_hot(leaf) else math.prod(leaf.shape)
-            )
+            if image or not _is_choice(leaf):
+                self.size += image.size if image else math.prod(leaf.shape)
+                continue
+            for n in choice_sizes(leaf):
+                self.size += _EMBEDDING_SIZE if spec.embeds(n) else n
+                if spec.embeds(n):  # A row starts about as long as a one-hot vector.
+                    own_key = jax.random.fold_in(jax.random.fold_in(key, index), len(tables))
+                    tables.append(jax.random.normal(own_key, (n, _EMBEDDING_SIZE), jnp.float32) / _EMBEDDING_SIZE**0.5)
         self.images = tuple(images)
+        self.tables = tuple(tables)
 
     def __call__(self, obs: Tree) -> jax.Array:
-        parts = []
+        parts, tables = [], iter(self.tables)
+
+        def features_of(choice: jax.Array, n: int) -> jax.Array:
+            return next(tables)[choice] if self.spec.embeds(n) else jax.nn.one_hot(choice, n, dtype=jnp.float32)
+
         for (leaf, value), image in zip(leaves(self.spec.observation_space, obs), self.images, strict=True):
-            part = _flat_features(leaf, value)
+            part = _flat_features(leaf, value, features_of)
             parts.append(image(part.reshape(-1, *leaf.shape)).reshape(*part.shape[:-1], -1) if image else part)
         return jnp.concatenate(parts, axis=-1)
 
@@ -117,16 +134,15 @@ def joined(features: jax.Array, *extra: jax.Array) -> jax.Array:
     return jnp.concatenate([jnp.broadcast_to(features, (*leading, features.shape[-1])), *extra], axis=-1)
 
 
-def _is_one_hot(leaf: Space) -> bool:
+def _is_choice(leaf: Space) -> bool:
     return isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
 
 
-def _flat_features(leaf: Space, value: jax.Array) -> jax.Array:
+def _flat_features(leaf: Space, value: jax.Array, features_of: Callable[[jax.Array, int], jax.Array]) -> jax.Array:
     shape = leaf.shape or ()
     flat = value.reshape((*value.shape[: value.ndim - len(shape)], math.prod(shape)))
-    if _is_one_hot(leaf):
-        parts = [jax.nn.one_hot(flat[..., i], n, dtype=jnp.float32) for i, n in enumerate(choice_sizes(leaf))]
-        return jnp.concatenate(parts, axis=-1)
+    if _is_choice(leaf):
+        return jnp.concatenate([features_of(flat[..., i], n) for i, n in enumerate(choice_sizes(leaf))], axis=-1)
     if isinstance(leaf, spaces.Box) and flat.dtype == jnp.uint8:
         return flat.astype(jnp.float32) / max(int(leaf.high.max()), 1)
     return flat.astype(jnp.float32)

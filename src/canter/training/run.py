@@ -62,7 +62,16 @@ class Run:
     ) -> "Run":
         check_sources(algorithm, source is not None, dataset is not None)
         dataset = None if dataset is None else as_dataset(dataset)
-        spec = source.spec if source else Spec(dataset.observation_space, dataset.action_space)
+        if dataset and source and source.config:
+            raise EnvError(
+                "The env has a normalising wrapper, and nothing says whether the dataset holds values from before it "
+                "or after. Remove the wrapper, and give a dataset of raw values."
+            )
+        spec = (
+            source.spec_for(algorithm.normalize_obs)
+            if source
+            else Spec(dataset.observation_space, dataset.action_space)
+        )
         placement = Placement.of(algorithm, source, loop)
         learner = _learner(algorithm, spec, device, placement)
         record = Header(
@@ -180,7 +189,7 @@ class Run:
         return self._source
 
     def source_for(self, env: Any) -> EnvSource:
-        return fitting_source(env, self.learner.spec, self.record.spaces_from_dataset)
+        return fitting_source(env, self.learner.spec, self.record.spaces_from_dataset, self.record.seed)
 
     def enter(self, online: bool) -> None:
         """Take up a phase, or say what it lacks."""

@@ -86,7 +86,7 @@ class GymnasiumVector:
     """
 
     def __init__(self, envs: VectorEnv) -> None:
-        self._envs, self.envs, self.n_envs = envs, [envs.unwrapped], envs.num_envs
+        self._envs, self.envs, self.n_envs = envs, [envs], envs.num_envs
         self.observation_space = without_text(envs.single_observation_space)
         self.action_space = envs.single_action_space
         if isinstance(envs.unwrapped, SyncVectorEnv):

@@ -37,13 +37,14 @@ class GymnaxEnv(JaxEnv):
             raise EnvError(f"The spaces of {self.name} cannot be read: {describe_error(error)}") from error
         if type(env).__module__.startswith("gymnax.environments."):
             self.key_impl = "philox4x32"  # None of them draws from a Poisson distribution.
-        if type(env).__module__.startswith("gymnax.environments.minatar."):
+        self._is_minatar = type(env).__module__.startswith("gymnax.environments.minatar.")
+        if self._is_minatar:
             # Its floats are all 0 or 1. As bytes they take a quarter of the memory, and are treated as pixels.
             self.observation_space = spaces.Box(0, 1, self.observation_space.shape, np.uint8)
 
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
         obs, state = self._env.reset(key, self._params)
-        return state, obs
+        return state, self._shown(obs)
 
     def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Tree, Any, Any, Any]:
         results = self._env.step(key, state, action, self._params)
@@ -53,4 +54,7 @@ class GymnaxEnv(JaxEnv):
                 "gymnax 1.1. Upgrade gymnax, or leave out the wrapper that merges terminated and truncated."
             )
         _, state, reward, terminated, truncated, info = results
-        return state, info["final_observation"], reward, terminated, truncated
+        return state, self._shown(info["final_observation"]), reward, terminated, truncated
+
+    def _shown(self, obs: Tree) -> Tree:
+        return obs.astype(np.uint8) if self._is_minatar else obs

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from canter.envs.jax_checks import Flaw, raise_any, refusal
 from canter.envs.jax_env import BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words
+from canter.envs.vec_env import say_when
 from canter.networks.batch_axis import split_along, unsplit
 from canter.runs.tensor_file import Tensors
 from canter.steps import Seen, Spec, Steps
@@ -22,64 +24,95 @@ from canter.training.loops.on_device import DeviceLoop
 from canter.training.state import LearnerState, Report
 
 
-@stored_as("envs", "seen", "returns")
+@stored_as("envs", "seen", "returns", "lost")
 class Playing(NamedTuple):
-    """The envs in mid-episode."""
+    """The envs in mid-episode. `lost` is what rounding has taken from `returns`, as in Kahan's summation."""
 
     envs: BatchState
     seen: Seen
     returns: jax.Array
+    lost: jax.Array
 
 
-def start_playing(envs: JaxEnvBatch, spec: Spec, key: jax.Array) -> Playing:
-    state, obs = envs.reset(key)
+def start_playing(envs: JaxEnvBatch, spec: Spec, key: jax.Array) -> tuple[Playing, Flaw | None]:
+    state, obs, flaw = envs.reset(key)
     zeros = jnp.zeros(envs.n_envs, jnp.float32)
-    return Playing(state, Seen(spec.encode_observation(obs), jnp.ones(envs.n_envs, bool), zeros), zeros)
+    return Playing(state, Seen(spec.encode_observation(obs), jnp.ones(envs.n_envs, bool), zeros), zeros, zeros), flaw
 
 
 def collect(
     envs: JaxEnvBatch, spec: Spec, behaviour: Behaviour, memory: Memory, playing: Playing, n_steps: int
-) -> tuple[Memory, Playing, Steps, tuple[jax.Array, jax.Array]]:
-    """Also returns each episode's return and length so far, `[time, env]`."""
+) -> tuple[Memory, Playing, Steps, tuple[jax.Array, jax.Array], Flaw | None]:
+    """Also returns each episode's return and length so far, and any flaw in the envs' values, all `[time, env]`."""
 
     def step(carry: tuple[Memory, Playing], _: None) -> tuple[tuple[Memory, Playing], Any]:
-        memory, (before, seen, returns) = carry
-        state, elapsed, seen, returns = split_along((before.envs, before.elapsed, seen, returns), 0)
+        memory, (before, *rest) = carry
+        state, elapsed, seen, returns, lost = split_along((before.envs, before.elapsed, *rest), 0)
         before = before._replace(envs=state, elapsed=elapsed)
         memory, action, extras = behaviour.act(memory, seen)
-        after, (obs, reward, terminated, truncated, final_obs) = envs.step(before, spec.decode_action(action))
+        after, (obs, reward, terminated, truncated, final_obs), flaw = envs.step(before, spec.decode_action(action))
         next_obs = spec.encode_observation(final_obs)
         steps = Steps(seen.obs, action, reward, terminated, truncated, next_obs, seen.first, extras)
         seen = Seen(spec.encode_observation(obs), steps.ended, jnp.where(steps.ended, 0, reward))
-        playing = Playing(after, seen, jnp.where(steps.ended, 0, returns + reward))
-        return (memory, playing), (steps, (returns + reward, before.elapsed + 1))
+        added = reward + lost
+        total = returns + added
+        kept = (jnp.where(steps.ended, 0, x) for x in (total, added - (total - returns)))
+        return (memory, Playing(after, seen, *kept)), (steps, (total, before.elapsed + 1), flaw)
 
-    (memory, playing), (steps, totals) = jax.lax.scan(step, (memory, playing), length=n_steps)
-    return memory, playing, unsplit(steps), unsplit(totals)
+    (memory, playing), outputs = jax.lax.scan(step, (memory, playing), length=n_steps)
+    steps, totals, flaws = unsplit(outputs)
+    return memory, playing, steps, totals, flaws
+
+
+class FirstFlaw(NamedTuple):
+    """A rollout's first `Flaw`, and its place in `[time, env]`, flattened."""
+
+    code: jax.Array
+    value: jax.Array
+    place: jax.Array
+
+    @classmethod
+    def of(cls, flaws: Flaw | None) -> "FirstFlaw":
+        if flaws is None:
+            return cls(jnp.int32(0), jnp.float32(0), jnp.int32(0))
+        place = jnp.argmax(flaws.code.ravel() > 0).astype(jnp.int32)
+        return cls(flaws.code.ravel()[place], flaws.value.ravel()[place], place)
 
 
 class Iterations(NamedTuple):
-    """What one compiled call has done. `faults` are its last rollout's, `[time, kind, env]`."""
+    """What one compiled call has done. `faults`, `[time, kind, env]`, and `flaw` are its last rollout's."""
 
     done: jax.Array
     finished: Finished
     report: Report
     faults: jax.Array
+    flaw: FirstFlaw
+
+    @property
+    def is_faulty(self) -> jax.Array:
+        return self.faults.any() | (self.flaw.code > 0)
 
     @property
     def envs_are_sound(self) -> bool:
-        return not np.asarray(self.faults).any()
+        return not (np.asarray(self.faults).any() or np.asarray(self.flaw.code))
 
     @property
     def is_sound(self) -> jax.Array:
-        return ~self.faults.any() & jnp.isfinite(self.report.metrics).all()
+        return ~self.is_faulty & jnp.isfinite(self.report.metrics).all()
 
     def report_to(self, learner: Learner, episodes: EpisodeLog) -> None:
         self.finished.move_to(episodes)
         learner.record(int(self.done), self.report)
-        if (faults := np.asarray(self.faults)).any():
-            (time, kind, env), n_envs = np.argwhere(faults)[0].tolist(), learner.algorithm.n_envs
+        if self.envs_are_sound:
+            return
+        n_envs, faults = learner.algorithm.n_envs, np.argwhere(np.asarray(self.faults)).tolist()
+        flawed_time, flawed_env = divmod(int(self.flaw.place), n_envs)
+        if faults and (not self.flaw.code or faults[0][0] <= flawed_time):
+            time, kind, env = faults[0]
             raise fault(KINDS[kind], env, learner.num_timesteps + (time + bool(kind)) * n_envs)
+        error = refusal(learner.spec, int(self.flaw.code), float(self.flaw.value), flawed_env, "step")
+        say_when(error, f"step {learner.num_timesteps + (flawed_time + 1) * n_envs:,}")
+        raise error
 
 
 class CompiledLoop(DeviceLoop):
@@ -89,34 +122,39 @@ class CompiledLoop(DeviceLoop):
         super().__init__(learner, episodes, seed)
         self._envs = JaxEnvBatch(env, learner.algorithm.n_envs)
         self._start = jit_for(learner.device, lambda words: start_playing(self._envs, learner.spec, key_from(words)))
-        self.playing_shapes = self._start.eval_shape(seed_words(0))
+        self.playing_shapes = self._start.eval_shape(seed_words(0))[0]
         self._playing = self.start(seed, 0, saved) if saved else None
 
     def start(self, seed: int, iterations: int, saved: Tensors) -> Playing:
         if saved:
+            saved = {"envs.lost": np.zeros(self._envs.n_envs, np.float32), **saved}  # Older checkpoints have none.
             return from_tensors(self.playing_shapes, saved, "envs", self.learner.device)
-        return self._start(seed_words(seed, 2, iterations))
+        playing, flaw = self._start(seed_words(seed, 2, iterations))
+        raise_any(self.learner.spec, flaw, "reset")
+        return playing
 
     def no_progress(self) -> Iterations:
         no_faults = jnp.zeros((self.learner.rule.data.n_steps, len(KINDS), self._envs.n_envs), bool)
-        return Iterations(jnp.int32(0), Finished.none(), Report.empty(), no_faults)
+        return Iterations(jnp.int32(0), Finished.none(), Report.empty(), no_faults, FirstFlaw.of(None))
 
     def turn(self, hyper: jax.Array, dataset: Any, before: jax.Array, carry: Any, guarded: bool) -> Any:
         """A rollout with a fault is never counted. If `guarded`, it is not learned from either."""
         (state, playing, progress), rule = carry, self.learner.rule
-        memory, playing, steps, totals = collect(
+        memory, playing, steps, totals, flaws = collect(
             self._envs, rule.spec, rule.behaviour(hyper, state), state.memory, playing, rule.data.n_steps
         )
         parts = (steps.obs, steps.action, steps.reward, steps.next_obs)
         faults = jnp.stack([not_finite(part, steps.reward) for part in parts], axis=1)
+        progress = progress._replace(faults=faults, flaw=FirstFlaw.of(flaws))
 
         def learn(_: Any, carry: tuple[LearnerState, Iterations]) -> tuple[LearnerState, Iterations]:
             state, report = rule.learn(hyper, carry[0], dataset, steps)
-            return state, Iterations(progress.done + 1, carry[1].finished.add(steps.ended, *totals), report, faults)
+            finished = carry[1].finished.add(steps.ended, *totals)
+            return state, progress._replace(done=progress.done + 1, finished=finished, report=report)
 
-        start = (state._replace(memory=memory), progress._replace(faults=faults))
+        start = (state._replace(memory=memory), progress)
         if guarded:  # A loop of one turn or none: unlike `lax.cond`, it leaves replay in place.
-            state, after = jax.lax.fori_loop(0, jnp.where(faults.any(), 0, 1), learn, start)
+            state, after = jax.lax.fori_loop(0, jnp.where(progress.is_faulty, 0, 1), learn, start)
             return state, playing, after
         state, after = learn(0, start)
-        return state, playing, jax.tree.map(functools.partial(jnp.where, faults.any()), start[1], after)
+        return state, playing, jax.tree.map(functools.partial(jnp.where, progress.is_faulty), start[1], after)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from canter.envs.seeding import GlobalStreams
 from canter.envs.source import EnvSource
 from canter.runs import signals
 from canter.steps import Seen, Steps, Tree
@@ -47,16 +48,18 @@ class HostLoop(Loop):
         self, learner: Learner, source: EnvSource, episodes: EpisodeLog, seed: int, workers: int | None
     ) -> None:
         self._learner, self._source, self._learning = learner, source, HostLearning(learner)
-        self.envs = source.open(learner.algorithm.n_envs, workers)
+        self.envs = source.open(learner.algorithm.n_envs, workers, seed)
+        self._streams = GlobalStreams()
         self.collector = HostCollector(self.envs, learner.spec, episodes, seed)
         self._act = jit_for(learner.device, self._traced_act)
         self._memory: list[jax.Array] = []
 
     def run(self, n_iterations: int) -> None:
-        for _ in range(n_iterations):
-            if signals.received() or (steps := self._collect()) is None:
-                return
-            self._learning.learn(steps, self._memory)
+        with self._streams.in_use():
+            for _ in range(n_iterations):
+                if signals.received() or (steps := self._collect()) is None:
+                    return
+                self._learning.learn(steps, self._memory)
 
     def restart_episodes(self) -> None:
         self.collector.restart_episodes()

@@ -60,7 +60,9 @@ class RayLoop(Loop):
         shapes, structure = jax.tree.flatten(jax.eval_shape(learner.rule.behaviour, learner.hyper, learner.rule.shapes))
         places = jax.tree.unflatten(structure, range(len(shapes)))
         self._weights = jit_for(learner.device, lambda *given: jax.tree.leaves(learner.behaviour(*given)))
-        briefing = Briefing(source.share_opener(), learner.spec, places, plan.iterations * learner.rule.data.n_steps)
+        briefing = Briefing(
+            source.share_opener(seed), learner.spec, places, plan.iterations * learner.rule.data.n_steps
+        )
         seeds = seed, 7, learner.iterations
         self.collector = RayCollector(briefing, plan.shares, plan.queue_size, plan.first_come, address, seeds)
         self._unlearned: deque[Steps] = deque()

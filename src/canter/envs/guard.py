@@ -1,0 +1,37 @@
+"""The layer between any batch of Python envs and whatever Canter does with it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from canter.envs.seeding import seed_globals
+from canter.envs.vec_env import HostEnvs, VecStep
+from canter.steps import Tree
+
+
+class Guard:
+    """A seeded reset also seeds `np.random` and `random`, so step it only inside `GlobalStreams.in_use`."""
+
+    def __init__(self, envs: HostEnvs) -> None:
+        self._inner, self.envs, self.n_envs = envs, envs.envs, envs.n_envs
+        self.observation_space, self.action_space = envs.observation_space, envs.action_space
+
+    @property
+    def resetting(self) -> np.ndarray | None:
+        return self._inner.resetting
+
+    @property
+    def reset_infos(self) -> Sequence[dict[str, Any]]:
+        return self._inner.reset_infos
+
+    def reset_all(self, seed: int | None = None) -> Tree:
+        if seed is not None:
+            seed_globals(seed)
+        return self._inner.reset_all(seed)
+
+    def step(self, actions: Tree) -> VecStep:
+        return self._inner.step(actions)
+
+    def close(self) -> None:
+        self._inner.close()
