@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 
 from canter.arrays import Array, framework_of
 from canter.envs.guard import Guard
+from canter.envs.members import on_members
 from canter.envs.values import as_numbers
 from canter.envs.vec_env import HostEnvs, VecStep
 from canter.errors import EnvError
@@ -24,6 +26,13 @@ def gives_mask_in_info(envs: HostEnvs) -> bool:
     """No space declares such a mask, so the envs are reset to find out, unless they could not use one."""
     if not _could_use_mask_in_info(Spec(envs.observation_space, envs.action_space)):
         return False
+    for batch in envs.envs:
+        is_dict = isinstance(envs.observation_space, spaces.Dict)
+        if is_dict and isinstance(batch, VectorEnv) and any(on_members(batch.unwrapped, _observes_a_mask)):
+            raise EnvError(
+                f"The envs' observations have an {MASK!r} entry that their space leaves out, and so the vector env "
+                "drops it. Declare it in the space, or pass a function that makes one env."
+            )
     envs.reset_all()
     return any(info.get(MASK) is not None for info in envs.reset_infos)
 
@@ -68,6 +77,10 @@ def leaves_no_action(masks: np.ndarray, choices: Sequence[int]) -> Array:
     if len(choices) == 1:
         return ~masks.any(axis=1)
     return ~np.logical_or.reduceat(masks != 0, np.cumsum([0, *choices[:-1]]), axis=1).all(axis=1)
+
+
+def _observes_a_mask(env: Any) -> bool:
+    return MASK in env.reset()[0]
 
 
 def _flattened(mask: Any) -> np.ndarray:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium import wrappers
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import VectorEnv
 
+from canter.envs.members import on_members
 from canter.envs.wrappers import keeps_observations, keeps_rewards, layers
 from canter.errors import EnvError
 
@@ -22,31 +23,43 @@ _KEYS: dict[str, Any] = {
 _WIDE_CLIP = 5  # In standard deviations. The Trainer clips at 10.
 
 
-def take_over(env: Any, outer: tuple[Any, ...] = ()) -> set[str]:
+def take_over(env: Any) -> set[str]:
     """Bypass them in `env` itself, and return the config keys that take their place. A frozen one has no state."""
-    chain, keys = (*outer, *layers(env)), set()
-    if isinstance(chain[-1], AsyncVectorEnv):
-        _refuse_in_workers(chain[-1])
-    bypassed = []
+    chain, found = list(layers(env)), []
     for place, wrapper in enumerate(chain):
-        for key in (key for key, kinds in _KEYS.items() if isinstance(wrapper, kinds) and wrapper.update_running_mean):
-            keys.add(key)
-            bypassed += [wrapper, *(x for x in chain[:place] if _goes_with(x, wrapper, key))]
-    for wrapper in (x for x in reversed(chain) if x in bypassed):
+        keys = [key for key, kinds in _KEYS.items() if isinstance(wrapper, kinds) and wrapper.update_running_mean]
+        found += [(key, chain[: place + 1]) for key in keys]
+    for result in on_members(chain[-1], _take_over_member) if isinstance(env, VectorEnv) else ():
+        if isinstance(result, EnvError):
+            raise result
+        found += [(key, chain[:-1]) for key in result]
+    bypassed = [wrapper for key, outer in found for wrapper in outer if _goes_with(wrapper, key)]
+    for wrapper in (x for x in reversed(chain) if any(x is y for y in bypassed)):
         wrapper.step, wrapper.reset = wrapper.env.step, wrapper.env.reset
-    for member in chain[-1].envs if isinstance(chain[-1], SyncVectorEnv) else ():
-        keys |= take_over(member, chain[:-1])
-    return keys
+    return {key for key, _ in found}
 
 
-def _goes_with(outer: Any, normalizer: Any, key: str) -> bool:
-    """Whether `outer` only clips normalised values. One that might do more with them is refused."""
+def _take_over_member(env: Any) -> set[str] | EnvError:
+    try:
+        return take_over(env)
+    except EnvError as error:  # Raised in a vector env's worker, it would end that.
+        return error
+
+
+def _goes_with(wrapper: Any, key: str) -> bool:
+    """Whether it normalises, or only clips normalised values. One that might do more with those is refused."""
     is_obs = key == "normalize_obs"
-    if keeps_observations(outer) or isinstance(outer, _REARRANGE) if is_obs else keeps_rewards(outer):
-        return False
-    if isinstance(outer, _KEYS[key]) or _only_clips(outer, is_obs):
+    if isinstance(wrapper, _KEYS[key]):
         return True
-    raise _refusal(type(normalizer).__name__, key, f"{type(outer).__name__} may rely on its output")
+    if keeps_observations(wrapper) or isinstance(wrapper, _REARRANGE) if is_obs else keeps_rewards(wrapper):
+        return False
+    if _only_clips(wrapper, is_obs):
+        return True
+    name = _KEYS[key][0].__name__
+    raise EnvError(
+        f"The env's {name} keeps statistics that evaluation and checkpoints would lack. Canter cannot take it over, "
+        f"since {type(wrapper).__name__} may rely on its output. Remove {name}, and set {key}=True in the config."
+    )
 
 
 def _only_clips(wrapper: Any, is_obs: bool) -> bool:
@@ -58,16 +71,3 @@ def _only_clips(wrapper: Any, is_obs: bool) -> bool:
         expected = np.clip(given, min(found.min(), -_WIDE_CLIP), max(found.max(), _WIDE_CLIP))
         return found.shape[1:] == shape and np.allclose(found.T, expected)
     return False
-
-
-def _refuse_in_workers(envs: AsyncVectorEnv) -> None:
-    for key, (kind, _) in _KEYS.items():
-        if any(f"<{kind.__name__}<" in member for member in envs.call("__repr__")):
-            raise _refusal(kind.__name__, key, "it runs in an AsyncVectorEnv's worker")
-
-
-def _refusal(name: str, key: str, reason: str) -> EnvError:
-    return EnvError(
-        f"The env's {name} keeps statistics that evaluation and checkpoints would lack, and Canter cannot take it "
-        f"over, since {reason}. Remove {name}, and set {key}=True in the config."
-    )

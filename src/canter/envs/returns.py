@@ -21,12 +21,20 @@ def return_in(info: Any) -> float | None:
     return as_reward(record["r"]) if isinstance(record, Mapping) and "r" in record else None
 
 
+def has_recorder(env: Any) -> bool:
+    return any(map(_is_recorder, layers(env)))
+
+
+def _is_recorder(layer: Any) -> bool:
+    return isinstance(layer, wrappers.RecordEpisodeStatistics) or is_monitor(layer)
+
+
 class ReturnReader:
     """Reads one env's recorder itself, since that writes nothing when a wrapper around it ends the episode."""
 
     def __init__(self, env: Any) -> None:
         chain = list(layers(env))
-        places = [i for i, x in enumerate(chain) if isinstance(x, wrappers.RecordEpisodeStatistics) or is_monitor(x)]
+        places = [place for place, layer in enumerate(chain) if _is_recorder(layer)]
         self._recorder = chain[places[-1]] if places else None
         # Then the rewards are the true ones, and a recorder may sum them less exactly.
         self._is_needless = bool(places) and all(map(keeps_rewards, chain[: places[-1]]))

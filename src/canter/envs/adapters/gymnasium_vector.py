@@ -1,18 +1,17 @@
 """Gymnasium's vector envs, in any autoreset mode, behind the interface of `VecEnv`."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_env import batched
-from canter.envs.returns import EPISODE, Recorded, return_in
+from canter.envs.members import on_members
+from canter.envs.returns import EPISODE, Recorded, has_recorder, return_in
 from canter.envs.seeding import seed_globals
 from canter.envs.values import BadValue, as_flags, as_leaf, as_observations, as_rewards
 from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, VecStep, check_distinct, env_failure, masker_of
@@ -30,22 +29,9 @@ def adapt_vector_env(envs: Any) -> Adapted | None:
         return batched(VecEnv(envs.envs))._replace(name=name_of(envs))
     inner = envs.unwrapped
     forks = isinstance(inner, AsyncVectorEnv) and type(inner.processes[0]).__name__ == "ForkProcess"
-    frame_stack = _frame_stack_in_workers(envs) if type(envs) is AsyncVectorEnv else 1
+    sizes = set(on_members(envs, frame_stack_of)) if type(envs) is AsyncVectorEnv else {1}
+    frame_stack = sizes.pop() if len(sizes) == 1 else 1
     return Adapted(name_of(envs), GymnasiumVector(envs), frame_stack=frame_stack, forks=forks)
-
-
-def _frame_stack_in_workers(envs: AsyncVectorEnv) -> int:
-    # Asking a worker for an attribute that it lacks would end it, so its env is looked at through a new one.
-    members = set(envs.call("__repr__"))
-    if len(members) > 1 or wrappers.FrameStackObservation.__name__ not in members.pop():
-        return 1
-    with contextlib.closing(envs.env_fns[0]()) as member:
-        return frame_stack_of(member)
-
-
-def _has_recorders(inner: VectorEnv) -> bool:
-    members = inner.call("__repr__") if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else [""]
-    return all("<RecordEpisodeStatistics<" in member or "<Monitor<" in member for member in members)
 
 
 def _row(batch: Any, index: int) -> Any:
@@ -91,7 +77,7 @@ class GymnasiumVector:
         self.action_space = envs.single_action_space
         if isinstance(envs.unwrapped, SyncVectorEnv):
             check_distinct(envs.unwrapped.envs)
-        self._masker, self._has_recorders = _batch_masker(envs), _has_recorders(envs.unwrapped)
+        self._masker, self._has_recorders = _batch_masker(envs), any(on_members(envs.unwrapped, has_recorder))
         # Vector envs of one env class share their metadata dict, so the attribute is the more reliable.
         declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", declared))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from canter.data.fitting import holds
+from canter.envs.atari import as_trained
 from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, DimensionMismatch
 from canter.spaces import leaves, space_from_json, space_to_json
@@ -41,7 +42,7 @@ def stored_spec(header: Header, path: Path) -> Spec:
 
 def fitting_source(env: Any, spec: Spec, from_dataset: bool, seed: int) -> EnvSource:
     """`env`, if a policy made for `spec` can act in it. A dataset shows only part of its env's spaces."""
-    source = EnvSource(env, seed, spec)
+    source = EnvSource(as_trained(env, spec.observation_space), seed, spec)
     found, needed = spec_fields(source.spec), spec_fields(spec)
     fits = {name: _as_read(name, found[name]) == _as_read(name, needed[name]) for name in _FITTED}
     if from_dataset:
