@@ -174,4 +174,4 @@ def test_a_policy_takes_the_envs_own_observation_and_mask_also_after_loading(tmp
     with pytest.raises(EnvError, match="is missing from info"):
         loaded.evaluate(1, env=Masked(infos={0: {}}))
     with pytest.raises(InvalidHyperparameter, match="gave no mask in its info"):
-        Trainer(Recorder(), Masked(infos={0: {}})).predict(0, action_mask=[1, 1, 1])
+        Trainer(Recorder(), Masked(infos={0: {}})).policy().act(0, action_mask=[1, 1, 1])
