@@ -4,6 +4,7 @@ import functools
 import shutil
 import subprocess
 import sys
+import uuid
 
 import envpool
 import gymnasium
@@ -82,6 +83,27 @@ class Configured(Flat):
         self.config = config
 
 
+class Motor:
+    def __init__(self, power=1):
+        self.power = power
+
+
+class Track(Flat):
+    def __init__(self, config=None, level="easy", motor=None, start=None, env_id=0):
+        config = config or {}
+        self.length = int(config.get("length", 5))
+        if level == "hard":
+            self.bends = 9
+        else:
+            self.bends = 2
+        self.motor = motor
+        self.start = self.pick() if start is None else start
+        self.env_id = env_id
+
+    def pick(self):
+        return np.random.rand()
+
+
 def patched(env, **attributes):
     vars(getattr(env, "unwrapped", env)).update(attributes)
     return env
@@ -124,6 +146,7 @@ PLAIN = {
     "seed": lambda: Flat(1, seed=4),
     "bounds": lambda: Flat(high=2.0),
     "drawn argument": lambda: Flat(np.random.rand()),
+    "a default that is drawn, and a place in a batch": lambda: Track(env_id=3),
     "JAX": Breezy,
     "gymnax": pendulums,
 }
@@ -133,6 +156,10 @@ CHANGED = [
     (lambda: Scaled(Flat(size=SIZE + 1), 0.1), "size=6, Scaled(factor=0.1)"),
     (lambda: Flat(goal=0.5, cash=3), "cash=3, goal=0.5"),
     (lambda: patched(Flat(), gravity=3.7, wind=2), "gravity=3.7, wind=2"),
+    (lambda: Track({"length": 9}, "hard", start=0.5), "bends=9, config={length=9}, level='hard', start=0.5"),
+    (Track({"length": 9}, "hard"), "bends=9, length=9"),
+    (lambda: Track(motor=Motor(3)), "motor={power=3, type=Motor}"),
+    (lambda: Track(env_id="MiniGrid-DoorKey-8x8-v0"), "env_id='MiniGrid-DoorKey-8x8-v0'"),
     (lambda: paying(3), "pay=3"),
     (lambda: Configured(argparse.Namespace(pay=2, total_steps=1000)), "config={pay=2}"),
     (lambda: make("Pendulum-v1", g=3.7), "g=3.7"),
@@ -212,6 +239,7 @@ def test_no_secret_is_shown():
     secrets = {"api_key": "one", "apiToken": "two", "db_password": 3, "account": "sk-four", "feed": "https://a:five@b"}
     found = variant(Flat(**secrets, broker={"secret": "six", "fee": 0.5}))
     assert found.startswith("options={account='...', broker={fe")
+    assert {variant(Flat(text)) for text in ("a1B2" * 8, str(uuid.UUID(int=7)), "me@mail.example")} == {"pay='...'"}
     assert variant(Flat({"max_tokens": 3, "feed": secrets["feed"]})) == "pay={feed='...', max_tokens=3}"
     assert variant(Flat({"pay": 2} | dict(list(secrets.items())[:3]))) == "pay={pay=2}"
 

@@ -155,7 +155,7 @@ class _AsGymnasium:
 
 
 class _Checked:
-    """A member of a `DummyVecEnv`, which casts values unchecked, and keeps a final observation that a reset may edit."""
+    """A member of a `DummyVecEnv`, which casts values unchecked, and lets a reset edit the final observation."""
 
     def __init__(self, env: Any, index: int) -> None:
         self._env, self._index = env, index

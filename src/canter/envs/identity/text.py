@@ -16,13 +16,16 @@ import numpy as np
 # Words in the name of a setting that says how to run, show or count an env, and not what its task is.
 _INCIDENTAL = re.compile(
     r"(?:^|_)(?:seeds?|rng|random_state|render\w*|verbos\w+|debug|headless|gui|device|host|port|url|uri|address|"
-    r"endpoint|logger|logging|writer|rank|(?:log|out|output|save|video|tmp|temp|cache|run)_?(?:dir|path|file|folder|name)|"
-    r"(?:env|worker)_(?:id|idx|index)|(?:n|num)_(?:envs|threads))(?:$|_)|^(?:i|idx|log)$",
+    r"endpoint|logger|logging|writer|(?:log|out|output|save|video|tmp|temp|cache|run)_?(?:dir|path|file|folder|name)|"
+    r"(?:n|num)_(?:envs|threads))(?:$|_)|^log$",
     re.IGNORECASE,
 )
+_PLACE_IN_BATCH = re.compile(r"i|idx|rank|(?:env|worker)_(?:id|idx|index|rank)")
 _SECRET_NAME = re.compile(r"secret|passw|pwd|credential|(?:^|_)(?:auth\w*|login|user_?name|pin)(?:$|_)", re.IGNORECASE)
 _SECRET_IF_TEXT = re.compile(r"key$|token|cookie|session|bearer", re.IGNORECASE)
-_SECRET_TEXT = re.compile(r"://|@|^(?:sk|pk|hf|gh\w|xox\w)[-_]|^AKIA|^Bearer |^(?=.*\d)(?=.*[A-Za-z])[\w+/=.-]{20,}$")
+_SECRET_TEXT = re.compile(
+    r"://|@|^(?:sk|pk|hf|gh\w|xox\w)[-_]|^AKIA|^Bearer |(?=[A-Za-z]*\d)[A-Za-z\d]{16}|(?:-[a-f\d]{4}){3}-"
+)
 _PATH = re.compile(r"^(?:[/~]|\.\.?[/\\]|[A-Za-z]:\\)|[/\\].*\.\w+$")
 _MOST_DEPTH, _MOST_VALUE_CHARS = 4, 40
 
@@ -61,7 +64,8 @@ def closed_over(function: types.FunctionType) -> dict[str, Any]:
 
 def _bears_on_task(name: str, value: Any) -> bool:
     is_secret = _SECRET_NAME.search(name) or (isinstance(value, str | bytes) and _SECRET_IF_TEXT.search(name))
-    return not (is_secret or _INCIDENTAL.search(name))
+    is_place = isinstance(value, int) and _PLACE_IN_BATCH.fullmatch(name)
+    return not (is_secret or is_place or _INCIDENTAL.search(name))
 
 
 def _key_text(key: Any) -> str:

@@ -8,8 +8,9 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from canter.envs.by_name import maker_named
+from canter.envs.identity.layout import layout_of
 from canter.envs.identity.originals import Original, original_of, patches_of
-from canter.envs.identity.settings import defaults_of, settings_of
+from canter.envs.identity.settings import settings_of
 from canter.envs.identity.text import fields_of, settings_text, shortened, value_text
 from canter.envs.members import is_sb3, on_members
 from canter.envs.vec_env import VecEnv
@@ -96,12 +97,12 @@ def _of_members(envs: Any, maker: Any) -> list[tuple[str, ...]]:
 
 
 def _against(original: Original, env: Any, spec: EnvSpec, limit: dict[str, int], wrappers: list[str]) -> list[str]:
-    cls = type(env)
+    cls: type = type(env)
     kwargs = {name: value for name, value in spec.kwargs.items() if name not in _VECTORISING}
     if spec.entry_point != original.entry_point:
         return [cls.__name__, *settings_text(settings_of(env, None, kwargs) | limit), *wrappers]
-    expected = defaults_of(cls) | {_LIMIT: original.max_episode_steps} | original.kwargs
-    found = defaults_of(cls) | {_LIMIT: None} | kwargs | settings_of(env, None, kwargs) | limit
+    expected = layout_of(cls).defaults | {_LIMIT: original.max_episode_steps} | original.kwargs
+    found = layout_of(cls).defaults | {_LIMIT: None} | kwargs | settings_of(env, None, kwargs) | limit
     found |= patches_of(cls) if cls.__module__.startswith("gymnasium.envs.") else {}
     if "AtariPreprocessing" in wrappers:
         found.pop("obs_type", None)  # It reads the screen itself.
