@@ -34,8 +34,9 @@ def main(file: str, updates: int = 10_000) -> dict[str, float]:
     training = Dataset.from_arrays(data.observations[kept], data.actions[kept], None, np.zeros_like(ends), ends)
     errors = {}
     for name, config in CONFIGS.items():
-        trainer = Trainer(name, config=config | {"learning_rate": RATE, "validation_percent": 0}, dataset=training)
-        trainer.train(updates)
+        config = config | {"total_timesteps": updates, "learning_rate": RATE, "validation_percent": 0}
+        trainer = Trainer(name, config=config, dataset=training)
+        trainer.train()
         errors[name] = action_error(trainer, held_out)
     return errors
 

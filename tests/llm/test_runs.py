@@ -292,3 +292,8 @@ def test_bfloat16_learns_saves_and_resumes(make, rank, device, model_folder, tmp
     else:
         assert first["kl"] < 1e-3 and last["mean_reward"] > first["mean_reward"] + 0.2
     assert logits(AutoModelForCausalLM.from_pretrained(tmp_path / "model")).isfinite().all()
+
+
+def test_training_past_the_end_stretches_the_schedule():
+    trainer = dpo({"total_steps": 2, "learning_rate": {"start": 1e-3, "end": 0}})
+    assert [trainer.train(n)["learning_rate"] for n in (1, 1, 2)] == pytest.approx([1e-3, 5e-4, 2.5e-4])
