@@ -84,6 +84,13 @@ def test_a_best_score_is_not_compared_with_another_envs(folder):
     assert (folder / "best.safetensors").read_bytes() == before
 
 
+def test_a_run_that_starts_from_its_folders_best_policy_scores_it_again(folder):
+    options = {"callbacks": [callback := EvalCallback(8, n_episodes=1)], "log_dir": folder, "overwrite": True}
+    Trainer.from_checkpoint(folder / "best.safetensors", Counter, Recorder, **options).train(8)
+    best = CHECKPOINT_FILE.read_header(folder / "best.safetensors")
+    assert (callback.best_reward, best.score, best.iterations) == (2, 2, 1)
+
+
 def test_each_evaluation_has_its_own_metric_and_best_file(tmp_path):
     class Holder(Callback):
         every, held = 8, EvalCallback(n_episodes=1, env=paying(4.0))

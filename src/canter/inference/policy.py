@@ -13,7 +13,7 @@ from canter.envs.masks import leaves_no_action, stack_masks
 from canter.errors import DimensionMismatch, InvalidDistribution, InvalidHyperparameter, NonFiniteError
 from canter.inference.inputs import check_whole_numbers
 from canter.inference.team_policy import actions_by_agent, joint_observation
-from canter.spaces import leaves
+from canter.spaces import leaves, split_mask
 from canter.steps import MASK, UNMASKED, Seen, Spec, Tree, with_mask
 from canter.training.acting import Memory
 from canter.training.backend import jit_for
@@ -118,8 +118,11 @@ def _with_info_mask(spec: Spec, obs: Tree, mask: Any) -> Tree:
         if mask is not None:
             raise InvalidHyperparameter("action_mask was given, but this policy's env gave no mask in its info.")
         return obs
-    if mask is None:
-        raise InvalidHyperparameter(f"This policy was trained with action masks: pass action_mask=info[{MASK!r}].")
+    obs, undeclared = split_mask(spec.observation_space[UNMASKED], obs)  # type: ignore[index]
+    if (mask := undeclared if mask is None else mask) is None:
+        raise InvalidHyperparameter(
+            f"This policy was trained with action masks: pass action_mask=info[{MASK!r}], or env.action_masks()."
+        )
     batch = _batch_size(spec.observation_space[UNMASKED], obs)  # type: ignore[index]
     if batch is not None and (isinstance(mask, Mapping) or not np.iterable(mask) or len(list(mask)) != batch):
         raise DimensionMismatch(f"obs is a batch of {batch}, so action_mask needs a row for each; got {mask!r}.")

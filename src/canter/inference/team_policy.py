@@ -18,7 +18,8 @@ def joint_observation(team: Team, obs: Any, masks: Any) -> Tree:
     for name, given in (("obs", obs), ("action_mask", {} if masks is None else masks)):
         if not isinstance(given, Mapping):
             raise DimensionMismatch(f"{name} must be a dict by agent, of {list(team.names)}; got {given!r}.")
-    if team.mask_in_info and masks is None:
+    is_given, (obs, masks) = masks is not None, team.split(obs, masks or {})
+    if team.mask_in_info and not (is_given or masks):
         raise InvalidHyperparameter(
             f"This policy was trained with action masks: pass action_mask={{agent: infos[agent][{MASK!r}], ...}}."
         )
@@ -28,7 +29,7 @@ def joint_observation(team: Team, obs: Any, masks: Any) -> Tree:
 
     def joined(pick: Any) -> Tree:
         picked = {name: map_space(lambda _, x: pick(x), spaces[name], own) for name, own in obs.items()}
-        joint = team.joined(picked, {name: pick(mask) for name, mask in (masks or {}).items()})
+        joint = team.joined(picked, {name: pick(mask) for name, mask in masks.items()})
         blank = None if team.state_space is None else map_space(_any_member, team.state_space)
         return joint | ({} if blank is None else {STATE: blank})
 

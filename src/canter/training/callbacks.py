@@ -77,7 +77,11 @@ class EvalCallback(Callback):
             self._trainer, self.best_reward, self.history = weakref.ref(trainer), -math.inf, []
         self._since_best, self._stored_env = 0, None
         # A resumed run must not replace its best policy with a worse one.
-        if path and path.exists() and not self.history:
+        if not path or not path.exists() or self.history:
+            return
+        if self._best_path is None and _starts_from(trainer, path):
+            self._keep(trainer, trainer.evaluate(env=self._env, **self._options).mean_reward)
+        else:
             self.best_reward, self._stored_env = _stored_score(trainer, path)
 
     def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
@@ -93,11 +97,14 @@ class EvalCallback(Callback):
         trainer.log(**{"_".join(filter(None, ("eval", self._name, key))): value for key, value in row.items()})
         self._since_best += 1
         if result.mean_reward > self.best_reward:
-            self.best_reward, self._since_best = result.mean_reward, 0
-            if path := self._path(trainer):
-                trainer._save(path, False, result.mean_reward, trainer._evaluated_in)
+            self._keep(trainer, result.mean_reward)
         if self._since_best == self._patience or (self._stop_at is not None and result.mean_reward >= self._stop_at):
             trainer.stop()
+
+    def _keep(self, trainer: "Trainer", score: float) -> None:
+        self.best_reward, self._since_best = score, 0
+        if path := self._path(trainer):
+            trainer._save(path, False, score, trainer._evaluated_in)
 
     def _name_among(self, peers: Sequence["EvalCallback"]) -> str:
         if self._given_name:
@@ -115,6 +122,15 @@ class EvalCallback(Callback):
 
     def _path(self, trainer: "Trainer") -> Path | None:
         return self._best_path or (trainer.log_dir and trainer.log_dir / best_file(self._name))
+
+
+def _starts_from(trainer: "Trainer", path: Path) -> bool:
+    """Whether the run has just taken over the best policy in `path`, whose score is an earlier run's."""
+    best, learner = CHECKPOINT_FILE.read_header(path), trainer._run.learner
+    is_new = trainer._run.record.first_step == trainer.num_timesteps > 0
+    return (
+        is_new and best.score is not None and (best.iterations, best.updates) == (learner.iterations, learner.updates)
+    )
 
 
 def _stored_score(trainer: "Trainer", path: Path) -> tuple[float, str | None]:
