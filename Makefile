@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-extended test-gpu test-defaults lint docs bench bench-gpu
+.PHONY: demo test test-extended test-gpu test-defaults test-lowest lint docs bench bench-gpu
 
 demo: .venv/.core
 	$(BIN)/canter train ppo CartPole-v1
@@ -20,6 +20,19 @@ test-gpu: .venv/.dev
 
 test-defaults: .venv/.dev
 	XLA_FLAGS= $(BIN)/pytest -m convergence
+
+# Every dependency at its lower bound. PyTorch's is a CUDA build of several GB, unless TORCH names another wheel.
+LOWEST := .venv-lowest/bin
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(LOWEST)/python -m pip install --quiet uv
+	$(LOWEST)/uv pip install --python $(LOWEST)/python --resolution lowest-direct --editable .
+	$(LOWEST)/canter train ppo CartPole-v1 --out .venv-lowest/demo
+	$(LOWEST)/uv pip install --python $(LOWEST)/python --resolution lowest-direct $(TORCH) \
+		--editable ".[atari,dm-control,envpool,gymnax,llm,mujoco,multi-agent,offline,onnx,ray,torch,video]"
+	$(LOWEST)/uv pip install --python $(LOWEST)/python hatchling hypothesis pytest pytest-xdist stable-baselines3 tensorboard
+	@# Gymnasium has Taxi-v4 from 1.3, and shares float16 between processes from 1.4.
+	$(LOWEST)/pytest --numprocesses 2 --dist worksteal -k "not taxi and not (arrives_intact and async)" $(TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
