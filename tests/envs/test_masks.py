@@ -2,16 +2,18 @@ import functools
 import os
 
 import gymnasium
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from canter import DimensionMismatch, EnvError, InvalidDistribution, InvalidHyperparameter, Trainer, VecEnv
+from canter.envs import JaxEnv
 from canter.envs.source import EnvSource
-from tests.envs.collecting import collect
-from tests.envs.host_envs import Masked, Scripted, mask_at
-from tests.support import TINY_PPO, Recorder
+from tests.envs.collecting import WAYS, collect, collect_by
+from tests.envs.host_envs import Masked, MaskedByMethod, MaskedInObservation, Scripted, mask_at
+from tests.support import TINY_PPO, Recorder, slow
 
 IN_PLACE = functools.partial(Masked, 3, in_place=True)
 
@@ -175,3 +177,73 @@ def test_a_policy_takes_the_envs_own_observation_and_mask_also_after_loading(tmp
         loaded.evaluate(1, env=Masked(infos={0: {}}))
     with pytest.raises(InvalidHyperparameter, match="gave no mask in its info"):
         Trainer(Recorder(), Masked(infos={0: {}})).policy().act(0, action_mask=[1, 1, 1])
+
+
+@pytest.mark.parametrize("cls", [Masked, MaskedByMethod])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_mask_is_found_in_listed_infos_and_through_action_masks(way, cls):
+    steps, _ = collect_by(way, lambda: gymnasium.wrappers.TimeLimit(cls(3, in_place=cls is MaskedByMethod), 9), 7)
+    np.testing.assert_array_equal(steps.obs["action_mask"], mask_at(steps.obs["observation"]))
+    assert steps.action[:, 1].tolist() == [0, 1, 0, 0, 1, 0, 0]
+
+
+def test_action_masks_need_not_answer_in_an_episodes_last_state():
+    class Strict(MaskedByMethod):
+        def action_masks(self):
+            return [[1, 0, 0], [0, 1, 0]][self.count]
+
+    assert collect(Strict(), 2)[0].next_obs["action_mask"][:, 0].tolist() == [[0, 1, 0], [1, 1, 1]]
+
+
+class MaskedInDict(MaskedInObservation):
+    observation_space = spaces.Dict(observation=Masked.observation_space)
+
+
+def test_a_mask_that_the_space_leaves_out_is_obeyed_or_refused():
+    assert_masks_match(collect(MaskedInObservation(3), 7)[0], [3])
+    assert collect(MaskedInDict(3), 4)[0].action.ravel().tolist() == [0, 1, 0, 0]
+    with pytest.raises(EnvError, match="the vector env drops it"):
+        collect(VectorWrapper(SyncVectorEnv([MaskedInDict])), 1)
+
+
+def test_a_mask_for_adding_to_logits_is_refused():
+    space = spaces.Dict({"action_mask": spaces.Box(-1e9, 1, (3,))})
+    with pytest.raises(EnvError, match="must hold only 0 and 1"):
+        collect(Scripted(space, [{"action_mask": np.float32([0, -1e9, 0])}] * 2), 1)
+
+
+class MaskedInJax(JaxEnv):
+    """Only action 1 is legal, and pays 1. The third step shows the mask `third`, and may be the last."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, third, ends=False, declares=True):
+        self.third, self.ends = jnp.float32(third), ends
+        mask = {"action_mask": spaces.Box(0, 1, (3,))} if declares else {}
+        self.observation_space = spaces.Dict({"count": spaces.Discrete(9), **mask})
+
+    def reset(self, key):
+        return 0, {"count": 0, "action_mask": jnp.float32([0, 1, 0])}
+
+    def step(self, key, count, action):
+        obs = {"count": count + 1, "action_mask": jnp.where(count == 2, self.third, jnp.float32([0, 1, 0]))}
+        return count + 1, obs, action == 1, self.ends & (count == 2), False
+
+
+SMALL_A2C = {"n_envs": 1, "n_steps": 6, "hidden_sizes": [2]}
+
+
+@pytest.mark.parametrize("loop", ["compiled", slow("host")])
+@pytest.mark.parametrize(
+    ("third", "message"), [([0, 0, 0], "leaves no legal action"), slow([0, 2, 0], "must hold only")]
+)
+def test_a_jax_envs_masks_are_checked(third, message, loop):
+    with pytest.raises(EnvError, match=f"action mask from env 0 {message}.* at step 3"):
+        Trainer("a2c", MaskedInJax(third), SMALL_A2C, loop=loop).train(6)
+
+
+@pytest.mark.parametrize("loop", ["compiled", slow("host")])
+def test_a_jax_envs_undeclared_mask_is_obeyed_and_its_last_may_be_empty(loop):
+    trainer = Trainer("a2c", MaskedInJax([0, 0, 0], ends=True, declares=False), SMALL_A2C, loop=loop)
+    assert trainer.train(60)["mean_reward"] == 3
+    assert trainer.predict({"count": 0, "action_mask": [0, 0, 1]}) == 2

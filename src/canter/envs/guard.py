@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
+from canter.envs.atari import end_game
+from canter.envs.members import on_members
 from canter.envs.seeding import seed_globals
 from canter.envs.vec_env import HostEnvs, VecStep
 from canter.steps import Tree
@@ -28,6 +31,11 @@ class Guard:
     def reset_all(self, seed: int | None = None) -> Tree:
         if seed is not None:
             seed_globals(seed)
+        for env in self.envs:
+            if isinstance(env, VectorEnv):
+                on_members(env.unwrapped, end_game)
+            else:
+                end_game(env)
         return self._inner.reset_all(seed)
 
     def step(self, actions: Tree) -> VecStep:

@@ -64,7 +64,7 @@ def _goes_with(wrapper: Any, key: str) -> bool:
 
 def _only_clips(wrapper: Any, is_obs: bool) -> bool:
     name, is_batch = "observation" if is_obs else "reward", hasattr(wrapper, "num_envs")
-    shape = wrapper.env.observation_space.shape if is_obs else (wrapper.num_envs,) * is_batch
+    shape = wrapper.env.observation_space.shape if is_obs else (wrapper.num_envs,) if is_batch else ()
     given = np.array([-1e9, -_WIDE_CLIP, -0.3, 0, 1, _WIDE_CLIP, 1e9], np.float32)
     with contextlib.suppress(Exception):  # Then it is something else.
         found = np.array([getattr(wrapper, name + "s" * is_batch)(np.full(shape, x)) for x in given])

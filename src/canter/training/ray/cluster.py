@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import cloudpickle
 import jax
 
+from canter.envs.pickling import dumps
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, InvalidHyperparameter
 from canter.training.ray.local import local_ray
@@ -83,7 +84,7 @@ class Cluster:
 
     def parcel(self, contents: Any) -> Parcel:
         try:
-            return Parcel(cloudpickle.dumps(contents), sys.path, str(Path.home()) if self._is_own else None)
+            return Parcel(dumps(contents), sys.path, str(Path.home()) if self._is_own else None)
         except Exception as error:
             raise EnvError(f"The env or the algorithm cannot be sent to a Ray worker: {error}") from error
 
