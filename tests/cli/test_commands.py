@@ -26,17 +26,17 @@ def test_train_resume_and_eval(canter, in_tmp_path):
     assert all(f"runs/{folder.name}/{file}" in output for file in ("checkpoint.safetensors", "curve.png"))
     config = json.loads((folder / "config.json").read_text())
     assert (config["gamma"], config["ent_coef"]) == (0.7, 0.01)
+    canter("train", "ppo", "CartPole-v1", "--config", str(folder / "config.json"), "--out", "again")
+    assert_same_tensors(
+        *(CHECKPOINT_FILE.read(path / "checkpoint.safetensors")[1] for path in (folder, in_tmp_path / "again"))
+    )
 
     assert "finished at step 112" in canter("resume", str(folder))
     assert "best.safetensors" in canter("resume", str(folder), "--steps", "1_60", "--eval-every", "1e2")
     result = json.loads(canter("eval", str(folder), "--episodes", "3", "--json"))
     trainer = Trainer.from_checkpoint(folder)
     assert (trainer.num_timesteps, result) == (272, dict(trainer.evaluate(3)))
-
-    canter("train", "ppo", "CartPole-v1", "--config", str(folder / "config.json"), "--out", "again")
-    assert_same_tensors(
-        *(CHECKPOINT_FILE.read(path / "checkpoint.safetensors")[1] for path in (folder, in_tmp_path / "again"))
-    )
+    assert json.loads((folder / "config.json").read_text()) == config | {"total_timesteps": 272}
 
 
 def test_an_env_from_a_file_is_asked_for_again(canter, in_tmp_path):

@@ -122,6 +122,8 @@ def test_a_resume_may_retune_real_valued_keys_only(tmp_path):
     assert Trainer.from_checkpoint(tmp_path, config={"learning_rate": 0.5}).train(16)["learning_rate"] == 0.5
     with pytest.raises(InvalidHyperparameter, match="n_steps cannot change"):
         Trainer.from_checkpoint(tmp_path, config={"n_steps": 16})
+    with pytest.raises(InvalidHyperparameter, match="log_std_init cannot change"):
+        Trainer.from_checkpoint(tmp_path, config={"log_std_init": -1.0})
 
 
 def test_what_was_the_users_own_must_be_passed_again(tmp_path):

@@ -61,10 +61,14 @@ def test_short_calls_share_the_budgets_schedule():
     assert rates(FALLING | {"total_timesteps": 64}, 16, 30, 10) == [1, 0.75, 0.5, 0.25]
 
 
-@pytest.mark.parametrize(("env", "budget"), [("Counter", 50_000), ("Other", 100_000)])
-def test_with_no_budget_given_it_is_the_presets_or_the_default(env, budget, monkeypatch):
-    monkeypatch.setattr("canter.algorithms.registry.presets", lambda: {Rated.name: {env: {"total_timesteps": 50_000}}})
-    assert rates(FALLING, 16, 16) == [1, 1 - 16 / budget]
+def test_a_preset_gives_a_budget(monkeypatch):
+    preset = {Rated.name: {"Counter": {"total_timesteps": 160}}}
+    monkeypatch.setattr("canter.algorithms.registry.presets", lambda: preset)
+    assert rates(FALLING, 32, 16) == [1, 0.9, 0.8]
+
+
+def test_with_no_budget_one_call_is_the_whole_run_and_several_share_the_default():
+    assert rates(FALLING, 32, 16, 16) == [1, 0.5, 1 - 32 / 100_000, 1 - 48 / 100_000]
 
 
 def test_a_call_past_the_budget_stretches_the_schedule_to_its_end():

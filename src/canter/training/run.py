@@ -12,7 +12,7 @@ import msgspec
 
 import canter
 from canter.algorithms import Algorithm
-from canter.algorithms.registry import ALGORITHMS, check_fit, check_sources, preset_timesteps
+from canter.algorithms.registry import ALGORITHMS, DEFAULT_TIMESTEPS, check_fit, check_sources, preset_for
 from canter.config.kinds import as_plain
 from canter.data.dataset import Dataset, fingerprint
 from canter.data.loading import as_dataset
@@ -158,9 +158,15 @@ class Run:
         )
 
     @property
-    def default_timesteps(self) -> int:
+    def budget(self) -> int | None:
+        """The config's `total_timesteps`, or the preset's."""
         record = self.record
-        return record.budget or preset_timesteps(record.algorithm, "" if record.env_variant else record.env_name)
+        preset = {} if record.env_variant else preset_for(record.algorithm, record.env_name)
+        return record.budget or preset.get("total_timesteps")
+
+    @property
+    def default_timesteps(self) -> int:
+        return self.budget or DEFAULT_TIMESTEPS
 
     @property
     def stride(self) -> int:
@@ -220,7 +226,10 @@ class Run:
         call, fixed = range(start, start + steps, self.stride), algorithm.schedule_steps
         planned = record.first_horizon = record.first_horizon or fixed or max(self.default_timesteps, call.stop)
         rate = getattr(algorithm, "learning_rate", None)
-        record.horizon = horizon_for(call, record.horizon or planned, planned, rate, is_fixed=fixed is not None)
+        if start or fixed or self.budget:
+            record.horizon = horizon_for(call, max(record.horizon or 0, planned), planned, rate, fixed is not None)
+        else:  # With no budget, this call is the whole run until another shows that it was a part.
+            record.horizon = steps
         record.target_timesteps = start + len(call) * self.stride
         self.learner.configure(algorithm, record.horizon)
 

@@ -20,6 +20,8 @@ def retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:
     changed = dataclasses.replace(algorithm, **config)
     for key in config:
         before, after = getattr(algorithm, key), getattr(changed, key)
+        if before != after and key == "log_std_init":
+            raise InvalidHyperparameter("log_std_init cannot change on a resume: it only sets the first weights.")
         if (
             before != after
             and key != "schedule_steps"
