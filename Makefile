@@ -31,8 +31,8 @@ test-lowest:
 	$(LOWEST)/uv pip install --python $(LOWEST)/python --resolution lowest-direct $(TORCH) \
 		--editable ".[atari,dm-control,envpool,gymnax,llm,mujoco,multi-agent,offline,onnx,ray,torch,video]"
 	$(LOWEST)/uv pip install --python $(LOWEST)/python hatchling hypothesis pytest pytest-xdist stable-baselines3 tensorboard
-	@# Gymnasium has Taxi-v4 from 1.3, and shares float16 between processes from 1.4.
-	$(LOWEST)/pytest --numprocesses 2 --dist worksteal -k "not taxi and not (arrives_intact and async)" $(TESTS)
+	@# Gymnasium has Taxi-v4, which envs.md uses too, from 1.3, and shares float16 between processes from 1.4.
+	$(LOWEST)/pytest --numprocesses 2 --dist worksteal -k "not taxi and not envs.md and not (arrives_intact and async)" $(TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
