@@ -105,3 +105,8 @@ def test_a_stored_run_keeps_a_value_that_is_now_refused():
     header = CHECKPOINT_FILE.read_header(ROOT / "tests/samples/v2/crossq/checkpoint.safetensors")
     header.config["batch_norm_momentum"] = 0.01
     assert retuned(stored_algorithm(header, None, {}), {"gamma": 0.5}).batch_norm_momentum == 0.01
+
+
+def test_a_schedule_that_would_never_be_followed_is_refused():
+    with pytest.raises(InvalidHyperparameter, match=r"log_std_init .* not a schedule"):
+        configure("ppo", {"log_std_init": Schedule(0, -2)}, "", None)

@@ -15,6 +15,7 @@ from canter import algorithms
 from canter.algorithms.base import Algorithm
 from canter.algorithms.pace import check_target_lags, keep_pace
 from canter.config.hints import refuse_other_meanings
+from canter.config.schedule import Schedule
 from canter.errors import InvalidHyperparameter, unknown_name
 from canter.runs.status import LANGUAGE_ALGORITHMS
 from canter.steps import Spec
@@ -96,6 +97,10 @@ def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs:
         configured = keep_pace(configured, SimpleNamespace(**defaults | preset), config)
     refuse_other_meanings(vars(configured))
     check_target_lags(configured)
+    if isinstance(getattr(configured, "log_std_init", None), Schedule):
+        raise InvalidHyperparameter(
+            "log_std_init is where a learned spread starts, so it takes a number, not a schedule."
+        )
     return configured
 
 

@@ -10,6 +10,7 @@ from matplotlib.image import imread
 from canter import InvalidHyperparameter, Trainer
 from canter.algorithms.dreamer import Dreamer
 from canter.envs import JaxEnv
+from tests.probe_envs import AnySpaces
 from tests.support import FADING
 
 QUICK = {"size": "tiny", "n_envs": 8, "train_freq": 4, "learning_starts": 200, "warmup_updates": 10, "batch_size": 8}
@@ -103,3 +104,8 @@ def test_open_loop_prediction_beats_repeating_the_last_frame(tmp_path):
 def test_predictions_need_a_world_model(tmp_path):
     with pytest.raises(InvalidHyperparameter, match="dqn has no world model"):
         Trainer("dqn", Recall()).write_predictions(tmp_path / "none.png")
+
+
+def test_a_discrete_observation_too_large_to_predict_is_refused():
+    with pytest.raises(InvalidHyperparameter, match="up to 10,000; this one has 1,000,000"):
+        Trainer("dreamer", AnySpaces(spaces.Dict(cell=spaces.Discrete(10**6))))

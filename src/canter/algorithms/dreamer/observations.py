@@ -13,6 +13,7 @@ from canter.algorithms.dreamer.images import Downward, Pyramid, Upward
 from canter.algorithms.dreamer.layers import Stack
 from canter.algorithms.dreamer.scalars import symexp, symlog
 from canter.algorithms.dreamer.sizes import Size
+from canter.errors import InvalidHyperparameter
 from canter.networks import Architecture
 from canter.networks.images import image_axes
 from canter.spaces import leaves, map_space
@@ -66,6 +67,11 @@ def _one_hots(indices: jax.Array, sizes: Any) -> jax.Array:
 def _layout(spec: Spec, size: Size, architecture: Architecture) -> tuple[list[Pyramid | None], int]:
     """A pyramid for each leaf that is an image, and the size of all other leaves together."""
     found = [leaf for (leaf,) in leaves(spec.observation_space)]
+    if spec.embeds(most := max((n for leaf in found for n in Part(leaf).choices), default=0)):
+        raise InvalidHyperparameter(
+            f"dreamer predicts each value of a discrete observation, and takes up to {spec.max_one_hot:,}; this one "
+            f"has {most:,}. Use ppo, dqn or sac, which embed it, or split it into a MultiDiscrete of smaller parts."
+        )
     axes = [None if architecture.encoder == "flat" else image_axes(leaf) for leaf in found]
     pyramids = [Pyramid.of(leaf.shape, x, size) if x else None for leaf, x in zip(found, axes, strict=True)]
     return pyramids, sum(Part(leaf).size for leaf, x in zip(found, axes, strict=True) if not x)
