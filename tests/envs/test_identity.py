@@ -17,11 +17,14 @@ from gymnasium.envs.registration import WrapperSpec
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from mpe2 import simple_spread_v4
 
-from canter import LinearQuadraticEnv, VecEnv
+from canter import LinearQuadraticEnv, Trainer, VecEnv
 from canter.envs.builtin.classic_control import Pendulum
 from canter.envs.by_name import env_named, is_maker
 from canter.envs.identity.variant import variant_of
 from canter.envs.source import EnvSource
+from canter.reports.comparison import sort_into_tasks
+from canter.reports.reading import read_runs
+from tests.support import Recorder
 
 make = gymnasium.make
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered", "ignore:.*Overriding", "ignore:.*out of date")
@@ -312,3 +315,30 @@ def test_another_process_finds_the_same_variant(tmp_path):
 def test_the_members_in_a_vector_envs_workers_are_read_there():
     members = [functools.partial(make, "Pendulum-v1", g=g) for g in (3, 4)]
     assert variant(lambda: AsyncVectorEnv(members, context="spawn")) == "g=3 | g=4"
+
+
+MAZE = """
+import gymnasium
+PRIZE = {prize}
+class Maze(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+    def reset(self, *, seed=None, options=None):
+        {remark}
+        return 0, {{}}
+    def step(self, action):
+        return 0, {scale} * PRIZE, True, False, {{}}
+"""
+
+
+def test_classes_of_one_name_are_not_pooled_unless_their_code_is_the_same(tmp_path):
+    versions = [(1, 1, ""), (1, 1, '"""A docstring."""  # And a comment.'), (1, 2, ""), (2, 1, "")]
+    for seed, (prize, scale, remark) in enumerate(versions):
+        (file := tmp_path / f"maze_{seed}.py").write_text(MAZE.format(prize=prize, scale=scale, remark=remark))
+        trainer = Trainer(Recorder(n_steps=1), f"{file}:Maze", seed=seed, log_dir=tmp_path / "runs" / str(seed))
+        trainer.train(1)
+    tasks = sort_into_tasks(read_runs([tmp_path / "runs"]))
+    assert [[run.seed for run in task.runs] for task in tasks] == [[0, 1], [2], [3]]
+    assert len({task.name for task in tasks}) == 3
+
+    edited = Trainer.from_checkpoint(tmp_path / "runs" / "0", f"{file}:Maze", Recorder)
+    assert edited.train(1)["mean_reward"] == 2

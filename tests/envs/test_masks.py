@@ -247,3 +247,8 @@ def test_a_jax_envs_undeclared_mask_is_obeyed_and_its_last_may_be_empty(loop):
     trainer = Trainer("a2c", MaskedInJax([0, 0, 0], ends=True, declares=False), SMALL_A2C, loop=loop)
     assert trainer.train(60)["mean_reward"] == 3
     assert trainer.predict({"count": 0, "action_mask": [0, 0, 1]}) == 2
+
+
+def test_predict_takes_a_mask_that_comes_undeclared_in_the_observation():
+    trainer = Trainer("ppo", MaskedInObservation, TINY_PPO)
+    assert [trainer.predict({"observation": 0, "action_mask": mask}) for mask in np.eye(3)] == [5, 6, 7]

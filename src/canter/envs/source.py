@@ -17,6 +17,7 @@ from canter.envs.adapters.base import Adapted
 from canter.envs.adapters.table import adapt
 from canter.envs.builtin.ports import port_named
 from canter.envs.by_name import env_named, is_maker, is_packaged, names_code
+from canter.envs.identity.code import code_of
 from canter.envs.identity.variant import variant_of
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv, MaskDeclared, gives_undeclared_mask
 from canter.envs.making import Reading, call_maker, make_single, open_share
@@ -42,7 +43,8 @@ class EnvSource:
     """An id, `file.py:Name`, an object that one of the adapters recognises, or a function that makes such an object.
 
     `name` is for display and presets. `id` is set only if the env can be made again from it alone, safely.
-    `variant` says how it differs from the env that its name stands for, and is "" if it does not.
+    `variant` says how it differs from the env that its name stands for, and is "" if it does not. `code` is a
+    fingerprint of the user's own classes in it.
     `fixed_n_envs` is set if the user's object decides the number of envs. `frame_stack` is the number of frames in
     each observation, `[frame_stack, ...]`, where an episode's first stack repeats its first frame; otherwise 1.
     `config` has the keys that stand in for normalising wrappers.
@@ -60,7 +62,7 @@ class EnvSource:
             before = position()
             first = adapt(made := call_maker(env) if self._make else env)
             is_made_at_random = position() != before
-        self.variant = variant_of(given, made)
+        self.variant, self.code = variant_of(given, made), code_of(made)
         self._make = self._make or first.make
         self._as_single, self._forks, self._is_copyable = first.as_single, first.forks, first.is_copyable
         self._is_jax_only = first.batch is None

@@ -19,26 +19,30 @@ class TaskKey(NamedTuple):
     variant: str | None
     dataset: str | None
     data_fingerprint: str | None
+    code: str | None = None
 
     @classmethod
     def of(cls, facts: Facts) -> "TaskKey":
         if facts.model is not None:  # DPO and GRPO learn from different data, and share no score.
             return cls(f"{facts.algorithm} of {facts.model or 'a model'}", "", None, facts.data_fingerprint)
         is_plain = facts.env_variant is None and (facts.env_id or not facts.env)
-        return cls(facts.env or "", "" if is_plain else facts.env_variant, facts.dataset, facts.data_fingerprint)
+        variant = "" if is_plain else facts.env_variant
+        return cls(facts.env or "", variant, facts.dataset, facts.data_fingerprint, facts.env_code)
 
 
 def task_names(keys: Iterable[TaskKey]) -> dict[TaskKey, str]:
-    """What is not known of a task, and its data's fingerprint, are named only where that tells it from another."""
+    """What is not known of a task, and its fingerprints, are named only where that tells it from another."""
     keys = list(dict.fromkeys(keys))
     variants = Counter(env for env, _ in {(key.env, key.variant) for key in keys})
     data = Counter(key._replace(data_fingerprint=None) for key in keys)
+    codes = Counter(key._replace(code=None) for key in keys)
 
     def name(key: TaskKey) -> str:
         variant = "arguments not recorded" if key.variant is None and variants[key.env] > 1 else key.variant
         parts = [f"{key.env} ({variant})" if variant else key.env, key.dataset and f"dataset {key.dataset}"]
-        is_ambiguous = data[key._replace(data_fingerprint=None)] > 1
-        return ", ".join(filter(None, parts)) + f" (data {key.data_fingerprint or 'unknown'})" * is_ambiguous
+        which = f" (data {key.data_fingerprint or 'unknown'})" * (data[key._replace(data_fingerprint=None)] > 1)
+        which += f" (code {key.code or 'unknown'})" * (codes[key._replace(code=None)] > 1)
+        return ", ".join(filter(None, parts)) + which
 
     return {key: name(key) for key in keys}
 

@@ -62,6 +62,7 @@ class Facts(msgspec.Struct, kw_only=True):
     env: str | None = None
     env_id: str | None = None
     env_variant: str | None = None
+    env_code: str | None = None
     dataset: str | None = None
     data_fingerprint: str | None = None
     model: str | None = None

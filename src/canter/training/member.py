@@ -63,6 +63,7 @@ class RunMember(Member):
         record, options = self.run.record, self._options
         facts: dict[str, Any] = {"algorithm": record.algorithm, "env": record.env_name, "env_id": record.env_id}
         facts |= {"env_variant": record.env_variant, "seed": record.seed, "loop": record.loop}
+        facts |= {"env_code": record.env_code} if record.env_code else {}
         if record.dataset:
             facts |= {"dataset": record.dataset, "data_fingerprint": record.data_fingerprint, "online": record.online}
         evaluations = [arguments for x in self.evaluations if (arguments := x._arguments(self.evaluations))]

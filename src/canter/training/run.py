@@ -292,6 +292,9 @@ class Run:
             # Another env's state, returns and steps say nothing of this one.
             record.env_variant, self.saved_envs, self.episodes = source.variant, dict, EpisodeLog()
             self.saver.forget_replay()
+        if record.env_code not in (None, source.code):  # It may be a mere repair, so the run goes on.
+            self.episodes.recent.clear()
+        record.env_code = source.code
         self._source, record.env_name, record.env_id = source, source.name, source.id
         record.loop = "compiled" if source.jax_env and loop != "host" and not record.host_replay else "host"
 

@@ -65,5 +65,5 @@ def _evaluated(node: ast.expr, names: dict[str, Any]) -> Any:
         return DRAWN if UNSTABLE.search(ast.unparse(node)) else UNKNOWN
     try:
         return eval(compile(ast.Expression(node), "<argument>", "eval"), dict(names))
-    except (NameError, LookupError, AttributeError):
+    except Exception:  # A name that the maker binds itself is missing here, or is something else.
         return UNKNOWN
