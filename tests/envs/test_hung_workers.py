@@ -13,7 +13,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv
 
 from canter import EnvError
-from canter.envs.making import open_share
+from canter.envs.making import Reading, open_share
 from canter.envs.source import EnvSource
 from canter.envs.workers import WorkerEnvs
 from tests.envs.host_envs import Simulator
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can 
 
 def opened(folder, fault, n_workers=1, **options):
     make = functools.partial(Simulator, folder, os.getpid(), fault, **options)
-    envs = WorkerEnvs(functools.partial(open_share, make, False), n_workers + 1, n_workers)
+    envs = WorkerEnvs(functools.partial(open_share, make, Reading(False, False), (0,)), n_workers + 1, n_workers)
     envs.reset_all(0)
     return envs
 
@@ -73,12 +73,12 @@ def test_a_killed_parent_leaves_no_worker_and_nothing_that_its_env_started(fault
     # The fork outlives the parent and holds the workers' pipes open, as a data loader's process would.
     script = f"""
 import functools, os, pathlib, time, numpy
-from canter.envs.making import open_share
+from canter.envs.making import Reading, open_share
 from canter.envs.workers import WorkerEnvs
 from tests.envs.host_envs import Simulator, mark
 folder = pathlib.Path({str(tmp_path)!r})
 make = functools.partial(Simulator, folder, os.getpid(), {fault!r})
-envs = WorkerEnvs(functools.partial(open_share, make, False), 2, 1)
+envs = WorkerEnvs(functools.partial(open_share, make, Reading(False, False), (0,)), 2, 1)
 envs.reset_all(0)
 if not (fork := os.fork()):
     time.sleep(100)
