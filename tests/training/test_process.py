@@ -69,8 +69,8 @@ def test_a_fork_after_training_is_refused():
 
 
 def test_the_ordinary_cpu_serves_if_jax_has_no_client_to_give(monkeypatch):
-    usual = Trainer("ppo", "CartPole-v1", TINY_PPO)
-    usual.train(32)
+    usual = Trainer("ppo", "CartPole-v1", TINY_PPO | {"total_timesteps": 32})
+    usual.train()
     monkeypatch.delattr("jaxlib.xla_client.make_cpu_client")
     monkeypatch.setattr("canter.training.backend.own_cpu", jax_internals.own_cpu.__wrapped__)
     members = sweep("ppo", "CartPole-v1", TINY_PPO, seeds=[0, 1], total_timesteps=32, device="cpu")
@@ -95,3 +95,12 @@ def test_an_exception_from_inside_a_compiled_call_costs_no_earlier_step(seeds, t
     for seed in seeds:
         stopped = Trainer.from_checkpoint(tmp_path / f"seed={seed}", algorithm=Grower)
         assert (stopped.num_timesteps, stopped.state.policy) == (8, 0.0625)
+
+
+def test_programs_that_differ_only_in_the_arguments_that_they_ignore_are_not_shared():
+    def compiled(place, *arguments):
+        return executables.Executable(lambda: jax.jit(lambda *given: given[place] + 1).lower(*arguments), None)
+
+    cases = [(0, 1.0, 5.0), (1, 1.0, 5.0), (0, 1.0, np.zeros(3))]
+    programs = [compiled(*case) for case in cases]
+    assert [program.get()(*case[1:]) for program, case in zip(programs, cases, strict=True)] == [2, 6, 2]

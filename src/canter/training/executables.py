@@ -15,6 +15,8 @@ from typing import Any
 
 import jax
 
+from canter.training.jax_internals import arguments_of
+
 _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 
 
@@ -38,7 +40,7 @@ class Executable:
             lowered = lowered or self._lower()
             self.calls_python = calls_python(text := lowered.as_text())
             if not self.calls_python:  # The text has every constant, but only the number of a callback.
-                key = hashlib.sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, self._device
+                key = hashlib.sha256(text.encode()).digest(), arguments_of(lowered), lowered.out_tree, self._device
                 self._slot = _slots.setdefault(key, _Slot())
             else:
                 self._slot = _slots[object()] = _Slot()

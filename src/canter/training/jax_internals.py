@@ -90,3 +90,9 @@ def high_word(x: jax.Array, y: jax.Array) -> jax.Array:
 def lower_mulhi_plainly() -> None:
     """Philox needs `lax.mulhi`, and jaxlib 0.10 cannot compile its own for several devices. No result changes."""
     mlir.register_lowering(jax.lax.mulhi_p, mlir.lower_fun(high_word, multiple_results=False))
+
+
+def arguments_of(lowered: Any) -> tuple[Any, ...]:
+    """What its text leaves out: every argument's type, and which of them it reads."""
+    types = tuple(map(str, jax.tree.leaves(lowered.in_avals)))
+    return lowered.in_tree, types, frozenset(lowered._lowering.compile_args["kept_var_idx"])
