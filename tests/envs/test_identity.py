@@ -9,6 +9,7 @@ import uuid
 import envpool
 import gymnasium
 import gymnax
+import h5py
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
@@ -107,6 +108,26 @@ class Track(Flat):
         return np.random.rand()
 
 
+@dataclasses.dataclass
+class Options:
+    pay: float = 1.0
+    drag: float = 0.0
+    resume: bool = False
+
+
+def drag_in(options):
+    return options.drag
+
+
+class Defaulted(Flat):
+    def __init__(self, options=None):
+        super().__init__()
+        self.options = options or Options()
+
+    def step(self, action):
+        return np.zeros(2, np.float32), self.options.pay - drag_in(self.options), False, False, {}
+
+
 def patched(env, **attributes):
     vars(getattr(env, "unwrapped", env)).update(attributes)
     return env
@@ -163,6 +184,9 @@ CHANGED = [
     (Track({"length": 9}, "hard"), "bends=9, length=9"),
     (lambda: Track(motor=Motor(3)), "motor={power=3, type=Motor}"),
     (lambda: Track(env_id="MiniGrid-DoorKey-8x8-v0"), "env_id='MiniGrid-DoorKey-8x8-v0'"),
+    (Defaulted(Options(2, 3, resume=True)), "options={drag=3, pay=2}"),
+    (lambda: Defaulted({"pay": 2, "total_steps": 1000}), "options={pay=2}"),
+    (Flat(port_capacity=3, port=80, results_dir="a", job_id=7), "options={port_capacity=3}"),
     (lambda: paying(3), "pay=3"),
     (lambda: Configured(argparse.Namespace(pay=2, total_steps=1000)), "config={pay=2}"),
     (lambda: make("Pendulum-v1", g=3.7), "g=3.7"),
@@ -217,6 +241,41 @@ def test_data_is_told_apart_by_its_content_and_a_file_by_its_name():
     assert variant(Flat("/one/train.csv")) == variant(Flat("other/train.csv")) == "pay='train.csv'"
     assert variant(Flat("BTC/USD")) != variant(Flat("ETH/USD"))
     assert len(variant(Flat(list(range(1000))))) <= 50
+
+
+def test_data_on_disk_is_not_read_and_long_data_is_sampled(tmp_path):
+    np.savez(tmp_path / "prices.npz", low=np.zeros(3))
+    with h5py.File(tmp_path / "big.h5", "w") as file, np.load(tmp_path / "prices.npz") as archive:
+        found = [variant(Flat(x)) for x in (file.create_dataset("x", (2**40,), "f8", chunks=(8,)), file, archive)]
+    assert found == ["pay=/x in 'big.h5'", "pay='big.h5'", "pay='prices.npz'"]
+    long = (range(10**12), range(10**12 + 1), "a" * 10**6, "b" * 10**6)
+    assert len({variant(Flat(x)) for x in long}) == len(long)
+
+
+def test_an_env_whose_settings_cannot_be_read_trains_as_a_variant():
+    class Touchy:
+        def __array__(self, *arguments, **options):
+            raise OSError
+
+    assert EnvSource(Flat(1, touchy=Touchy())).variant == "unreadable settings"
+
+
+def test_a_maker_may_name_what_is_not_set_yet():
+    def maker():
+        return Flat(2) if SIZE else later
+
+    assert variant(maker) == "pay=2"
+    later = None
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_run_goes_on_in_an_object_or_in_the_function_that_makes_it(order, tmp_path, capsys):
+    first, second = [Flat(2, size=3), lambda: Flat(2, size=3)][::order]
+    Trainer(Recorder(n_steps=1, n_envs=1, window=1, batch_size=1), first, log_dir=tmp_path).train(2)
+    assert Trainer.from_checkpoint(tmp_path, second, Recorder).train(1)["step"] == 3
+    assert "Replay starts empty" not in capsys.readouterr().err
+    Trainer.from_checkpoint(tmp_path / "checkpoint.safetensors", Flat(3), Recorder).train(1)
+    assert "the env is now Flat (pay=3)" in capsys.readouterr().err
 
 
 def test_playing_changes_no_variant():

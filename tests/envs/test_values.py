@@ -45,7 +45,7 @@ WRONG = {
         (None, {"terminated": None}, "terminated must be True or False, got None"),
         (None, {"terminated": "False"}, "terminated must be True or False"),
         (None, {"truncated": np.zeros(2, bool)}, "truncated must be a single value"),
-        (None, {"info": []}, "info must be a dict"),
+        (None, {"info": [1]}, "info must be a dict"),
         (None, {"more": 1}, "step must return .*, got 6 values"),
     ],
 )

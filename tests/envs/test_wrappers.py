@@ -1,5 +1,6 @@
 """Wrappers with state, and returns on record."""
 
+import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
@@ -11,7 +12,7 @@ from canter import Dataset, EnvError, Trainer
 from canter.envs.source import EnvSource
 from canter.inference.playing import Round
 from tests.envs.collecting import WAYS, collect, collect_by, passed
-from tests.envs.host_envs import Game, Giving, OneLife, Sensor, as_in_cleanrl
+from tests.envs.host_envs import Game, Giving, MaskedByMethod, OneLife, Sensor, as_in_cleanrl
 from tests.support import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:The env's NormalizeObservation is bypassed")
@@ -20,6 +21,39 @@ LEARNS = {"n_envs": 4, "n_steps": 16, "batch_size": 32, "n_epochs": 4, "hidden_s
 
 def normalized():
     return as_in_cleanrl(Sensor())
+
+
+class Bonus(gymnasium.RewardWrapper):
+    """It only clips, until its bonus is set."""
+
+    bonus = 0
+
+    def reward(self, reward):
+        return np.clip(reward, -10, 10) + self.bonus
+
+
+class Holder(gymnasium.Env):
+    """No wrapper: it has a simulator, and pays rewards of its own."""
+
+    def __init__(self, env):
+        self.env, self.observation_space, self.action_space = env, env.observation_space, env.action_space
+
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed)
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = self.env.step(action)
+        return obs, 2.0, terminated, truncated, {}
+
+
+class Rebuilding(gymnasium.Wrapper):
+    def __init__(self, make):
+        super().__init__(make())
+        self.make = make
+
+    def reset(self, **options):
+        self.env = self.make()
+        return self.env.reset(**options)
 
 
 def assert_raw(steps):
@@ -42,6 +76,18 @@ def test_the_vector_wrappers_are_bypassed_too():
         assert EnvSource(make).config == {"normalize_obs": True, "normalize_reward": True}
 
 
+@pytest.mark.parametrize("way", ["maker", "object", slow("workers")])
+def test_a_bypassed_wrapper_rounds_no_raw_value(way):
+    def make():
+        return as_in_cleanrl(Sensor(1.7e9))
+
+    source = EnvSource(make() if way == "object" else make)
+    assert source.spec_for(True).origins[0].item() - 1.7e9 in (10, 30)
+    envs = source.open(2, workers=int(way == "workers"))
+    assert set(envs.reset_all(0).ravel() - 1.7e9) <= {10, 30}
+    source.release(envs)
+
+
 def test_a_frozen_wrapper_stays():
     env = wrappers.NormalizeObservation(Sensor())
     env.obs_rms.mean, env.obs_rms.var, env.update_running_mean = 20.0, 100.0, False
@@ -53,6 +99,15 @@ def test_a_frozen_wrapper_stays():
     [
         (lambda x: wrappers.TransformObservation(wrappers.NormalizeObservation(x), np.tanh, None), "normalize_obs"),
         (lambda x: wrappers.TransformReward(wrappers.NormalizeReward(x), lambda r: r / 2), "normalize_reward"),
+        (lambda x: Bonus(wrappers.NormalizeReward(x)), "normalize_reward"),
+        (lambda x: wrappers.TransformReward(wrappers.NormalizeReward(x), lambda r: r + x.offset), "normalize_reward"),
+        (
+            lambda x: wrappers.TransformObservation(
+                wrappers.NormalizeObservation(wrappers.FrameStackObservation(x, 2)), lambda o: o[::-1].clip(-9, 9), None
+            ),
+            "normalize_obs",
+        ),
+        (lambda x: Holder(wrappers.NormalizeReward(x)), "normalize_reward"),
         (lambda x: wrappers.ClipReward(wrappers.NormalizeReward(x), -1, 1), "normalize_reward"),
     ],
 )
@@ -110,11 +165,48 @@ def test_a_return_is_the_whole_games_own(way):
     source.close()
 
 
-def test_a_limit_outside_the_recorder_still_gives_the_true_return():
-    env = wrappers.TimeLimit(wrappers.ClipReward(wrappers.RecordEpisodeStatistics(Game()), 0, 1), 4)
-    assert list(collect(env, 8)[1]) == [(40, 4)] * 2
+def recorded_and_clipped():
+    return wrappers.ClipReward(wrappers.RecordEpisodeStatistics(Game()), 0, 1)
 
 
-@pytest.mark.parametrize(("record", "expected"), [({"r": 9, "l": 3}, 9), (17, 3)])
+@pytest.mark.parametrize("way", ["maker", "next step", slow("async")])
+def test_a_limit_outside_the_recorder_still_gives_the_true_return(way):
+    assert list(collect_by(way, lambda: wrappers.TimeLimit(recorded_and_clipped(), 4), 8)[1]) == [(40, 4)] * 4
+
+
+def test_the_recorder_and_the_mask_are_those_of_an_env_that_is_rebuilt_at_each_reset():
+    assert list(collect(Rebuilding(recorded_and_clipped), 12)[1]) == [(60, 6)] * 2
+    rebuilt, plain = (collect(env, 6)[0].obs["action_mask"] for env in (Rebuilding(MaskedByMethod), MaskedByMethod()))
+    assert rebuilt.tolist() == plain.tolist()
+
+
+def test_the_recorder_of_a_held_simulator_is_not_the_envs():
+    assert list(collect(Holder(wrappers.RecordEpisodeStatistics(Game())), 6)[1]) == [(12, 6)]
+
+
+@pytest.mark.parametrize("way", ["maker", "next step"])
+@pytest.mark.parametrize("member", [lambda self, player: [1, 0], property(lambda self: 1 / 0), "stub"])
+def test_an_action_masks_that_gives_no_mask_is_left_alone(member, way):
+    def stub(self):
+        raise NotImplementedError
+
+    odd = type("Odd", (Game,), {"action_masks": stub if member == "stub" else member})
+    assert collect_by(way, odd, 2)[0].obs.tolist() == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("info", [[], (), ""])
+def test_an_empty_info_may_be_of_another_type(info):
+    assert list(collect(Giving(terminated=True, info=info), 3)[1]) == [(3, 3)]
+
+
+def test_a_vector_envs_count_of_episodes_is_no_record():
+    class Counting(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            return *self.env.step(actions)[:4], {"episode": 7}
+
+    assert list(collect(Counting(SyncVectorEnv([Game])), 6)[1]) == [(60, 6)]
+
+
+@pytest.mark.parametrize(("record", "expected"), [({"r": 9, "l": 3}, 9), (17, 3), ({"r": [1, 2]}, 3), ({"r": None}, 3)])
 def test_an_env_may_write_the_record_itself(record, expected):
     assert list(collect(Giving(terminated=True, info={"episode": record}), 3)[1]) == [(expected, 3)]

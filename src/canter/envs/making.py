@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from canter.envs.masks import guard_masks
-from canter.envs.normalizers import take_over
+from canter.envs.normalizers import take_over, taken_over
 from canter.envs.seeding import seeded_globals
 from canter.envs.vec_env import Env, HostEnvs, VecEnv, describe_error
 from canter.errors import EnvError, RlError
@@ -36,8 +36,8 @@ class Reading(NamedTuple):
 
     def guard(self, envs: HostEnvs, first_index: int = 0) -> HostEnvs:
         """`envs` as Canter uses them. Errors count them from `first_index`."""
-        for env in () if self.as_given else envs.envs:
-            take_over(env)
+        if not self.as_given:
+            envs = taken_over(envs, first_index)[0]
         return guard_masks(envs, self.mask_in_info, first_index, self.as_given)
 
 
@@ -47,4 +47,6 @@ def open_share(make: Callable[[], Env], reading: Reading, seed: tuple[int, ...],
     for index in indices:
         with seeded_globals(*seed, index):
             made.append(make())
+        if not reading.as_given:  # Now, since that may change its space, and another's may have been already.
+            take_over(made[-1])
     return reading.guard(VecEnv(made, first_index=indices.start), indices.start)

@@ -8,10 +8,11 @@ import contextlib
 from typing import Any
 
 import numpy as np
-from gymnasium import wrappers
+from gymnasium import spaces, wrappers
 from gymnasium.vector import VectorEnv
 
 from canter.envs.members import on_members
+from canter.envs.vec_env import HostEnvs, VecEnv
 from canter.envs.wrappers import keeps_observations, keeps_rewards, layers
 from canter.errors import EnvError
 
@@ -20,12 +21,23 @@ _KEYS: dict[str, Any] = {
     "normalize_obs": (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation),
     "normalize_reward": (wrappers.NormalizeReward, wrappers.vector.NormalizeReward),
 }
+_MAY_CLIP = tuple(
+    getattr(module, name)
+    for module in (wrappers, wrappers.vector)
+    for name in ("TransformObservation", "TransformReward", "ClipReward", "DtypeObservation")
+)
 _WIDE_CLIP = 5  # In standard deviations. The Trainer clips at 10.
+
+
+def taken_over(envs: HostEnvs, first_index: int = 0) -> tuple[HostEnvs, set[str]]:
+    """`envs` after `take_over`, which may have changed their space, and the keys."""
+    keys = {key for env in envs.envs for key in take_over(env)}
+    return VecEnv(envs.envs, first_index=first_index) if keys and type(envs) is VecEnv else envs, keys
 
 
 def take_over(env: Any) -> set[str]:
     """Bypass them in `env` itself, and return the config keys that take their place. A frozen one has no state."""
-    chain, found = list(layers(env)), []
+    chain, found = list(layers(env, held=True)), []
     for place, wrapper in enumerate(chain):
         keys = [key for key, kinds in _KEYS.items() if isinstance(wrapper, kinds) and wrapper.update_running_mean]
         found += [(key, chain[: place + 1]) for key in keys]
@@ -36,6 +48,10 @@ def take_over(env: Any) -> set[str]:
     bypassed = [wrapper for key, outer in found for wrapper in outer if _goes_with(wrapper, key)]
     for wrapper in (x for x in reversed(chain) if any(x is y for y in bypassed)):
         wrapper.step, wrapper.reset = wrapper.env.step, wrapper.env.reset
+        inner, own = wrapper.env.observation_space, wrapper.observation_space
+        if not isinstance(wrapper, VectorEnv) and own is not inner and inner.dtype == np.float64:
+            # Raw values may need the digits that normalised ones did not.
+            wrapper.observation_space = spaces.Box(-np.inf, np.inf, inner.shape, np.float64)
     return {key for key, _ in found}
 
 
@@ -63,11 +79,20 @@ def _goes_with(wrapper: Any, key: str) -> bool:
 
 
 def _only_clips(wrapper: Any, is_obs: bool) -> bool:
+    """Another class may have state, and so change nothing at one moment and much at the next."""
+    if type(wrapper) not in _MAY_CLIP:
+        return False
     name, is_batch = "observation" if is_obs else "reward", hasattr(wrapper, "num_envs")
     shape = wrapper.env.observation_space.shape if is_obs else (wrapper.num_envs,) if is_batch else ()
-    given = np.array([-1e9, -_WIDE_CLIP, -0.3, 0, 1, _WIDE_CLIP, 1e9], np.float32)
     with contextlib.suppress(Exception):  # Then it is something else.
-        found = np.array([getattr(wrapper, name + "s" * is_batch)(np.full(shape, x)) for x in given])
+        # The entries differ, so that a change of their order shows.
+        given = np.multiply.outer([-1e9, -_WIDE_CLIP, -0.3, 0, 1, _WIDE_CLIP, 1e9], _descending(shape))
+        found = np.array([getattr(wrapper, name + "s" * is_batch)(x.copy()) for x in given])
         expected = np.clip(given, min(found.min(), -_WIDE_CLIP), max(found.max(), _WIDE_CLIP))
-        return found.shape[1:] == shape and np.allclose(found.T, expected)
+        is_cast = isinstance(wrapper, wrappers.DtypeObservation | wrappers.vector.DtypeObservation)
+        return found.shape == given.shape and np.allclose(found, expected) and (is_cast or np.abs(found).max() < 1e8)
     return False
+
+
+def _descending(shape: tuple[int, ...]) -> np.ndarray:
+    return np.linspace(1, 0.5, int(np.prod(shape))).reshape(shape)

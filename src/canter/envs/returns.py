@@ -1,5 +1,6 @@
 """An episode's true return: the one that the env records, where wrappers may have changed its rewards or its end."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -7,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import wrappers
 
-from canter.envs.values import as_reward
+from canter.envs.values import BadValue, as_reward
 from canter.envs.wrappers import is_monitor, keeps_rewards, layers
 
 EPISODE = "episode"
@@ -18,7 +19,9 @@ Recorded: TypeAlias = Mapping[int, float | None]
 def return_in(info: Any) -> float | None:
     """As Gymnasium's `RecordEpisodeStatistics` and Stable-Baselines3's `Monitor` write it."""
     record = info.get(EPISODE) if isinstance(info, Mapping) else None
-    return as_reward(record["r"]) if isinstance(record, Mapping) and "r" in record else None
+    with contextlib.suppress(BadValue):  # Then the env means something else by it.
+        return as_reward(record["r"]) if isinstance(record, Mapping) and "r" in record else None
+    return None
 
 
 def has_recorder(env: Any) -> bool:
@@ -29,19 +32,25 @@ def _is_recorder(layer: Any) -> bool:
     return isinstance(layer, wrappers.RecordEpisodeStatistics) or is_monitor(layer)
 
 
+def return_so_far(env: Any) -> float | None:
+    """That on record for its current episode, if wrappers may have changed its rewards."""
+    return ReturnReader(env).total
+
+
 class ReturnReader:
-    """Reads one env's recorder itself, since that writes nothing when a wrapper around it ends the episode."""
+    """Reads one env's recorder itself, since that writes nothing when a wrapper around it ends the episode.
+
+    It is made as an episode ends, since a wrapper may put in a new env, with a new recorder, at any reset.
+    """
 
     def __init__(self, env: Any) -> None:
-        chain = list(layers(env))
+        self._env, chain = env, list(layers(env))
         places = [place for place, layer in enumerate(chain) if _is_recorder(layer)]
         self._recorder = chain[places[-1]] if places else None
         # Then the rewards are the true ones, and a recorder may sum them less exactly.
         self._is_needless = bool(places) and all(map(keeps_rewards, chain[: places[-1]]))
-
-    def before_reset(self) -> None:
-        if self._recorder and not self._is_needless:
-            self._at_end = self._so_far()
+        self.total: float | None
+        self.total, self._length = self._so_far() if places and not self._is_needless else (None, 0)
 
     def after_reset(self, index: int, info: Any, terminated: bool) -> Recorded:
         if self._is_needless:
@@ -49,9 +58,9 @@ class ReturnReader:
         written = return_in(info)
         if self._recorder is None:
             return {} if written is None else {index: written}
-        total, length = self._at_end
-        if written is not None or self._so_far()[1] < length:
-            return {index: total}
+        is_replaced = not any(layer is self._recorder for layer in layers(self._env))
+        if written is not None or is_replaced or self._so_far()[1] < self._length:
+            return {index: self.total}
         return {index: None} if terminated else {}
 
     def _so_far(self) -> tuple[float, int]:

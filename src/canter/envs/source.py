@@ -22,7 +22,7 @@ from canter.envs.identity.variant import variant_of
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv, MaskDeclared, gives_undeclared_mask
 from canter.envs.making import Reading, call_maker, make_single, open_share
 from canter.envs.masks import gives_mask_in_info, guard_masks, spec_of
-from canter.envs.normalizers import take_over
+from canter.envs.normalizers import taken_over
 from canter.envs.seeding import position, seeded_globals
 from canter.envs.vec_env import Env, HostEnvs, VecEnv
 from canter.envs.workers import WorkerEnvs
@@ -43,8 +43,8 @@ class EnvSource:
     """An id, `file.py:Name`, an object that one of the adapters recognises, or a function that makes such an object.
 
     `name` is for display and presets. `id` is set only if the env can be made again from it alone, safely.
-    `variant` says how it differs from the env that its name stands for, and is "" if it does not. `code` is a
-    fingerprint of the user's own classes in it.
+    `variant` says how it differs from the env that its name stands for, and is "" if it does not. `bare_variant` is
+    what the object shows of that without the function that made it. `code` is a fingerprint of the user's own classes.
     `fixed_n_envs` is set if the user's object decides the number of envs. `frame_stack` is the number of frames in
     each observation, `[frame_stack, ...]`, where an episode's first stack repeats its first frame; otherwise 1.
     `config` has the keys that stand in for normalising wrappers.
@@ -63,6 +63,7 @@ class EnvSource:
             first = adapt(made := call_maker(env) if self._make else env)
             is_made_at_random = position() != before
         self.variant, self.code = variant_of(given, made), code_of(made)
+        self.bare_variant = self.variant if self.id or not self._make else variant_of(None, made)
         self._make = self._make or first.make
         self._as_single, self._forks, self._is_copyable = first.as_single, first.forks, first.is_copyable
         self._is_jax_only = first.batch is None
@@ -76,10 +77,10 @@ class EnvSource:
         with contextlib.ExitStack() as on_error, seeded_globals(seed):
             on_error.callback(self.close)
             as_given = bool(trained and trained.env_as_given)
-            members = [] if as_given or not first.batch else first.batch.envs
-            self.config = {key: True for member in members for key in sorted(take_over(member))}
+            batch, keys = taken_over(first.batch) if first.batch and not as_given else (first.batch, set())
+            self.config = dict.fromkeys(sorted(keys), True)
             self._reading = Reading(self._find_mask(first, trained), as_given)
-            spec = spec_of(first.batch or first.jax_env, self._reading.mask_in_info)
+            spec = spec_of(batch or first.jax_env, self._reading.mask_in_info)
             self.spec = dataclasses.replace(spec, team=first.team)
             on_error.pop_all()
         if self._spare is not None and is_made_at_random:  # It could stand for no other seed, and for no evaluation.

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import math
 import reprlib
 import traceback
@@ -133,8 +134,8 @@ class VecEnv:
             self._plain_dtypes |= {np.dtype(np.float32), np.dtype(float)}
         self.reset_infos: list[dict[str, Any]] = [{} for _ in self.envs]
         self._has_nested_actions = isinstance(self.action_space, spaces.Dict | spaces.Tuple)
-        self._maskers = [masker_of(env) if has_choices(self.action_space) else None for env in self.envs]
-        self._return_readers = [ReturnReader(env) for env in self.envs]
+        self._has_choices = has_choices(self.action_space)
+        self._maskers: list[Callable[[], Any] | None] = [None] * self.n_envs
 
     def reset_all(self, seed: int | None = None) -> Tree:
         """Reset env i with `seed + i`, and return the observations, `[n_envs, ...]`."""
@@ -164,9 +165,9 @@ class VecEnv:
         for index in (terminated | truncated).nonzero()[0].tolist():
             if MASK in infos[index]:  # The reset may edit it in place.
                 infos[index][MASK] = copy.deepcopy(infos[index][MASK])
-            self._return_readers[index].before_reset()
+            reader = ReturnReader(self.envs[index])
             self._reset(obs, index, None)
-            recorded |= self._return_readers[index].after_reset(index, infos[index], terminated[index])
+            recorded |= reader.after_reset(index, infos[index], terminated[index])
         return VecStep(obs, rewards, terminated, truncated, final_obs, infos, recorded)
 
     def close(self) -> None:
@@ -190,13 +191,15 @@ class VecEnv:
             result = self.envs[index].reset(seed=seed)
             if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
                 raise BadValue(f"reset must return (observation, info), got {reprlib.repr(result)}.")
+            if self._has_choices:  # A wrapper may have put in a new env.
+                self._maskers[index] = masker_of(self.envs[index])
             self.reset_infos[index] = self._take(into, index, *result, has_ended=False)
         except Exception as error:
             raise env_failure(self._first_index + index, "reset", error) from error
 
     def _take(self, into: Tree, index: int, obs: Tree, info: Any, has_ended: bool) -> dict[str, Any]:
         """Write an observation into its row, and return a copy of its info, with the env's mask wherever that was."""
-        if type(info) is not dict and not isinstance(info, Mapping | None):
+        if type(info) is not dict and not isinstance(info, Mapping | None) and not _is_empty(info):
             raise BadValue(f"its info must be a dict, got {reprlib.repr(info)}.")
         info = {**info} if info else {}
         if type(obs) is np.ndarray and obs.shape == self._box_shape and obs.dtype in self._plain_dtypes:
@@ -249,7 +252,28 @@ def check_distinct(envs: Sequence[Any]) -> None:
 
 def masker_of(env: Any) -> Callable[[], Any] | None:
     """Its `action_masks` method, which is how sb3-contrib's MaskablePPO gets a mask."""
-    return next((x.action_masks for x in layers(env) if callable(getattr(x, "action_masks", None))), None)
+    for layer in layers(env):
+        # A property is not run, and is not that method.
+        found = getattr(layer, "__dict__", {}).get("action_masks", getattr(type(layer), "action_masks", None))
+        if callable(found) and _gives_an_answer(masker := layer.action_masks):
+            return masker
+    return None
+
+
+def has_masker(env: Any) -> bool:
+    return masker_of(env) is not None
+
+
+def _gives_an_answer(method: Any) -> bool:
+    """Not if it needs an argument, or is a base class's stub."""
+    if not (inspect.ismethod(method) or inspect.isfunction(method)) or not hasattr(method, "__code__"):
+        return True
+    required = method.__code__.co_argcount - len(method.__defaults__ or ()) - inspect.ismethod(method)
+    return required <= 0 and method.__code__.co_names != ("NotImplementedError",)
+
+
+def _is_empty(info: Any) -> bool:
+    return isinstance(info, list | tuple | str) and not info
 
 
 def _common_space(envs: Sequence[Env], name: str) -> Space:

@@ -36,17 +36,22 @@ _CHANGES_OBSERVATIONS = (
 )
 
 
-def layers(env: Any) -> Iterator[Any]:
-    """`env`, and then each env inside it. Wrappers keep that as `env`, also those that are not Gymnasium's."""
+def layers(env: Any, held: bool = False) -> Iterator[Any]:
+    """`env`, and then each env inside it. Wrappers keep that as `env`, also those that are not Gymnasium's.
+
+    An env that is no wrapper may hold another, as its simulator. That one comes only with `held`.
+    """
     seen = set()
-    while hasattr(env, "step") and id(env) not in seen:
+    while hasattr(env, "step") and hasattr(env, "reset") and id(env) not in seen:
         seen.add(id(env))
         yield env
+        if not held and isinstance(env, gymnasium.Env) and type(env).unwrapped is gymnasium.Env.unwrapped:
+            return
         env = getattr(env, "__dict__", {}).get("env")
 
 
 def innermost(env: Any) -> Any:
-    *_, last = env, *layers(env)
+    *_, last = env, *layers(env, held=True)
     return getattr(last, "unwrapped", last)
 
 

@@ -35,7 +35,7 @@ class AgentEncoder(eqx.Module):
     size: int = eqx.field(static=True)
 
     def __init__(self, key: jax.Array, team: Team, architecture: Architecture) -> None:
-        self.encoder = make_encoder(key, Spec(team.agent_space, _NO_ACTION), architecture)
+        self.encoder = make_encoder(key, Spec(team.agent_space, _NO_ACTION, max_one_hot=None), architecture)
         self.team = team
         self.size = self.encoder.size + len(team)
 
@@ -58,7 +58,7 @@ class StateEncoder(eqx.Module):
         if team.state_space is None:
             self.encoder = AgentEncoder(key, team, architecture)
         else:
-            self.encoder = make_encoder(key, Spec(team.state_space, _NO_ACTION), architecture)
+            self.encoder = make_encoder(key, Spec(team.state_space, _NO_ACTION, max_one_hot=None), architecture)
         self.size = self.encoder.size * (len(team) if team.state_space is None else 1) + len(team)
 
     def __call__(self, obs: Tree) -> jax.Array:

@@ -1,5 +1,6 @@
 """Gymnasium's vector envs, in any autoreset mode, behind the interface of `VecEnv`."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_env import batched
 from canter.envs.members import on_members
-from canter.envs.returns import EPISODE, Recorded, has_recorder, return_in
+from canter.envs.returns import EPISODE, Recorded, has_recorder, return_in, return_so_far
 from canter.envs.seeding import seed_globals
 from canter.envs.values import BadValue, as_flags, as_leaf, as_observations, as_rewards
-from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, VecStep, check_distinct, env_failure, masker_of
+from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, VecStep, check_distinct, env_failure, has_masker, masker_of
 from canter.envs.wrappers import frame_stack_of
 from canter.errors import EnvError
 from canter.spaces import has_choices, leaves, without_text
@@ -48,6 +49,12 @@ def _entry(info: Any, key: str, index: int) -> Any:
     return _row(info[key], index) if is_given else None
 
 
+def _return_of(info: Any, index: int) -> float | None:
+    with contextlib.suppress(TypeError, IndexError):  # A native vector env may give one value for all, such as a count.
+        return return_in({EPISODE: _entry(info, EPISODE, index)})
+    return None
+
+
 def _final_info(info: Any) -> Any:
     if isinstance(info, Mapping):
         return info.get("final_info", {})
@@ -60,7 +67,7 @@ def _batch_masker(envs: VectorEnv) -> Callable[[], Any] | None:
     if not has_choices(envs.single_action_space):
         return None
     has_members = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-    if has_members and all(inner.call("has_wrapper_attr", "action_masks")):  # type: ignore[attr-defined]
+    if has_members and all(on_members(inner, has_masker)):
         return masker_of(envs) or functools.partial(inner.call, "action_masks")  # type: ignore[attr-defined]
     return masker_of(envs)
 
@@ -155,7 +162,10 @@ class GymnasiumVector:
         for index in ended.nonzero()[0].tolist():
             # A member's own record comes before that of a wrapper around them all.
             own = _final_info(info) if self._mode == AutoresetMode.SAME_STEP else info
-            found = [return_in({EPISODE: _entry(each, EPISODE, index)}) for each in (own, info)]
+            found = [_return_of(each, index) for each in (own, info)]
+            if found[0] is None and self._has_recorders and truncated[index] and own is info:
+                # A time limit outside the recorder has ended the episode, and the member has not been reset yet.
+                found[0] = on_members(self._envs.unwrapped, return_so_far)[index]
             if totals := [total for total in found if total is not None]:
                 recorded[index] = totals[0]
             elif self._has_recorders and not truncated[index] and _entry(own, "lives", index):

@@ -19,7 +19,7 @@ from canter.envs.members import is_sb3, on_members
 from canter.envs.returns import Recorded, return_in
 from canter.envs.seeding import seed_globals
 from canter.envs.values import BadValue, as_flag, as_flags, as_leaf, as_reward
-from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, env_failure, masker_of
+from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, env_failure, has_masker
 from canter.envs.wrappers import is_monitor, keeps_rewards, layers
 from canter.errors import EnvError
 from canter.spaces import map_space, without_text
@@ -105,7 +105,7 @@ class _AsGymnasium:
         self.single_observation_space, self.single_action_space = envs.observation_space, envs.action_space
         self.unwrapped = self
         self.member_returns: list[float | None] = []
-        if any(on_members(self._base, _has_masker)):
+        if any(on_members(self._base, has_masker)):
             self.action_masks = functools.partial(envs.env_method, "action_masks")
         elif callable(own := getattr(envs, "action_masks", None)):
             self.action_masks = own
@@ -194,10 +194,6 @@ def _layers(envs: Any) -> Iterator[Any]:
 
 def _processes(base: Any) -> list[Any]:
     return base.processes if is_sb3(base, "SubprocVecEnv") else []
-
-
-def _has_masker(env: Any) -> bool:
-    return masker_of(env) is not None
 
 
 def _recorders(env: Any) -> list[Any]:

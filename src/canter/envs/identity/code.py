@@ -5,7 +5,8 @@ import types
 import zlib
 from typing import Any
 
-from canter.envs.identity.layout import PLAIN, layout_of, methods_of
+from canter.envs.identity.layout import PLAIN, layout_of
+from canter.envs.identity.reach import is_own, methods_of
 from canter.envs.identity.text import settings_text, value_text
 from canter.envs.members import on_members
 from canter.envs.wrappers import layers
@@ -13,7 +14,10 @@ from canter.envs.wrappers import layers
 
 def code_of(made: Any) -> str | None:
     """None if all of it comes from installed packages. Comments, docstrings and the files' places do not count."""
-    words = _words_of(made)
+    try:
+        words = _words_of(made)
+    except Exception:  # As for a variant.
+        return None
     return f"{zlib.crc32(repr(words).encode()):08x}" if words else None
 
 
@@ -23,18 +27,13 @@ def _words_of(made: Any) -> list[Any]:
     words = members[0] if members else []
     for layer in reversed(chain):
         cls: type = type(layer)
-        methods = [method for method in methods_of(cls) if _is_own(method)]
+        methods = [method for method in methods_of(cls) if is_own(method)]
         names = {name for method in methods for name in method.__code__.co_names} - layout_of(cls).state
         for method in methods:
             known = {name: method.__globals__.get(name, getattr(cls, name, None)) for name in names if name.isupper()}
             constants = {name: value for name, value in known.items() if isinstance(value, PLAIN)}
             words += [_compiled(method.__code__), value_text(method.__defaults__), settings_text(constants)]
     return words
-
-
-def _is_own(method: types.FunctionType) -> bool:
-    is_installed = "-packages" in method.__code__.co_filename or method.__code__.co_filename == "<string>"
-    return not is_installed and str(method.__module__).partition(".")[0] not in ("canter", "typing", "dataclasses")
 
 
 def _compiled(code: types.CodeType) -> list[Any]:

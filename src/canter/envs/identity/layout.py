@@ -9,11 +9,11 @@ import functools
 import inspect
 import re
 import types
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from canter.envs.identity.bytecode import UNSTABLE, Assignment, assignments_in
+from canter.envs.identity.reach import is_own, methods_of, words_reached
 
 PLAIN = (int, float, str)
 _SPACES = {"observation_space", "action_space", "observation_spaces", "action_spaces"}
@@ -31,28 +31,19 @@ class Layout:
     constants: dict[str, Any] = field(default_factory=dict)  # Attributes that the constructor sets to a constant.
     state: set[str] = field(default_factory=set)  # Attributes that a method assigns, or that are drawn at random.
     edited: set[str] = field(default_factory=set)  # Attributes that a method may edit in place.
-    names: set[str] = field(default_factory=set)  # Every name in the class's code.
-
-
-def methods_of(cls: type) -> Iterator[types.FunctionType]:
-    for base in reversed(cls.__mro__):
-        for member in vars(base).values():
-            function = member.fset if isinstance(member, property) else member
-            if inspect.isfunction(function) and inspect.isfunction(inner := inspect.unwrap(function)):
-                yield inner
+    names: set[str] = field(default_factory=set)  # Every name and text in the code that the class reaches.
 
 
 @functools.lru_cache(256)
 def layout_of(cls: type) -> Layout:
     init = cls.__init__  # type: ignore[misc]
     own = inspect.signature(init).parameters if inspect.isfunction(init) else {}
-    layout = Layout(set(own))
+    layout = Layout(set(own), names=words_reached([cls]))
     for method in methods_of(cls):
         stores, edited = assignments_in(method.__code__)
-        layout.names.update(method.__code__.co_names)
         if method.__name__ == "__init__":
             _add_attributes(layout, method, stores)
-            _add_parameters(layout, method, stores)
+            _add_parameters(layout, cls, method, stores)
         else:
             layout.state.update(store.target for store in stores if store.is_attribute)
             layout.edited.update(edited)
@@ -77,7 +68,7 @@ def _add_attributes(layout: Layout, init: types.FunctionType, stores: list[Assig
     layout.state.update(drawn & {store.target for store in stores if store.is_attribute})
 
 
-def _add_parameters(layout: Layout, init: types.FunctionType, stores: list[Assignment]) -> None:
+def _add_parameters(layout: Layout, cls: type, init: types.FunctionType, stores: list[Assignment]) -> None:
     signature = inspect.signature(init).parameters
     self, *parameters = signature.values()
     computed = {store.target for store in stores if not store.names <= {*signature, *_CONVERSIONS}}
@@ -88,11 +79,20 @@ def _add_parameters(layout: Layout, init: types.FunctionType, stores: list[Assig
         holders = [store.target for store in attributes if store.target.lstrip("_") == name]
         holders += [store.target for store in attributes if store.loaded == [name, self.name]]
         readers = {store.target for store in stores if name in store.names}
-        if parameter.default is None and {name, *holders[:1]} & computed:
-            continue  # What is filled in for None may be drawn by another function.
+        if parameter.default is None and (filled := {name, *holders[:1]} & computed):
+            read = {word for store in stores if store.target in filled for word in store.names}
+            if not (holders and _is_repeatable(read - {*signature, *_CONVERSIONS}, cls, init)):
+                continue
         if holders or init.__code__.co_filename == "<string>":  # A frozen dataclass sets its fields through a call.
             layout.holders[name] = [*holders, name][0]
         elif readers and readers <= _SPACES:
             layout.bounds.add(name)
         else:
             layout.derived[name] = readers - computed
+
+
+def _is_repeatable(names: set[str], cls: type, init: types.FunctionType) -> bool:
+    """Whether what a user's class fills in for None, by way of these names, is known to be drawn by none of them."""
+    named = [init.__globals__.get(name, getattr(cls, name, None)) for name in names]
+    is_known = all(isinstance(x, (*PLAIN, tuple, list, dict, type, types.FunctionType)) for x in named)
+    return is_own(init) and is_known and not any(map(UNSTABLE.search, names | words_reached(named)))

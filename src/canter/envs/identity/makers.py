@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 from canter.envs.identity.bytecode import UNSTABLE, assignments_in
+from canter.envs.identity.text import cells_of
 
 UNKNOWN, DRAWN = object(), object()
 """An argument that the source does not give, and one that is drawn at random."""
@@ -27,10 +28,10 @@ def arguments_from(maker: Any, cls: type) -> dict[str, Any] | None:
         return by_parameter(cls, args, keywords)
     if not inspect.isfunction(function) or len(calls := _calls_of(cls, function.__code__)) != 1:
         return None
-    call, scope = calls[0], inspect.getclosurevars(function)
+    call = calls[0]
     bound = inspect.signature(function).bind_partial(*args, **keywords)
     bound.apply_defaults()
-    names = {**scope.globals, **scope.nonlocals, **bound.arguments}
+    names = {**function.__globals__, **cells_of(function), **bound.arguments}
     nodes = by_parameter(cls, call.args, {keyword.arg or "**": keyword.value for keyword in call.keywords})
     values = {name: _evaluated(node, names) for name, node in nodes.items()}
     spread = values.pop("**", {})
@@ -40,7 +41,7 @@ def arguments_from(maker: Any, cls: type) -> dict[str, Any] | None:
 
 def by_parameter(cls: type, args: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     init: Any = cls.__init__  # type: ignore[misc]
-    names = inspect.getfullargspec(inspect.unwrap(init)).args[1:]
+    names = inspect.getfullargspec(inspect.unwrap(init)).args[1:] if inspect.isfunction(init) else []
     return dict(zip(names, args, strict=False)) | keywords
 
 

@@ -5,9 +5,12 @@ import enum
 import inspect
 from typing import Any
 
-from canter.envs.identity.layout import PLAIN, Layout, layout_of, methods_of
+from canter.envs.identity.layout import PLAIN, Layout, layout_of
 from canter.envs.identity.makers import DRAWN, UNKNOWN, arguments_from, assigned_by, by_parameter
-from canter.envs.identity.text import closed_over, value_text
+from canter.envs.identity.reach import methods_of
+from canter.envs.identity.text import closed_over, fields_of, value_text
+
+_READS_ALL = {"asdict", "astuple", "_asdict", "vars", "getattr", "__dict__", "items", "values", "update"}
 
 
 def settings_of(made: Any, maker: Any = None, recorded: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -52,10 +55,18 @@ def _arguments(own: dict[str, Any], layout: Layout, given: dict[str, Any] | None
 
 def _opened(value: Any, owner: type, layout: Layout) -> Any:
     """Of an object among the settings, the part that bears on the env."""
-    if isinstance(value, argparse.Namespace):  # It holds the script's other options too.
-        return {name: option for name, option in vars(value).items() if name in layout.names}
+    options = vars(value) if isinstance(value, argparse.Namespace) else fields_of(value) or value
+    if isinstance(options, dict):
+        # Where the env picks some out by name, the rest are the script's other options.
+        read = {name: option for name, option in options.items() if name in layout.names}
+        is_whole = not read or not layout.names.isdisjoint(_READS_ALL) or not all(map(_is_name, options))
+        return options if is_whole and not isinstance(value, argparse.Namespace) else read
     kind: type = type(value)
     if kind.__module__ == owner.__module__ and hasattr(value, "__dict__") and not isinstance(value, enum.Enum):
         arguments = _arguments(vars(value), layout_of(kind), None, is_recorded=False)
         return {"type": kind} | {name: x for name, x in arguments.items() if name not in layout.state | layout.edited}
     return value
+
+
+def _is_name(key: Any) -> bool:
+    return isinstance(key, str) and key.isidentifier()

@@ -4,6 +4,7 @@ import dataclasses
 import dis
 import enum
 import functools
+import itertools
 import re
 import types
 import zlib
@@ -15,19 +16,20 @@ import numpy as np
 
 # Words in the name of a setting that says how to run, show or count an env, and not what its task is.
 _INCIDENTAL = re.compile(
-    r"(?:^|_)(?:seeds?|rng|random_state|render\w*|verbos\w+|debug|headless|gui|device|host|port|url|uri|address|"
-    r"endpoint|logger|logging|writer|(?:log|out|output|save|video|tmp|temp|cache|run)_?(?:dir|path|file|folder|name)|"
-    r"(?:n|num)_(?:envs|threads))(?:$|_)|^log$",
+    r"(?:^|_)(?:seeds?|rng|random_state|render\w*|verbos\w+|debug|headless|gui|logger|logging|writer|"
+    r"(?:log|out|output|save|video|tmp|temp|cache|run)_?(?:dir|path|file|folder|name)|(?:n|num)_(?:envs|threads))(?:$|_)|"
+    r"(?:^|_)(?:device|device_id|host|port|url|uri|address|endpoint)$|^log$|^(?:job|run|exp|experiment|trial)_(?:id|name)$|"
+    r"(?:^|_)(?:results?|checkpoints?|ckpt|work|working|scratch|exp|experiment|job|plots?)_(?:dir|folder)$",
     re.IGNORECASE,
 )
 _PLACE_IN_BATCH = re.compile(r"i|idx|rank|(?:env|worker)_(?:id|idx|index|rank)")
 _SECRET_NAME = re.compile(r"secret|passw|pwd|credential|(?:^|_)(?:auth\w*|login|user_?name|pin)(?:$|_)", re.IGNORECASE)
 _SECRET_IF_TEXT = re.compile(r"key$|token|cookie|session|bearer", re.IGNORECASE)
 _SECRET_TEXT = re.compile(
-    r"://|@|^(?:sk|pk|hf|gh\w|xox\w)[-_]|^AKIA|^Bearer |(?=[A-Za-z]*\d)[A-Za-z\d]{16}|(?:-[a-f\d]{4}){3}-"
+    r"://|@|^(?:sk|pk|hf|gh\w|xox\w)[-_]|^AKIA|^Bearer |(?=[A-Za-z]{0,64}\d)[A-Za-z\d]{16}|(?:-[a-f\d]{4}){3}-"
 )
 _PATH = re.compile(r"^(?:[/~]|\.\.?[/\\]|[A-Za-z]:\\)|[/\\].*\.\w+$")
-_MOST_DEPTH, _MOST_VALUE_CHARS = 4, 40
+_MOST_DEPTH, _MOST_VALUE_CHARS, _MOST_READ = 4, 40, 1000
 
 
 def settings_text(settings: Mapping[Any, Any], depth: int = 0) -> list[str]:
@@ -55,11 +57,14 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return vars(value) if isinstance(value, types.SimpleNamespace) else None
 
 
-def closed_over(function: types.FunctionType) -> dict[str, Any]:
-    """The numbers and texts that a function takes from the function round it."""
+def cells_of(function: types.FunctionType) -> dict[str, Any]:
+    """What a function takes from the function round it, as far as that is set."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    values = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-    return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+
+
+def closed_over(function: types.FunctionType) -> dict[str, Any]:
+    return {name: value for name, value in cells_of(function).items() if isinstance(value, int | float | str)}
 
 
 def _bears_on_task(name: str, value: Any) -> bool:
@@ -82,7 +87,11 @@ def _full_text(value: Any, depth: int) -> str:
     if isinstance(value, str | PurePath):
         return _string_text(value)
     if isinstance(settings := fields_of(value) or value, Mapping):
-        return "{" + ", ".join(settings_text(settings, depth)) + "}"
+        if (file := getattr(settings, "filename", None)) or hasattr(settings, "files"):  # Its entries are on disk.
+            return value_text(file or getattr(getattr(settings, "fid", None), "name", None), depth)
+        return "{" + ", ".join(settings_text(dict(itertools.islice(settings.items(), _MOST_READ)), depth)) + "}"
+    if isinstance(value, list | tuple | range) and len(value) > _MOST_READ:
+        return f"{len(value)} of {_full_text([*value[:: 2 + len(value) // _MOST_READ], value[-1]], depth)}"
     if isinstance(value, list | tuple | range | set | frozenset):
         parts = [value_text(part, depth) for part in value]
         return "[" + ", ".join(sorted(parts) if isinstance(value, set | frozenset) else parts) + "]"
@@ -96,6 +105,8 @@ def _full_text(value: Any, depth: int) -> str:
 
 
 def _string_text(value: str | PurePath) -> str:
+    if isinstance(value, str) and len(value) > _MOST_READ:
+        return f"text#{_digest(value.encode(errors='replace'))}"
     if isinstance(value, PurePath) or ("://" not in value and _PATH.search(value)):
         return repr(PurePath(value).name)
     return "'...'" if _SECRET_TEXT.search(value) else repr(value)
@@ -118,8 +129,12 @@ def _function_text(function: types.FunctionType) -> str:
 
 
 def _array_text(value: Any, depth: int) -> str:
+    if hasattr(value, "file") and hasattr(value, "chunks"):  # An HDF5 dataset, which may not fit in memory.
+        return f"{value.name} in {value_text(value.file, depth)}"
     try:
-        array = np.asarray(value.select_dtypes("number") if hasattr(value, "select_dtypes") else value)
+        if hasattr(value, "select_dtypes"):
+            value = value.select_dtypes("number").to_numpy(float, na_value=np.nan)
+        array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError):  # A JAX key, or a tensor on a GPU.
         return type(value).__name__
     if array.dtype.kind in "biuf" and array.size <= 8:

@@ -34,7 +34,10 @@ def variant_of(given: Any, made: Any) -> str:
     process, for any seed, wherever the files are and whatever has been played.
     """
     maker = maker_named(given) if isinstance(given, str) else given
-    return shortened(", ".join(_differences(made, maker)), _MOST_CHARS)
+    try:
+        return shortened(", ".join(_differences(made, maker)), _MOST_CHARS)
+    except Exception:  # Reading a user's objects runs their code, and an env that trains must not fail here.
+        return "unreadable settings"
 
 
 def _differences(made: Any, maker: Any = None) -> list[str]:
