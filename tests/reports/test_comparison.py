@@ -3,13 +3,14 @@ import json
 import numpy as np
 import pytest
 
-from canter import CheckpointError, Dataset
+from canter import CheckpointError, Dataset, EvalCallback, Trainer
 from canter.data.dataset import fingerprint
 from canter.reports.comparison import cautions, overall_standings, sort_into_tasks
 from canter.reports.figures import headline_metrics
 from canter.reports.reading import read_runs
+from tests.probe_envs import Counter
 from tests.reports.folders import write_run
-from tests.support import ROOT
+from tests.support import ROOT, Recorder
 
 
 def tasks_in(*paths):
@@ -193,3 +194,11 @@ def test_a_damaged_folder_is_left_out_by_cause_and_refused_if_alone(name, conten
 def test_runs_with_no_metrics_are_refused(tmp_path):
     with pytest.raises(CheckpointError, match="logged any metrics"):
         read_runs([write_run(tmp_path, [])])
+
+
+def test_a_return_in_an_env_given_to_the_callback_ranks_no_run(tmp_path):
+    for seed, env in enumerate((None, Counter)):
+        callback = EvalCallback(1, n_episodes=1, env=env)
+        Trainer(Recorder, Counter, seed=seed, callbacks=[callback], log_dir=tmp_path / str(seed)).train(16)
+    assert [run.is_scored_by("eval_mean_reward") for run in read_runs([tmp_path])] == [True, False]
+    assert sort_into_tasks(read_runs([tmp_path / "1"]))[0].measure == "mean_reward"

@@ -5,6 +5,7 @@ import pytest
 from canter import InvalidHyperparameter, Schedule, Trainer
 from canter.algorithms import CrossQ
 from canter.algorithms.registry import ALGORITHMS, configure
+from canter.config.hints import key_hint
 from canter.config.kinds import check_keys, field_kinds
 from canter.training.checkpoint.algorithm import retuned, stored_algorithm
 from canter.training.checkpoint.file import CHECKPOINT_FILE
@@ -110,3 +111,8 @@ def test_a_stored_run_keeps_a_value_that_is_now_refused():
 def test_a_schedule_that_would_never_be_followed_is_refused():
     with pytest.raises(InvalidHyperparameter, match=r"log_std_init .* not a schedule"):
         configure("ppo", {"log_std_init": Schedule(0, -2)}, "", None)
+
+
+@pytest.mark.parametrize("key", ["vf_learning_rate", "qf_learning_rate", "q_learning_rate", "pi_learning_rate"])
+def test_one_networks_rate_is_no_typo_for_that_of_all(key):
+    assert key_hint(key, ["learning_rate"]) == ""

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -223,3 +224,11 @@ def test_a_run_that_diverges_before_its_first_checkpoint_leaves_a_policy(tmp_pat
     with pytest.raises(NonFiniteError):
         Trainer(Matrix(growth=1e3), Fragile(), log_dir=tmp_path).train(100)
     assert Trainer.from_checkpoint(tmp_path / "earlier.safetensors", algorithm=Matrix).state.policy == 1e3
+
+
+def test_time_after_a_calls_last_slice_counts(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("canter.runs.driver.time", clock)
+    trainer = Trainer(Grower, Fragile(), callbacks=[At(2, lambda: setattr(clock, "now", 7.0))])
+    trainer.train(2)
+    assert trainer.train(2)["seconds"] == 7

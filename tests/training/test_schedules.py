@@ -11,6 +11,7 @@ import pytest
 from canter import Callback, Schedule, Trainer
 from canter.algorithms import Feedback
 from canter.config.kinds import NonNegative
+from canter.reports.reading import read_runs
 from canter.runs.horizon import horizon_for
 from canter.training.checkpoint.file import CHECKPOINT_FILE
 from tests.probe_envs import Counter
@@ -96,6 +97,35 @@ def test_a_resume_keeps_the_horizon_or_takes_a_new_one(tmp_path):
     for config, rate in (({}, 0.75e-3), ({"schedule_steps": 160}, 0.9e-3)):
         resumed = Trainer.from_checkpoint(tmp_path / "checkpoint.safetensors", Counter, Rated, config=config)
         assert resumed.train(16)["learning_rate"] == pytest.approx(rate)
+
+
+class StopAt(Callback):
+    every = 48
+
+    def on_step(self, trainer, metrics):
+        trainer.stop()
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [(FALLING, 0.25), ({"learning_rate": Schedule(1e-3, 0, 0.5), "total_timesteps": 64}, 0)],
+)
+def test_asking_for_the_rest_of_a_stopped_call_keeps_its_schedule(config, expected):
+    trainer = Trainer(Rated, Counter, config, callbacks=[StopAt()])
+    trainer.train(64)
+    assert trainer.train(trainer.remaining_timesteps)["learning_rate"] * 1e3 == pytest.approx(expected)
+
+
+def test_a_resume_with_a_horizon_that_has_passed_still_learns(tmp_path):
+    Trainer(Rated, Counter, FALLING, callbacks=[StopAt()], log_dir=tmp_path).train(64)
+    resumed = Trainer.from_checkpoint(tmp_path, Counter, Rated, config={"schedule_steps": 32})
+    assert resumed.train()["learning_rate"] == pytest.approx(0.25e-3)
+
+
+def test_config_json_keeps_the_users_budget_and_a_report_knows_the_calls_end(tmp_path):
+    Trainer(Rated, Counter, {"total_timesteps": 64}, log_dir=tmp_path).train(16)
+    (run,) = read_runs([tmp_path])
+    assert (read(tmp_path / "config.json")["total_timesteps"], run.planned_steps, run.steps) == (64, 16, 16)
 
 
 def test_a_released_config_follows_a_longer_run():

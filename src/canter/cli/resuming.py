@@ -85,7 +85,7 @@ def resume(
     if starts_again := bool(facts and not facts.model and path.is_dir() and not (path / CHECKPOINT).exists()):
         assert facts
         trainer = _started_again(path, env, keys, options | {"log_dir": out or path, "overwrite": overwrite or not out})
-        online = facts.online if online is None else online
+        online, count = facts.online if online is None else online, count or facts.planned_steps
     else:
         trainer = Trainer.from_checkpoint(path, env, config=keys, log_dir=out, overwrite=overwrite, **options)
     with trainer:

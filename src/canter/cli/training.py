@@ -191,6 +191,8 @@ def report_results(trainer: "Trainer", episodes: int) -> None:
 
     if episodes and trainer.has_env:
         print(_summary(trainer._final_evaluation(episodes)))
+    elif episodes and (name := trainer._run.record.env_name):
+        print(f"It is not evaluated, since its env ({name}) is not stored. Pass that again, with --env.")
     assert trainer.log_dir
     bests = [("Best policy", name) for name in (BEST, *RunFolder(trainer.log_dir).named_bests())]
     for label, name in (("Checkpoint", CHECKPOINT), *bests, ("Learning curve", CURVE)):

@@ -54,6 +54,8 @@ def key_hint(key: object, known: Collection[str]) -> str:
         meant = [own for own in renamed if own in known]
     else:
         meant = difflib.get_close_matches(typed, known, n=1, cutoff=_ALIKE_AS_A_TYPO)
+        # One with a further word, such as vf_learning_rate, is a key that is missing here, and no typo.
+        meant = [own for own in meant if not set(own.split("_")) < set(typed.split("_"))]
         meant += [own for own in known if sorted(own) == sorted(typed)]
     return f"Did you mean {meant[0]!r}?" if meant else ""
 

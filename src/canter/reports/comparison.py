@@ -46,7 +46,7 @@ class Group:
     runs: list[LoggedRun]
 
     def scores(self, metric: str) -> np.ndarray:
-        return np.array([score for run in self.runs if (score := run.last(metric)) is not None])
+        return np.array([run.last(metric) for run in self.runs if run.is_scored_by(metric)])
 
     def curve(self, metric: str) -> Curve | None:
         """The IQM and the range of the runs that have a value at each step. None is extended past its own ends."""
@@ -88,7 +88,7 @@ class Task:
     @cached_property
     def measure(self) -> str | None:
         """One for all runs, so that kinds are never mixed: the final evaluation, or else whichever most have."""
-        counts = {metric: sum(metric in run.series for run in self.runs) for metric in MEASURES}
+        counts = {metric: sum(run.is_scored_by(metric) for run in self.runs) for metric in MEASURES}
         best = FINAL if counts[FINAL] else max(counts, key=counts.__getitem__)
         return best if counts[best] else None
 
@@ -102,7 +102,7 @@ class Task:
         """Itself, if it has a measure; then its runs that lack that, ranked apart by another."""
         if self.measure is None:
             return []
-        rest = [Group(x.label, [run for run in x.runs if self.measure not in run.series]) for x in self.groups]
+        rest = [Group(x.label, [run for run in x.runs if not run.is_scored_by(self.measure)]) for x in self.groups]
         return [self, *Task(self.name, [group for group in rest if group.runs]).rankings]
 
     @cached_property
@@ -129,8 +129,8 @@ def overall_standings(tasks: Sequence[Task]) -> list[Standing]:
     scaled: dict[str, list[np.ndarray]] = defaultdict(list)
     for task in scored:
         # Final evaluations alone would put the worst run at 0, however good it is.
-        metrics = _RETURNS if task.measure == FINAL else [task.measure]
-        logged = np.concatenate([values[1] for run in task.runs for x, values in run.series.items() if x in metrics])
+        metrics = _RETURNS if task.measure == FINAL else [str(task.measure)]
+        logged = np.concatenate([run.series[x][1] for run in task.runs for x in metrics if run.is_scored_by(x)])
         for label, (seeds,), _ in task.standings:
             scaled[label].append((seeds - logged.min()) / (np.ptp(logged) or 1))
     return _ranked({label: scores for label, scores in scaled.items() if len(scores) == len(scored) > 1})
@@ -145,7 +145,7 @@ def cautions(task: Task) -> Iterator[str]:
         yield f"The groups trained for unlike lengths, from {shortest:,} to {max(lengths):,} steps."
     if task.measure is None:
         yield "These runs logged no return or accuracy, so they are not ranked."
-    elif unscored := [run.name for run in task.runs if task.measure not in run.series]:
+    elif unscored := [run.name for run in task.runs if not run.is_scored_by(task.measure)]:
         yield f"Not ranked with the others, having logged no {MEASURES[task.measure]}: {', '.join(unscored)}."
     if task.measure not in (None, FINAL) and task.runs[0].has_env:
         yield (

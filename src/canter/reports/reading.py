@@ -36,6 +36,11 @@ class LoggedRun:
     step_unit: str
     steps: int
     planned_steps: int | None
+    evaluates_in_given_env: bool = False
+
+    def is_scored_by(self, metric: str) -> bool:
+        """A return in another env is no score on this task."""
+        return metric in self.series and not (metric == "eval_mean_reward" and self.evaluates_in_given_env)
 
     def last(self, metric: str) -> float | None:
         return float(self.series[metric][1, -1]) if metric in self.series else None
@@ -106,6 +111,7 @@ def _read(folder: RunFolder, name: str) -> LoggedRun:
                 points[_printable(metric)][row["step"]] = value
     online = facts.online if facts.dataset else True
     how = {"online": online} if facts.dataset and online is not None else {}
+    config |= {"total_timesteps": facts.planned_steps} if facts.planned_steps else {}
     settings = config | facts.inferred | how | ({"loop": facts.loop} if facts.loop and online else {})
     planned = config.get("total_timesteps") or config.get("total_steps")
     return LoggedRun(
@@ -119,6 +125,7 @@ def _read(folder: RunFolder, name: str) -> LoggedRun:
         step_unit="env steps" if facts.env and not facts.dataset else "steps",
         steps=steps,
         planned_steps=planned if isinstance(planned, int) else None,
+        evaluates_in_given_env=facts.evaluates_in_given_env,
     )
 
 

@@ -57,7 +57,8 @@ class Driver:
     together: Callable[[Callable[[], None]], None] = lambda work: work()
 
     def drive(self) -> None:
-        self._alive, self._began_at = list(self.members), time.monotonic()
+        self._alive = list(self.members)
+        self._began_at = self._ticked_at = time.monotonic()
         lead, count = self.members[0], len(self.members)
         title = lead.title if count == 1 else f"{count:,} runs of {lead.title}"
         with signals.held(), show_progress(title, self.n_iterations * self.stride, self.progress) as report:
@@ -65,6 +66,7 @@ class Driver:
                 self._each(lambda member: self.together(member.open))
                 self._each(Member.start_callbacks)
                 self._run_slices(report)
+                self._tick()
                 self._each(lambda member: self.together(member.checkpoint))  # First, since the rest can fail.
                 self._stop_if_interrupted()
                 self._each(Member.close_well)
@@ -78,7 +80,6 @@ class Driver:
         pace, done, last = Pace(), 0, self.n_iterations
         per_row, start = self.iterations_per_row or max(1, last // ROWS_PER_CALL), self.members[0].step
         saved_at = remember_at = time.monotonic()
-        ticked_at = self._began_at
         has_progress_saved = start > 0
         row_at = math.inf  # Its clock starts once the first slice has compiled.
         while done < last and any(not member.stopped for member in self._alive):
@@ -88,9 +89,8 @@ class Driver:
             due = [-((start - (step // period + 1) * period) // self.stride) for period in periods]
             started = time.monotonic()
             self.advance(min(done + pace.iterations, next_row, *due) - done)
-            now, before = time.monotonic(), done
-            self._each(lambda member, seconds=now - ticked_at: member.add_seconds(seconds))
-            done, ticked_at = max((x.step - start) // self.stride for x in self.members), now
+            now, before = self._tick(), done
+            done = max((x.step - start) // self.stride for x in self.members)
             if done == before:
                 continue
             pace.note(done - before, now - started)
@@ -109,6 +109,13 @@ class Driver:
                 self._each(Member.checkpoint)
                 saved_at, has_progress_saved = time.monotonic(), True
 
+    def _tick(self) -> float:
+        """Count the time since the last tick, and return the time now."""
+        before, self._ticked_at = self._ticked_at, time.monotonic()
+        for member in self._alive:
+            member.add_seconds(self._ticked_at - before)
+        return self._ticked_at
+
     def _stop_if_interrupted(self) -> None:
         if self.interrupted():
             signals.raise_if_received()
@@ -125,6 +132,8 @@ class Driver:
 
     def _end(self, members: Sequence[Member], error: BaseException | None) -> None:
         """All are saved before any is closed, which takes longer and runs the user's code."""
+        if error:
+            self._tick()
         self._alive = [member for member in self._alive if member not in members]
         if not self._alive:
             signals.end_grace()

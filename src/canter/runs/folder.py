@@ -52,6 +52,8 @@ class Facts(msgspec.Struct, kw_only=True):
 
     `env_variant` says how the env differs from the one that its name stands for; older runs do not say.
     `evaluation` holds the arguments of its `EvalCallback`, and `episodes` those played at the end of a command.
+    With `evaluates_in_given_env`, `eval_mean_reward` may be of another env.
+    `planned_steps` is where the last call was to end, if that is short of the config's `total_timesteps`.
     `inferred` holds the values that Canter worked out for config keys. They suit this run alone.
     """
 
@@ -70,7 +72,9 @@ class Facts(msgspec.Struct, kw_only=True):
     online: bool | None = None
     evaluation: dict[str, Any] | None = None
     further_evaluations: list[dict[str, Any]] = []
+    evaluates_in_given_env: bool = False
     episodes: int | None = None
+    planned_steps: int | None = None
     inferred: dict[str, Any] = {}
 
 

@@ -11,11 +11,12 @@ def horizon_for(call: range, horizon: int, planned: int, learning_rate: Any, is_
     """`horizon`, or a later one if the `call`, whose entries are the steps at which iterations start, goes past it.
 
     `planned` is the run's first horizon. One that `is_fixed` moves only to keep the learning rate above 0.
+    Within `planned`, a rate of 0 is what was asked for.
     """
     rate_ends = isinstance(learning_rate, Schedule) and learning_rate.end == 0
     # Short calls push it ever further, or each would run at the schedules' very end.
     later = max(call.stop, 2 * call.start - planned)
-    if rate_ends and call.start >= learning_rate.fraction * horizon:
+    if rate_ends and call.start >= learning_rate.fraction * horizon and call[-1] >= planned:
         return math.ceil(later / learning_rate.fraction)
     return later if call[-1] >= horizon and (rate_ends or not is_fixed) else horizon
 

@@ -120,6 +120,10 @@ class EvalCallback(Callback):
         limits = {"stop_at": self._stop_at, "patience": self._patience}
         return {"every": self.every, **{key: value for key, value in given.items() if value is not None}, **limits}
 
+    def _is_elsewhere(self, peers: Sequence["EvalCallback"]) -> bool:
+        """Whether `eval_mean_reward` is its, and may be of another env than the run's."""
+        return self._env is not None and not self._name_among(peers)
+
     def _path(self, trainer: "Trainer") -> Path | None:
         return self._best_path or (trainer.log_dir and trainer.log_dir / best_file(self._name))
 

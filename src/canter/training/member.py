@@ -70,7 +70,12 @@ class RunMember(Member):
         facts |= {"evaluation": evaluations[0]} if evaluations else {}
         facts |= {"further_evaluations": evaluations[1:]} if evaluations[1:] else {}
         facts |= {} if options.episodes is None else {"episodes": options.episodes}
-        config = {"total_timesteps": self._planned_steps(), **as_plain(self.run.learner.algorithm)}
+        facts |= (
+            {"evaluates_in_given_env": True} if any(x._is_elsewhere(self.evaluations) for x in self.evaluations) else {}
+        )
+        planned = self._planned_steps()
+        facts |= {"planned_steps": planned} if planned < (record.budget or 0) else {}
+        config = {"total_timesteps": max(planned, record.budget or 0), **as_plain(self.run.learner.algorithm)}
         inferred = {key: config.pop(key) for key in record.inferred_keys if key in config}
         if record.horizon not in (None, config["schedule_steps"]):
             inferred["schedule_steps"] = record.horizon

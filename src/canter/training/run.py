@@ -20,6 +20,7 @@ from canter.envs.by_name import trusted_id
 from canter.envs.source import EnvSource
 from canter.errors import DatasetError, EnvError, InvalidHyperparameter
 from canter.runs.horizon import horizon_for, outgrows
+from canter.runs.progress import say
 from canter.runs.tensor_file import Tensors
 from canter.steps import Spec
 from canter.training.backend import find_device, use_persistent_cache
@@ -55,6 +56,7 @@ class Run:
         """Those that are open, by whether they are online."""
         self._source: EnvSource | None = None
         self._first_scaling: Scaling | None = None
+        self._dropped_replay = ""
 
     @classmethod
     def start(
@@ -145,6 +147,8 @@ class Run:
         record = msgspec.structs.replace(record, score=None, score_env=None, replay_rings={}, implied_config={})
         run = cls(record, learner, saved)
         run.saved_envs = envs.copy
+        if {"schedule_steps", "learning_rate"} & {*config} and record.target_timesteps > learner.num_timesteps:
+            run.plan(record.target_timesteps - learner.num_timesteps)
         return run
 
     def snapshot(self) -> tuple[Header, Tensors]:
@@ -226,7 +230,11 @@ class Run:
         call, fixed = range(start, start + steps, self.stride), algorithm.schedule_steps
         planned = record.first_horizon = record.first_horizon or fixed or max(self.default_timesteps, call.stop)
         rate = getattr(algorithm, "learning_rate", None)
-        if start or fixed or self.budget:
+        if (
+            record.horizon and start and call.stop <= record.target_timesteps
+        ):  # It goes on with a call that was stopped.
+            record.horizon = horizon_for(call, record.horizon, planned, rate, is_fixed=True)
+        elif start or fixed or self.budget:
             record.horizon = horizon_for(call, max(record.horizon or 0, planned), planned, rate, fixed is not None)
         else:  # With no budget, this call is the whole run until another shows that it was a part.
             record.horizon = steps
@@ -237,7 +245,7 @@ class Run:
         """Become a new run from these weights. Only an id shows that the env's own state still holds."""
         self.record.first_step, self.episodes = self.learner.num_timesteps, EpisodeLog()
         if self._source:
-            self.record.env_variant = self._source.variant
+            self.record.env_variant, self.record.env_bare_variant = self._source.variant, self._source.bare_variant
         if self.record.env_id is None:
             self.saved_envs = dict
 
@@ -255,6 +263,9 @@ class Run:
     def loop(self, env_workers: int | None = None) -> Loop:
         """That of the current phase."""
         if (online := self.record.online) not in self.loops:
+            if online and self._dropped_replay:
+                say(self._dropped_replay)
+                self._dropped_replay = ""
             make_room()
             self.loops[online] = choose_loop(self, env_workers)
         return self.loops[online]
@@ -288,10 +299,15 @@ class Run:
                 f"loop='compiled' needs a JaxEnv, or an id with a JAX port; {source.name} is neither. Use loop='auto'."
             )
         record = self.record
-        if not is_same_env(record, source.name, source.variant):
+        # An object shows less than the function that makes it, and either may be given.
+        is_same = any(is_same_env(record, source.name, variant) for variant in (source.variant, source.bare_variant))
+        if not is_same and (record.env_name, record.env_bare_variant) != (source.name, source.variant):
             # Another env's state, returns and steps say nothing of this one.
-            record.env_variant, self.saved_envs, self.episodes = source.variant, dict, EpisodeLog()
-            self.saver.forget_replay()
+            if self.saver.forget_replay():
+                was, now = env_label(record.env_name, record.env_variant), env_label(source.name, source.variant)
+                self._dropped_replay = f"Replay starts empty, since its steps are from {was}, and the env is now {now}."
+            record.env_variant, record.env_bare_variant = source.variant, source.bare_variant
+            self.saved_envs, self.episodes = dict, EpisodeLog()
         if record.env_code not in (None, source.code):  # It may be a mere repair, so the run goes on.
             self.episodes.recent.clear()
         record.env_code = source.code

@@ -18,6 +18,7 @@ class Header(msgspec.Struct, kw_only=True):
 
     `env_id` is set only for an env that its id alone makes again. `score` is an evaluated mean return.
     `env_variant` says how the env differs from the one that its name stands for; older runs do not say.
+    `env_bare_variant` is what the env object shows of that.
     `env_code` is a fingerprint of the user's own classes in it.
     `iterations` counts those in an env, and `updates` those on a dataset. `online` is the kind of the last.
     `horizon` is the steps that schedules span, and `first_horizon` those that they were planned to.
@@ -44,6 +45,7 @@ class Header(msgspec.Struct, kw_only=True):
     env_name: str = ""
     env_id: str | None = None
     env_variant: str | None = None
+    env_bare_variant: str | None = None
     env_code: str | None = None
     loop: str = "host"
     dataset: str | None = None

@@ -43,9 +43,11 @@ class Saver:
                 learner.state = learner.state.with_learning(replay=held)
             self._is_open, self._saved = True, None
 
-    def forget_replay(self) -> None:
-        """Go on with an empty one in place of the saved one."""
+    def forget_replay(self) -> bool:
+        """Go on with an empty one in place of the saved one, and return whether there was one."""
+        had_one = self._saved is not None
         self._saved, self._pieces, self._expects_replay = None, {}, False
+        return had_one
 
     def write_file(self, path: Path, header: Header, tensors: Tensors, replay: bool) -> None:
         """One file that stands alone."""
