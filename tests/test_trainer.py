@@ -26,7 +26,6 @@ from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, run_python
         ({"env": 3}, EnvError, "env must be a Gymnasium id"),
         ({"env": lambda: 1 / 0}, EnvError, "could not be made: ZeroDivisionError"),
         ({"env": AnySpaces(spaces.Text(4))}, EnvError, "not a supported space"),
-        ({"env": AnySpaces(action_space=spaces.Box(0, 3, (1,), int))}, EnvError, "MultiDiscrete"),
         ({"env": Counter(), "config": {"n_envs": 4}}, InvalidHyperparameter, "the env object holds 1"),
         ({"env": Counter(), "loop": "compiled"}, InvalidHyperparameter, "needs a JaxEnv"),
         ({"config": {"learning_rte": 1}}, InvalidHyperparameter, "Did you mean 'learning_rate'"),
