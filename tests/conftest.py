@@ -14,7 +14,8 @@ from canter.cli import main
 # Most tests compile a program to run it for a moment, and unoptimized it compiles four times as fast.
 # `tests.support.run_python(..., optimized=True)` runs as users do, and so does `XLA_FLAGS= pytest`.
 _OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLDER_EMITTERS)
+_IN_ONE_PIECE = " --xla_cpu_parallel_codegen_split_count=1"  # Every core already has a test to run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _IN_ONE_PIECE + _OLDER_EMITTERS)
 
 
 def pytest_collection_modifyitems(config, items):
