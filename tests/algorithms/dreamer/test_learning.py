@@ -48,6 +48,7 @@ def test_one_config_recalls_a_cue_whatever_the_size_of_the_reward():
     # At a constant rate the score dips now and then, at moments that depend on the processor's rounding.
     fading = {"start": 3e-3, "end": 0}
     config = QUICK | {"size": "small", "n_steps": 12, "horizon": 1, "learning_rate": fading, "ent_coef": 0.1}
+    config["replay_critic_coef"] = 1.0  # The critic's gradient has the model keep the cue sooner, on most seeds.
     for pay in (1, 1000):
         trainer = Trainer(Paid, Recall(), config | {"learning_starts": 1000, "pay": pay})
         trainer.train(30_000)
