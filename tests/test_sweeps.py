@@ -218,6 +218,7 @@ def interrupt_after(monkeypatch, n_slices):
     monkeypatch.setattr(Stack, "run", counted)
 
 
+@pytest.mark.extended
 def test_one_command_finishes_a_sweep_whose_members_are_at_any_stage(canter, in_tmp_path, monkeypatch):
     sets = [word for key, value in TINY_REPLAY.items() for word in ("--set", f"{key}={value}")]
     command = ["sweep", "dqn", "CartPole-v1", *sets, "--seeds", "0-3", "--steps", "80", "--episodes", "0", "--out"]
@@ -316,6 +317,7 @@ def test_a_sweep_keeps_within_the_open_files_allowed(tmp_path, monkeypatch):
     assert sizes == [3, 2] and not any(member.error for member in members)
 
 
+@pytest.mark.extended
 def test_overwriting_leaves_no_old_member_for_a_resume_to_take_as_finished(tmp_path, monkeypatch):
     arguments = {"seeds": [0, 1], "grid": {"n_steps": [4, 8]}, "total_timesteps": 32, "log_dir": tmp_path}
     sweep("ppo", "CartPole-v1", TINY_PPO, **arguments)

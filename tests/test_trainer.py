@@ -228,6 +228,7 @@ def test_a_run_folder_is_never_overwritten_unasked(tmp_path):
 
 
 @pytest.mark.parametrize("loop", ["compiled", "host"])
+@pytest.mark.extended
 def test_memory_is_flat_once_replay_is_full(loop):
     trainer = Trainer("dqn", "CartPole-v1", TINY_REPLAY, loop=loop)
     readings = []

@@ -304,6 +304,7 @@ def as_on_a_gpu(monkeypatch):
 
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize(("name", "source"), COMPILED)
+@pytest.mark.extended
 def test_the_program_lowers_for_cuda_with_no_host_callback_and_does_not_grow_with_its_updates(name, source):
     def lines(config):
         if source == "dataset":

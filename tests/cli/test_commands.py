@@ -128,6 +128,7 @@ def test_a_terminal_gets_a_bar(tmp_path):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.extended
 def test_a_signalled_run_resumes_to_the_same_weights(number, status, tmp_path):
     """It saves without pause, so that a kill is likely to land inside a save."""
     words = ["train", "ppo", "CartPole-v1", "--steps", "1e9", "--out", "my run", "--checkpoint-seconds", "0", *TINY]

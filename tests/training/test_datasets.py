@@ -119,6 +119,7 @@ def test_online_batches_mix_the_dataset_with_replay_and_schedules_run_on(loop, s
 
 
 @pytest.mark.parametrize("name", ["iql", "calql", "td3"])
+@pytest.mark.extended
 def test_going_online_finds_what_the_dataset_lacks(name):
     """The best actions are 1 and 3, and the data has none outside 1.6 to 2.4."""
     rng = np.random.default_rng(0)

@@ -6,6 +6,7 @@ from canter.training.jax_internals import high_word
 from tests.support import run_python
 
 
+@pytest.mark.extended
 def test_four_devices_share_the_work_and_give_the_result_of_one(tmp_path):
     run_python(f"""
 import jax, pathlib

@@ -104,6 +104,7 @@ class EachIteration(Callback):
         self.call(trainer, metrics)
 
 
+@pytest.mark.extended
 def test_impala_learns_from_lagging_actors_on_two_nodes_though_one_is_killed(two_nodes, tmp_path):
     config = {"n_envs": 4, "n_steps": 16, "hidden_sizes": [32], "optimizer": "adam", "learning_rate": 1e-2}
     rows, queued = [], []

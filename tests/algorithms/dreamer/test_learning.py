@@ -77,6 +77,7 @@ class Rolling(JaxEnv):
         return {"board": jnp.uint8(255) * jnp.outer(rows, columns)[..., None], "time": 100.0 + 10 * state[2:]}
 
 
+@pytest.mark.extended
 def test_open_loop_prediction_beats_repeating_the_last_frame(tmp_path):
     config = QUICK | {"n_steps": 8, "horizon": 1, "learning_rate": FADING, "free_nats": 0.1}
     env, trainer = Rolling(), Trainer(Dreamer, Rolling(), config)

@@ -118,6 +118,7 @@ def test_with_the_true_noise_a_sampler_gives_the_datas_distribution(sampler):
     assert (drawn.mean(), drawn.std()) == pytest.approx((0.3, 0.2), abs=0.02)
 
 
+@pytest.mark.extended
 def test_diffusion_passes_an_obstacle_on_either_side_where_bc_hits_it():
     sides = np.resize([0.8, -0.8], 200)[:, None, None] + np.random.default_rng(0).normal(0, 0.03, (200, 4, 1))
     obs = np.broadcast_to(np.arange(4.0)[:, None], (200, 4, 1))  # Nothing shows which side has been taken.
