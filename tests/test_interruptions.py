@@ -202,6 +202,7 @@ def test_a_run_loses_nothing(name, count, seed, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "count", "seed"), cases(stacked=(3, 12), one_after_another=(4, 15)))
+@pytest.mark.extended
 def test_a_sweep_loses_nothing(name, count, seed, tmp_path, monkeypatch):
     env = Corridor("discrete") if name == "stacked" else Counter
     run = functools.partial(sweep, Recorder(n_steps=3), env, seeds=[0, 1], total_timesteps=9, checkpoint_seconds=0)

@@ -252,6 +252,7 @@ assert not {"jax", "torch", "numba"} & sys.modules.keys()
 """)
 
 
+@pytest.mark.extended
 def test_a_second_process_finds_the_compiled_program_in_the_cache(tmp_path):
     code = f"""
 import os, sys, jax.monitoring

@@ -240,6 +240,7 @@ def test_a_datasets_cue_is_learned_in_awkward_spaces_from_one_trace_and_resumed(
     ("name", "kind"),
     [(name, kind) for name, kind in PAIRS if kind != "continuous" or name == "ppo" or (name, "composite") not in PAIRS],
 )
+@pytest.mark.extended
 def test_a_host_run_keeps_to_awkward_spaces_and_comes_back_whole(name, kind, traces, tmp_path):
     env = Picky(kind)
     trainer = Trainer(name, env, tiny_config(name) | {"n_envs": 1})

@@ -252,6 +252,7 @@ def test_a_setup_that_cannot_work_is_refused(options, message):
         dpo(**options())
 
 
+@pytest.mark.extended
 def test_two_processes_learn_what_one_does_without_jax(tmp_path):
     command = [sys.executable, "-m", "tests.llm.two_processes", str(tmp_path)]
     environment = os.environ | {

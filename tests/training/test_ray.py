@@ -200,6 +200,7 @@ def test_actors_fill_replay_ahead_of_the_learner_and_keep_each_envs_steps_in_ord
 
 @pytest.mark.filterwarnings("ignore:.* is being replaced")
 @pytest.mark.parametrize(("crash", "message"), [(False, "Env 0 .* the gripper jammed"), (True, "died 2 times")])
+@pytest.mark.extended
 def test_an_env_that_always_fails_ends_the_run_which_is_saved(crash, message, two_nodes, tmp_path, monkeypatch):
     monkeypatch.setattr("canter.training.ray.collector.DEATHS_IN_A_ROW", 2)
     env = functools.partial(FailsInAWorker, os.getpid(), crash)

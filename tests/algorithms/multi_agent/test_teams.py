@@ -95,6 +95,7 @@ def test_mappos_critic_reads_a_bit_that_its_actor_cannot():
 
 
 @pytest.mark.parametrize(("mixer", "reward"), [("qmix", 8), ("vdn", 7)])
+@pytest.mark.extended
 def test_the_two_step_game(mixer, reward):
     config = CONFIGS["qmix"] | {"mixer": mixer, "gamma": 0.99, "exploration_final_eps": 1.0, "mixer_size": 8}
     trainer = Trainer("qmix", TwoStepGame(), config | {"schedule_steps": 8000})

@@ -14,6 +14,7 @@ from tests.algorithms.profiles import CRITICS
 from tests.probe_envs import AnySpaces
 
 
+@pytest.mark.extended
 def test_td3_bc_balances_q_and_cloning_whatever_the_rewards_scale():
     actions = np.linspace(-1, 1, 1001)
     for scale in (1, 100):
@@ -44,6 +45,7 @@ def test_iql_stitches_two_trajectories_where_bc_cannot():
     assert trained("bc", data, 300).predict(state[:2]).tolist() == [0, 0]
 
 
+@pytest.mark.extended
 def test_cql_stays_near_the_data_where_offline_sac_runs_to_the_bound():
     actions = np.linspace(-0.3, 0.3, 601)
     data = bandit(actions, actions).for_env(AnySpaces(action_space=spaces.Box(-1, 1, (1,))))

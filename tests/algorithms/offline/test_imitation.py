@@ -33,6 +33,7 @@ def test_bc_holds_out_whole_episodes_and_keeps_the_normalisation_of_the_rest():
     np.testing.assert_allclose(moments.var, obs[sorted(training)].var(axis=(0, 1)), rtol=1e-5)
 
 
+@pytest.mark.extended
 def test_dt_earns_the_return_that_it_is_asked_for(tmp_path):
     rng = np.random.default_rng(0)
     choices = (rng.random((1000, 10)) < rng.random((1000, 1))).astype(int)
