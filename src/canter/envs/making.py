@@ -34,11 +34,11 @@ class Reading(NamedTuple):
     mask_in_info: bool
     as_given: bool
 
-    def guard(self, envs: HostEnvs, first_index: int = 0) -> HostEnvs:
-        """`envs` as Canter uses them. Errors count them from `first_index`."""
+    def guard(self, envs: HostEnvs) -> HostEnvs:
+        """`envs` as Canter uses them."""
         if not self.as_given:
-            envs = taken_over(envs, first_index)[0]
-        return guard_masks(envs, self.mask_in_info, first_index, self.as_given)
+            envs = taken_over(envs)[0]
+        return guard_masks(envs, self.mask_in_info, as_given=self.as_given)
 
 
 def open_share(make: Callable[[], Env], reading: Reading, seed: tuple[int, ...], indices: range) -> HostEnvs:
@@ -49,4 +49,4 @@ def open_share(make: Callable[[], Env], reading: Reading, seed: tuple[int, ...],
             made.append(make())
         if not reading.as_given:  # Now, since that may change its space, and another's may have been already.
             take_over(made[-1])
-    return reading.guard(VecEnv(made, first_index=indices.start), indices.start)
+    return guard_masks(VecEnv(made, first_index=indices.start), reading.mask_in_info, indices.start, reading.as_given)

@@ -29,10 +29,10 @@ _MAY_CLIP = tuple(
 _WIDE_CLIP = 5  # In standard deviations. The Trainer clips at 10.
 
 
-def taken_over(envs: HostEnvs, first_index: int = 0) -> tuple[HostEnvs, set[str]]:
+def taken_over(envs: HostEnvs) -> tuple[HostEnvs, set[str]]:
     """`envs` after `take_over`, which may have changed their space, and the keys."""
     keys = {key for env in envs.envs for key in take_over(env)}
-    return VecEnv(envs.envs, first_index=first_index) if keys and type(envs) is VecEnv else envs, keys
+    return VecEnv(envs.envs) if keys and type(envs) is VecEnv else envs, keys
 
 
 def take_over(env: Any) -> set[str]:

@@ -25,10 +25,10 @@ def return_in(info: Any) -> float | None:
 
 
 def has_recorder(env: Any) -> bool:
-    return any(map(_is_recorder, layers(env)))
+    return any(map(is_recorder, layers(env)))
 
 
-def _is_recorder(layer: Any) -> bool:
+def is_recorder(layer: Any) -> bool:
     return isinstance(layer, wrappers.RecordEpisodeStatistics) or is_monitor(layer)
 
 
@@ -45,7 +45,7 @@ class ReturnReader:
 
     def __init__(self, env: Any) -> None:
         self._env, chain = env, list(layers(env))
-        places = [place for place, layer in enumerate(chain) if _is_recorder(layer)]
+        places = [place for place, layer in enumerate(chain) if is_recorder(layer)]
         self._recorder = chain[places[-1]] if places else None
         # Then the rewards are the true ones, and a recorder may sum them less exactly.
         self._is_needless = bool(places) and all(map(keeps_rewards, chain[: places[-1]]))

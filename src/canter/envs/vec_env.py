@@ -266,7 +266,7 @@ def has_masker(env: Any) -> bool:
 
 def _gives_an_answer(method: Any) -> bool:
     """Not if it needs an argument, or is a base class's stub."""
-    if not (inspect.ismethod(method) or inspect.isfunction(method)) or not hasattr(method, "__code__"):
+    if not inspect.isfunction(getattr(method, "__func__", method)):
         return True
     required = method.__code__.co_argcount - len(method.__defaults__ or ()) - inspect.ismethod(method)
     return required <= 0 and method.__code__.co_names != ("NotImplementedError",)

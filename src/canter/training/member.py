@@ -70,9 +70,8 @@ class RunMember(Member):
         facts |= {"evaluation": evaluations[0]} if evaluations else {}
         facts |= {"further_evaluations": evaluations[1:]} if evaluations[1:] else {}
         facts |= {} if options.episodes is None else {"episodes": options.episodes}
-        facts |= (
-            {"evaluates_in_given_env": True} if any(x._is_elsewhere(self.evaluations) for x in self.evaluations) else {}
-        )
+        if any(x._is_elsewhere(self.evaluations) for x in self.evaluations):
+            facts["evaluates_in_given_env"] = True
         planned = self._planned_steps()
         facts |= {"planned_steps": planned} if planned < (record.budget or 0) else {}
         config = {"total_timesteps": max(planned, record.budget or 0), **as_plain(self.run.learner.algorithm)}

@@ -230,9 +230,7 @@ class Run:
         call, fixed = range(start, start + steps, self.stride), algorithm.schedule_steps
         planned = record.first_horizon = record.first_horizon or fixed or max(self.default_timesteps, call.stop)
         rate = getattr(algorithm, "learning_rate", None)
-        if (
-            record.horizon and start and call.stop <= record.target_timesteps
-        ):  # It goes on with a call that was stopped.
+        if record.horizon and start and call.stop <= record.target_timesteps:  # The rest of a stopped call.
             record.horizon = horizon_for(call, record.horizon, planned, rate, is_fixed=True)
         elif start or fixed or self.budget:
             record.horizon = horizon_for(call, max(record.horizon or 0, planned), planned, rate, fixed is not None)

@@ -159,13 +159,15 @@ class GymnasiumVector:
 
     def _recorded(self, info: Any, ended: np.ndarray, truncated: np.ndarray) -> Recorded:
         recorded: dict[int, float | None] = {}
+        so_far: list[float | None] = []
         for index in ended.nonzero()[0].tolist():
             # A member's own record comes before that of a wrapper around them all.
             own = _final_info(info) if self._mode == AutoresetMode.SAME_STEP else info
             found = [_return_of(each, index) for each in (own, info)]
             if found[0] is None and self._has_recorders and truncated[index] and own is info:
                 # A time limit outside the recorder has ended the episode, and the member has not been reset yet.
-                found[0] = on_members(self._envs.unwrapped, return_so_far)[index]
+                so_far = so_far or on_members(self._envs.unwrapped, return_so_far)
+                found[0] = so_far[index]
             if totals := [total for total in found if total is not None]:
                 recorded[index] = totals[0]
             elif self._has_recorders and not truncated[index] and _entry(own, "lives", index):

@@ -16,7 +16,7 @@ from canter.envs.adapters.gymnasium_env import batched
 from canter.envs.adapters.gymnasium_vector import GymnasiumVector
 from canter.envs.atari import end_game
 from canter.envs.members import is_sb3, on_members
-from canter.envs.returns import Recorded, return_in
+from canter.envs.returns import Recorded, is_recorder, return_in
 from canter.envs.seeding import seed_globals
 from canter.envs.values import BadValue, as_flag, as_flags, as_leaf, as_reward
 from canter.envs.vec_env import CLOSE_SECONDS, VecEnv, env_failure, has_masker
@@ -197,7 +197,7 @@ def _processes(base: Any) -> list[Any]:
 
 
 def _recorders(env: Any) -> list[Any]:
-    return [x for x in layers(env) if is_monitor(x) or isinstance(x, wrappers.RecordEpisodeStatistics)]
+    return [x for x in layers(env) if is_recorder(x)]
 
 
 def _wrappers_round_recorder(env: Any) -> bool | None:
