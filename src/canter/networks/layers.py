@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.networks.batch_axis import split_along
+from canter.networks.fused import fused_mlp, is_fusable
 from canter.stored import stored_as
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu", "silu"]
@@ -145,7 +146,11 @@ class MLP(eqx.Module):
         self.norms = tuple(map(LayerNorm, architecture.hidden_sizes)) if architecture.layer_norm else ()
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        columns = split_along(x.reshape(-1, x.shape[-1]), 0).T
+        rows = x.reshape(-1, x.shape[-1])
+        parameters = [array for layer in self.layers for array in (layer.weight, layer.bias)]
+        if not self.norms and is_fusable(self.activation, rows, parameters):
+            return fused_mlp(self.activation, rows, *parameters).reshape(*x.shape[:-1], -1)
+        columns = split_along(rows, 0).T
         for index, layer in enumerate(self.layers[:-1]):
             columns = self.norms[index].after(layer, columns) if self.norms else layer(columns)
             columns = activate(self.activation, columns)

@@ -1,5 +1,6 @@
 """Choosing a device, and compiling for it through the persistent cache."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -12,8 +13,9 @@ import jax.numpy as jnp
 from canter.errors import InvalidHyperparameter, RlError
 from canter.machine import usable_cores, visible_cores
 from canter.networks.batch_axis import BATCH
+from canter.networks.fused import on_one_core
 from canter.primitives import checks
-from canter.training.jax_internals import lower_mulhi_plainly, own_cpu
+from canter.training.jax_internals import has_one_thread, lower_mulhi_plainly, own_cpu
 
 _WORTH_THREADS = 4_000_000
 RUNS_ONCE = {"xla_backend_optimization_level": 0}
@@ -121,12 +123,24 @@ def side_by_side(device: Any, n_runs: int) -> list[Any]:
     return [own_cpu(1, number) for number in range(min(n_runs, usable_cores()))]
 
 
+def with_kernels_for(device: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, which is to be traced, with the fused kernels if they suit `device`."""
+
+    @functools.wraps(fn)
+    def fused(*arguments: Any) -> Any:
+        with on_one_core(True):
+            return fn(*arguments)
+
+    return fused if has_one_thread(device) else fn
+
+
 def jit_for(device: Any, fn: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit`, with its results on `device`. Over several, work is split wherever `fn` marks a batch's axis."""
     if isinstance(device, jax.Device):
         # JAX 0.12 deprecates the class in favour of the function.
         on = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
-        return jax.jit(fn, out_shardings=on(device), **options)
+        fused = fn if options.get("compiler_options") is RUNS_ONCE else with_kernels_for(device, fn)
+        return jax.jit(fused, out_shardings=on(device), **options)
 
     def on_mesh(*arguments: Any) -> Any:
         with jax.sharding.use_abstract_mesh(device.mesh.abstract_mesh):

@@ -14,6 +14,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from canter.steps import Tree
 
+_threads: dict[Any, int] = {}
+
 
 @functools.cache
 def own_cpu(threads: int, number: int) -> Any:
@@ -28,13 +30,18 @@ def own_cpu(threads: int, number: int) -> Any:
 
         os.environ["PJRT_NPROC"] = str(threads)
         client: Any = make_cpu_client(asynchronous=False, num_devices=1)
-        return client.devices()[0]
+        _threads[device := client.devices()[0]] = threads
+        return device
     except (ImportError, AttributeError, TypeError):
         return None
     finally:
         os.environ.pop("PJRT_NPROC", None)
         if previous is not None:
             os.environ["PJRT_NPROC"] = previous
+
+
+def has_one_thread(device: Any) -> bool:
+    return _threads.get(device) == 1
 
 
 def largest_product(jaxpr: Any) -> int:

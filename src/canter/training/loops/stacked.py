@@ -13,7 +13,7 @@ import numpy as np
 from canter.errors import NonFiniteError
 from canter.runs.tensor_file import Tensors
 from canter.steps import Tree
-from canter.training.backend import check_memory, side_by_side
+from canter.training.backend import check_memory, side_by_side, with_kernels_for
 from canter.training.checkpoint.tensors import is_key, to_tensors
 from canter.training.executables import calls_python
 from canter.training.jax_internals import batched_results
@@ -62,7 +62,7 @@ class Stack:
         # What stays the same in all members, such as a counter, is held once. Branches on it then remain branches, and
         # replay is still written in place.
         axes = [None if all(np.array_equal(x, column[0]) for x in column) else 0 for column in columns]
-        advance = jax.jit(self._advance)  # So that one trace serves for both passes of vmap.
+        advance = jax.jit(with_kernels_for(devices[0], self._advance))  # So that one trace serves for both vmaps.
         varies = batched_results(advance, (0, axes, None, None, None), *self._arguments(share(0, axes), 0))[0]
         self._axes = [0 if differs else None for differs in varies]
         self._shares = [share(index, self._axes) for index in range(len(shares))]
