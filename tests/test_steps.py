@@ -69,3 +69,30 @@ def test_spaces_survive_strict_json(space):
     text = json.dumps(space_to_json(space), allow_nan=False)
     assert space_from_json(json.loads(text)) == space
     assert len(text) < 300
+
+
+@pytest.mark.parametrize("n_rows", [1, 3, 3000])
+def test_a_decoded_action_is_a_new_array_in_its_spaces_dtype_for_any_batch(n_rows):
+    reals, choices = (
+        Spec(NUMBER, spaces.Box(np.array([0, -1]), np.array([10, 3]), dtype=float)),
+        Spec(NUMBER, spaces.Discrete(3)),
+    )
+    for spec, row, expected in ((reals, np.float32([0.5, -3]), [7.5, -1]), (choices, np.int32(2), 2)):
+        for leading in ((n_rows,), (2, n_rows), (n_rows,)):
+            given = np.broadcast_to(row, leading + row.shape)
+            for _ in range(2):
+                action = spec.decode_action(given)
+                assert (action.shape, action.dtype) == (given.shape, spec.action_space.dtype)
+                assert (action == expected).all()
+                action[...] = 0
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+@pytest.mark.parametrize("start", [0, -2])
+def test_choices_are_counted_from_zero_inside(xp, start):
+    space = spaces.Tuple([spaces.Discrete(3, start=start), spaces.MultiDiscrete([2, 3], start=[0, start])])
+    spec = Spec(space, space)
+    one, several = spec.encode_observation((xp.array([start + 2]), xp.array([[1, start + 1]])))
+    assert (one.tolist(), several.tolist(), one.dtype, several.dtype) == ([2], [[1, 1]], np.int32, np.int32)
+    one, several = spec.decode_action((xp.array([[2, 1, 1]], np.int32), xp.zeros((1, 0))))
+    assert (one.tolist(), several.tolist()) == ([start + 2], [[1, start + 1]])

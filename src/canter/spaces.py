@@ -19,16 +19,19 @@ def map_space(fn: Callable[..., Any], space: Space, *values: Any) -> Any:
     if type(space) in _LEAF_SPACES:  # Env steps come through here, and isinstance is slow on Dict and Tuple.
         return fn(space, *values)
     if isinstance(space, spaces.Dict):
+        parts = space.spaces
         for value in values:
-            if not isinstance(value, Mapping) or not value.keys() >= space.spaces.keys():
+            if not (type(value) is dict or isinstance(value, Mapping)) or not value.keys() >= parts.keys():
                 found = f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
-                raise DimensionMismatch(f"A Dict space needs the keys {list(space.spaces)}, got {found}.")
-        return {key: map_space(fn, space[key], *(value[key] for value in values)) for key in sorted(space.spaces)}
+                raise DimensionMismatch(f"A Dict space needs the keys {list(parts)}, got {found}.")
+        if len(values) == 1:  # Unpacking would take most of the time.
+            return {key: map_space(fn, parts[key], values[0][key]) for key in sorted(parts)}
+        return {key: map_space(fn, parts[key], *[value[key] for value in values]) for key in sorted(parts)}
     if isinstance(space, spaces.Tuple):
         for value in values:
             if not hasattr(value, "__len__") or len(value) != len(space):
                 raise DimensionMismatch(f"A Tuple space needs {len(space)} parts, got {value!r}.")
-        return tuple(map_space(fn, *parts) for parts in zip(space.spaces, *values, strict=True))
+        return tuple([map_space(fn, *part) for part in zip(space.spaces, *values, strict=True)])
     if not isinstance(space, _LEAF_SPACES):
         raise EnvError(
             f"{space!r} is not a supported space. Use Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple "

@@ -26,6 +26,7 @@ ActionKind: TypeAlias = Literal["discrete", "continuous", "composite"]
 UNMASKED = "observation"
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 _LARGEST_WHOLE = 2**31 - 128  # Both an int32 and a float32 hold it.
+_FEW = 4096
 
 
 @stored_as("obs", "first", "reward")
@@ -128,22 +129,22 @@ class Spec:
 
     def encode_observation(self, obs: Tree) -> Tree:
         """From the env's own form, with any leading axes."""
-        if not self.origins:
-            return map_space(_encode, self.observation_space, obs)
-        origins = iter(self.origins)
-        return map_space(lambda leaf, x: _encode(leaf, _counted_from(next(origins), x)), self.observation_space, obs)
+        if self._is_one_leaf:
+            return self._encoders[0](obs)
+        encoders = iter(self._encoders)
+        return map_space(lambda _, x: next(encoders)(x), self.observation_space, obs)
 
     def decode_action(self, action: Tree) -> Tree:
         """To the env's own form, always inside its bounds, with any leading axes."""
         if self.action_kind != "composite":
             return self._decoders[0](action)
-        (choices, reals), decoders, used = action, iter(self._decoders), {True: 0, False: 0}
+        (choices, reals), parts = action, zip(self._decoders, self._spans, strict=True)
 
         def decode(leaf: Space) -> Array:
-            is_real = isinstance(leaf, spaces.Box)
-            start, used[is_real] = used[is_real], used[is_real] + math.prod(leaf.shape or ())
-            part = (reals if is_real else choices)[..., start : used[is_real]]
-            return next(decoders)(part if is_real else part.reshape(part.shape[:-1] + leaf.shape))
+            decoder, span = next(parts)
+            if isinstance(decoder, _Rescale):
+                return decoder(reals[..., span])
+            return decoder(choices[..., span].reshape(choices.shape[:-1] + leaf.shape))
 
         return map_space(decode, self.action_space)
 
@@ -158,6 +159,25 @@ class Spec:
             np.concatenate([np.zeros((len(flat[0]), 0), dtype), *(x for x in flat if x.dtype == dtype)], axis=1)
             for dtype in (np.int32, np.float32)
         )
+
+    @cached_property
+    def _is_one_leaf(self) -> bool:
+        return not isinstance(self.observation_space, spaces.Dict | spaces.Tuple)
+
+    @cached_property
+    def _encoders(self) -> list["_Encoder"]:
+        parts = [leaf for (leaf,) in leaves(self.observation_space)]
+        return [_Encoder(*pair) for pair in zip(parts, self.origins or [None] * len(parts), strict=True)]
+
+    @cached_property
+    def _spans(self) -> list[slice]:
+        """Where each leaf of a composite action lies, among the choices or among the real numbers."""
+        spans, used = [], {True: 0, False: 0}
+        for (leaf,) in leaves(self.action_space):
+            is_real = isinstance(leaf, spaces.Box)
+            start, used[is_real] = used[is_real], used[is_real] + math.prod(leaf.shape)
+            spans.append(slice(start, used[is_real]))
+        return spans
 
     @cached_property
     def _decoders(self) -> list[Any]:
@@ -177,19 +197,25 @@ def _inner_dtype(leaf: Space) -> type:
     return np.uint8 if isinstance(leaf, spaces.MultiBinary) else np.int32
 
 
-def _counted_from(origin: np.ndarray | None, value: Array) -> Array:
-    if origin is None:
-        return value
-    value = namespace(value).asarray(value)
-    return value - np.broadcast_to(origin, value.shape)
+class _Encoder:
+    def __init__(self, leaf: Space, origin: np.ndarray | None) -> None:
+        self._dtype, self._origin = np.dtype(_inner_dtype(leaf)), origin
+        self._start = np.asarray(leaf.start, np.int64) if isinstance(leaf, _CHOICES) else None
+        self._only_casts = origin is None and (self._start is None or not self._start.any())
 
-
-def _encode(leaf: Space, value: Array) -> Array:
-    xp = namespace(value)
-    if not isinstance(leaf, _CHOICES):
-        return xp.asarray(value, dtype=_inner_dtype(leaf))
-    value = xp.asarray(value, dtype=np.int64 if xp is np else np.int32)
-    return xp.asarray(value - np.broadcast_to(leaf.start, value.shape).astype(value.dtype), dtype=np.int32)
+    def __call__(self, value: Array) -> Array:
+        if self._only_casts and type(value) is np.ndarray:
+            return value.astype(self._dtype, copy=self._start is not None)
+        xp = namespace(value)
+        if self._origin is not None:
+            value = xp.asarray(value)
+            value = value - np.broadcast_to(self._origin, value.shape)
+        if self._start is None:
+            return xp.asarray(value, dtype=self._dtype)
+        if xp is np:
+            return np.asarray(np.asarray(value, np.int64) - self._start, np.int32)
+        value = xp.asarray(value, dtype=np.int32)
+        return value - np.broadcast_to(self._start, value.shape).astype(np.int32)
 
 
 def _bounded(box: spaces.Box) -> np.ndarray:
@@ -201,8 +227,11 @@ def _bounded(box: spaces.Box) -> np.ndarray:
 class _Offset:
     def __init__(self, leaf: Any) -> None:
         self._start, self._dtype = np.asarray(getattr(leaf, "start", 0), np.int64), leaf.dtype
+        self._only_casts = not self._start.any()
 
     def __call__(self, index: Array) -> Array:
+        if self._only_casts and type(index) is np.ndarray and index.ndim:
+            return index.astype(self._dtype)
         xp = namespace(index)
         if xp is np:
             return (index + self._start).astype(self._dtype)
@@ -227,8 +256,11 @@ class _Rescale:
             limits = (np.clip(np.float64(bound), -_LARGEST_WHOLE, _LARGEST_WHOLE) for bound in (box.low, box.high))
             terms = [terms[0], terms[1] + bounded / 2, *limits]
         self._terms = [np.asarray(x, np.float64 if self._is_whole else box.dtype) for x in terms]
+        self._rows: tuple[tuple[int, ...] | None, list[np.ndarray]] = None, []
 
     def __call__(self, unit: Array) -> Array:
+        if type(unit) is np.ndarray and len(self._shape) == 1 and not self._is_whole and unit.size <= _FEW:
+            return self._of_few(unit)
         xp = namespace(unit)
         unit = unit.reshape(unit.shape[:-1] + self._shape)
         if xp is np:
@@ -238,6 +270,16 @@ class _Rescale:
             centre, radius, low, high = (xp.broadcast_to(xp.asarray(x, unit.dtype), unit.shape) for x in self._terms)
         action = xp.minimum(xp.maximum(centre + radius * unit, low), high)
         return xp.round(action).astype(self._dtype if xp is np else np.int32) if self._is_whole else action
+
+    def _of_few(self, unit: np.ndarray) -> np.ndarray:
+        """Broadcasting would cost more than the arithmetic, so the terms are kept in the shape last seen."""
+        shape, terms = self._rows
+        if shape != unit.shape:
+            unit = unit.reshape(unit.shape[:-1] + self._shape)
+            terms = [np.broadcast_to(x, unit.shape).copy() for x in self._terms]
+            self._rows = unit.shape, terms
+        centre, radius, low, high = terms
+        return np.minimum(np.maximum(centre + radius * unit.astype(self._dtype, copy=False), low), high)
 
     def undo(self, action: np.ndarray) -> np.ndarray:
         centre, radius, _, _ = self._terms
