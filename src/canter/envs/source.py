@@ -116,6 +116,11 @@ class EnvSource:
         return open_share(self._take_single, self._reading, (seed, _TRAINING), range(n_envs))
 
     @property
+    def real_jax_env(self) -> JaxEnv | None:
+        """`jax_env`, unless that is only a port of the real env."""
+        return self.jax_env if self._is_jax_only else None
+
+    @property
     def is_registered_here(self) -> bool:
         """Whether its id may mean nothing to another process."""
         return bool(self.id and not self.jax_env and not is_packaged(self.id))

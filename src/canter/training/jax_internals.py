@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, subjaxprs
 from jax.interpreters import mlir
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -29,7 +30,7 @@ def own_cpu(threads: int, number: int) -> Any:
         from jaxlib.xla_client import make_cpu_client
 
         os.environ["PJRT_NPROC"] = str(threads)
-        client: Any = make_cpu_client(asynchronous=False, num_devices=1)
+        client: Any = make_cpu_client(asynchronous=threads > 1, num_devices=1)
         _threads[device := client.devices()[0]] = threads
         return device
     except (ImportError, AttributeError, TypeError):
@@ -42,6 +43,20 @@ def own_cpu(threads: int, number: int) -> Any:
 
 def has_one_thread(device: Any) -> bool:
     return _threads.get(device) == 1
+
+
+def shared_with_host(like: Any, device: Any) -> tuple[np.ndarray, jax.Array] | None:
+    """A NumPy array and an array on `device` in one piece of memory, if JAX will have it so.
+
+    What is written to the first reaches a program with no transfer. Never write while a program may be reading.
+    """
+    if not isinstance(device, jax.Device) or device.platform != "cpu":
+        return None
+    n_bytes, alignment = math.prod(like.shape) * like.dtype.itemsize, 64
+    memory = np.zeros(n_bytes + alignment, np.uint8)
+    host = memory[-memory.ctypes.data % alignment :][:n_bytes].view(like.dtype).reshape(like.shape)
+    array = jax.device_put(host, device, may_alias=True).block_until_ready()
+    return (host, array) if array.unsafe_buffer_pointer() == host.ctypes.data else None
 
 
 def largest_product(jaxpr: Any) -> int:
