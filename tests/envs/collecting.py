@@ -43,6 +43,10 @@ def collect(env, n_steps, n_envs=2, workers=0, choose=None, seed=0):
 
         envs, log = source.open(n_envs, workers, seed), EpisodeLog()
         try:
-            return HostCollector(envs, source.spec, log, seed).collect(act, n_steps, 0, lambda: False), log.recent
+            collector = HostCollector(envs, source.spec, log, seed)
+            collector.begin(n_steps, 0, lambda: False)
+            while collector.wants_more():
+                collector.step(*act(collector.seen))
+            return collector.finish(), log.recent
         finally:
             source.release(envs)

@@ -146,11 +146,12 @@ class VecEnv:
 
     def step(self, actions: Tree) -> VecStep:
         """Take `actions`, given as `[n_envs, ...]` or flat."""
-        n, final_obs, infos = self.n_envs, self._blank(), []
+        n, final_obs, infos, ended = self.n_envs, self._blank(), [], []
         rewards, terminated, truncated = np.empty(n), np.empty(n, bool), np.empty(n, bool)
-        for index, (env, action) in enumerate(zip(self.envs, self._each(actions), strict=True)):
+        actions = self._each(actions)  # Indexed, since to iterate over an array ends in a costly exception.
+        for index, env in enumerate(self.envs):
             try:
-                result = env.step(action)
+                result = env.step(actions[index])
                 if type(result) is not tuple or len(result) != 5:
                     _check_five(result)
                 obs, reward, is_over, is_cut, info = result
@@ -158,11 +159,14 @@ class VecEnv:
                 terminated[index] = is_over = is_over if type(is_over) in _FLAGS else as_flag("terminated", is_over)
                 truncated[index] = is_cut = is_cut if type(is_cut) in _FLAGS else as_flag("truncated", is_cut)
                 infos.append(self._take(final_obs, index, obs, info, is_over or is_cut))
+                if is_over or is_cut:
+                    ended.append(index)
             except Exception as error:
                 raise env_failure(self._first_index + index, "step", error) from error
-        obs = map_space(lambda _, x: x.copy(), self.observation_space, final_obs)
+        is_array = type(final_obs) is np.ndarray
+        obs = final_obs.copy() if is_array else map_space(lambda _, x: x.copy(), self.observation_space, final_obs)
         recorded: dict[int, float | None] = {}
-        for index in (terminated | truncated).nonzero()[0].tolist():
+        for index in ended:
             if MASK in infos[index]:  # The reset may edit it in place.
                 infos[index][MASK] = copy.deepcopy(infos[index][MASK])
             reader = ReturnReader(self.envs[index])
@@ -184,6 +188,8 @@ class VecEnv:
             raise failures[0]
 
     def _blank(self) -> Tree:
+        if self._box_shape is not None:
+            return np.empty((self.n_envs, *self._box_shape), self.observation_space.dtype)
         return map_space(lambda leaf: np.empty((self.n_envs, *leaf.shape), leaf.dtype), self.observation_space)
 
     def _reset(self, into: Tree, index: int, seed: int | None) -> None:
@@ -219,10 +225,10 @@ class VecEnv:
     def _each(self, actions: Tree) -> Any:
         """Each env's own action."""
         space = self.action_space
+        if not self._has_nested_actions:
+            return self._as_batch(space, actions)
         batch = map_space(self._as_batch, space, actions)
-        if self._has_nested_actions:
-            return [map_space(lambda _, x, i=i: x[i], space, batch) for i in range(self.n_envs)]
-        return batch
+        return [map_space(lambda _, x, i=i: x[i], space, batch) for i in range(self.n_envs)]
 
     def _as_batch(self, leaf: Any, actions: Any) -> np.ndarray:
         """A copy, since an env may edit its action in place."""

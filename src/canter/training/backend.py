@@ -18,6 +18,7 @@ from canter.primitives import checks
 from canter.training.jax_internals import has_one_thread, lower_mulhi_plainly, own_cpu
 
 _WORTH_THREADS = 4_000_000
+_WORTH_A_COPY = 16  # Steps, each of which saves a call to another device.
 RUNS_ONCE = {"xla_backend_optimization_level": 0}
 """Compiler options for a program that would take longer to optimize than to run."""
 
@@ -100,6 +101,10 @@ def _one_device(device: Any) -> Any:
         ) from None
 
 
+def is_large(multiplications: int) -> bool:
+    return multiplications >= _WORTH_THREADS
+
+
 def fastest_for(device: Any, multiplications: int) -> Any:
     """The device to run on, given the multiplications in the largest matrix product of an update.
 
@@ -108,9 +113,18 @@ def fastest_for(device: Any, multiplications: int) -> Any:
     """
     if not isinstance(device, jax.Device) or device.platform != "cpu":
         return device
-    if multiplications < _WORTH_THREADS:
+    if not is_large(multiplications):
         return own_cpu(1, 0) or device
     return (usable_cores() < visible_cores() and own_cpu(usable_cores(), 0)) or device
+
+
+def device_for_acting(device: Any, multiplications: int, n_steps: int) -> Any:
+    """Where to play rollouts in Python envs, given the multiplications in the largest product of one step.
+
+    A small policy acts sooner on one core than a call to a GPU, or to other threads, returns.
+    """
+    is_cheap = not is_large(4 * multiplications) and n_steps >= _WORTH_A_COPY
+    return (is_cheap and own_cpu(1, 0)) or device
 
 
 def side_by_side(device: Any, n_runs: int) -> list[Any]:

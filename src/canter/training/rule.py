@@ -34,7 +34,7 @@ class LearningRule:
     # These are found while the initial state is traced.
     step_shapes: Steps
     store: Store
-    _largest_in_act: int
+    largest_in_act: int
 
     def __init__(self, algorithm: Algorithm, spec: Spec, placement: Placement, device: Any) -> None:
         self.spec, self.slots, self._placement, self._device = spec, MetricSlots(), placement, device
@@ -51,7 +51,7 @@ class LearningRule:
         """In an update's largest matrix product. A convolution uses its weights many times, as only its trace shows."""
         widest = max((x.size for x in jax.tree.leaves(self.shapes.learning.agent) if x.ndim > 1), default=0)
         rows = self.store.rows_in_a_pass(self._plain, bool(jax.tree.leaves(self.shapes.memory.carry)))
-        return max(widest, self._largest_in_act) * rows
+        return max(widest, self.largest_in_act) * rows
 
     def algorithm_at(self, hyper: jax.Array, progress: Any) -> Algorithm:
         return jax.tree.unflatten(self._structure, list(hyper[2:])).at(progress)
@@ -116,7 +116,7 @@ class LearningRule:
         check_memory("Networks of these hidden_sizes", agent, 1, self._device)
         memory = Memory(jax.random.key_data(act_key), algorithm.initial_carry(self.spec, algorithm.n_envs))
         acting, step = self._one_step(Behaviour(algorithm, agent.policy, scaling), memory.key)
-        self.step_shapes, self._largest_in_act = step, largest_product(acting.jaxpr)
+        self.step_shapes, self.largest_in_act = step, largest_product(acting.jaxpr)
         check_memory(f"A rollout of {n_steps:,} steps", step, n_steps, self._device)
         self.store = choose_store(self._plain, step, self._placement, self._device)
         learning = Learning(agent, scaling, self.store.empty(algorithm, step), learn_key)

@@ -1,4 +1,4 @@
-"""Training on envs that run in Python: one compiled call for each step, and one for all of an iteration's updates."""
+"""Training on envs that run in Python: a compiled call to play each rollout, and one for all of its updates."""
 
 from typing import Any
 
@@ -9,11 +9,12 @@ from canter.envs.seeding import GlobalStreams
 from canter.envs.source import EnvSource
 from canter.runs import signals
 from canter.steps import Seen, Steps, Tree
-from canter.training.backend import jit_for
+from canter.training.backend import device_for_acting, is_large
 from canter.training.episodes import EpisodeLog
 from canter.training.learner import Learner
-from canter.training.loops.collector import HostCollector, to_numpy
+from canter.training.loops.collector import HostCollector
 from canter.training.loops.loop import Loop
+from canter.training.loops.players import player_on
 from canter.training.replay.updates import batch_shares
 from canter.training.state import LearnerState, Report
 
@@ -25,15 +26,26 @@ class HostLearning:
         self._learner = learner
         self._learn, self._learn_round = learner.program(self._traced_learn), learner.program(learner.rule.learn_round)
         self._batch_size = batch_shares(learner.rule.data, learner.dataset)[1]
+        self._report: Report | None = None
 
-    def learn(self, steps: Steps, memory: list[jax.Array] | None = None) -> None:
-        """`memory` has the leaves of the learner's `Memory` after the steps, if it played them itself."""
+    def start(self, steps: Steps, memory: list[jax.Array] | None = None) -> None:
+        """`memory` has the leaves of the learner's `Memory` after the steps, if it played them itself.
+
+        The updates may still be running when it returns.
+        """
         report, store, shares = self._learn(steps, memory), self._learner.store, []
         for drawing in store.rounds(steps, report.updated, self._batch_size):
             metrics, priorities = self._learn_round(drawing)
             shares.append(np.asarray(metrics))  # Waiting here keeps calls from queueing up, each with its batches.
             store.settle(priorities)
-        self._learner.record(1, Report(np.sum(shares, axis=0), np.bool_(bool(shares))) if store.is_on_host else report)
+        self._learner.iterations += 1
+        self._report = Report(np.sum(shares, axis=0), np.bool_(bool(shares))) if store.is_on_host else report
+
+    def settle(self) -> None:
+        """Wait for the updates, and take in their report."""
+        report, self._report = self._report, None
+        if report:
+            self._learner.record(0, report)
 
     def _traced_learn(
         self, hyper: jax.Array, state: LearnerState, dataset: Any, steps: Steps, memory: list[jax.Array] | None
@@ -44,41 +56,61 @@ class HostLearning:
 
 
 class HostLoop(Loop):
+    """With replay and large networks, the envs take an iteration's first step while the updates before it run.
+
+    That one action comes from the weights before those updates. It is so whatever the env's speed, so that runs repeat.
+    """
+
     def __init__(
         self, learner: Learner, source: EnvSource, episodes: EpisodeLog, seed: int, workers: int | None
     ) -> None:
         self._learner, self._source, self._learning = learner, source, HostLearning(learner)
-        self.envs = source.open(learner.algorithm.n_envs, workers, seed)
+        rule, n_envs = learner.rule, learner.algorithm.n_envs
+        self.envs = source.open(n_envs, workers, seed)
         self._streams = GlobalStreams()
-        self.collector = HostCollector(self.envs, learner.spec, episodes, seed)
-        self._act = jit_for(learner.device, self._traced_act)
-        self._memory: list[jax.Array] = []
+        self._collector = HostCollector(self.envs, learner.spec, episodes, seed)
+        device = device_for_acting(learner.device, rule.largest_in_act * n_envs, rule.data.n_steps)
+        self._player = player_on(device, self._traced_act, self._collector)
+        self._overlaps = rule.store.keeps_steps and not rule.store.is_on_host and is_large(rule.multiplications)
+        self._ahead: tuple[Any, Tree, Tree] | None = None
 
     def run(self, n_iterations: int) -> None:
         with self._streams.in_use():
-            for _ in range(n_iterations):
-                if signals.received() or (steps := self._collect()) is None:
-                    return
-                self._learning.learn(steps, self._memory)
+            try:
+                for _ in range(n_iterations):
+                    if signals.received() or not self._iterate():
+                        return
+            finally:
+                self._learning.settle()
 
     def restart_episodes(self) -> None:
-        self.collector.restart_episodes()
+        self._collector.can_go_on, self._ahead = False, None
 
     def close(self) -> None:
-        self._source.release(self.collector.envs)
+        self._source.release(self._collector.envs)
 
-    def _collect(self) -> Steps | None:
-        learner = self._learner
-        hyper, weights, self._memory = learner.hyper, learner.weights(), learner.memory()
-
-        def act(seen: Seen) -> tuple[Tree, Tree]:
-            self._memory, action, extras = self._act(hyper, weights, self._memory, seen)
-            return to_numpy(action), to_numpy(extras)
-
+    def _iterate(self) -> bool:
+        learner, collector, player = self._learner, self._collector, self._player
+        ahead, self._ahead = self._ahead, None
         with signals.interruptible():
-            return self.collector.collect(act, learner.rule.data.n_steps, learner.num_timesteps, signals.received)
+            collector.begin(learner.rule.data.n_steps, learner.num_timesteps, signals.received)
+            if ahead:
+                collector.step(*ahead[1:])
+        self._learning.settle()
+        weights = self._for_player((learner.hyper, learner.weights()))
+        with signals.interruptible():
+            memory = player.play(weights, ahead[0] if ahead else self._for_player(learner.memory()))
+        if (steps := collector.finish()) is None:
+            return False
+        self._ahead = player.choose(weights, memory) if self._overlaps else None
+        self._learning.start(steps, memory if player.device is learner.device else jax.device_get(memory))
+        return True
 
-    def _traced_act(self, hyper: jax.Array, weights: list[jax.Array], leaves: list[jax.Array], seen: Seen) -> Any:
+    def _for_player(self, tree: Tree) -> Tree:
+        device = self._player.device
+        return tree if device is self._learner.device else jax.device_put(jax.tree.map(np.array, tree), device)
+
+    def _traced_act(self, weights: tuple[jax.Array, list[jax.Array]], leaves: list[jax.Array], seen: Seen) -> Any:
         memory = jax.tree.unflatten(jax.tree.structure(self._learner.rule.shapes.memory), leaves)
-        memory, action, extras = self._learner.behaviour(hyper, weights).act(memory, seen)
+        memory, action, extras = self._learner.behaviour(*weights).act(memory, seen)
         return jax.tree.leaves(memory), action, extras

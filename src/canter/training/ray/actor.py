@@ -10,11 +10,12 @@ import numpy as np
 from canter.envs.jax_env import seed_words
 from canter.envs.vec_env import HostEnvs
 from canter.errors import RlError
-from canter.steps import Seen, Spec, Steps, Tree
+from canter.steps import Seen, Spec, Steps
 from canter.training.acting import Behaviour, Memory
 from canter.training.backend import fastest_for, find_device, jit_for, use_persistent_cache
 from canter.training.episodes import EpisodeLog
-from canter.training.loops.collector import HostCollector, to_numpy
+from canter.training.loops.collector import HostCollector
+from canter.training.loops.players import player_on
 from canter.training.ray.cluster import Parcel
 
 
@@ -60,7 +61,7 @@ class _Player:
         open_envs, spec, *_ = self._briefing
         self._device, self._episodes = fastest_for(find_device("cpu"), 0), EpisodeLog()
         self.collector = HostCollector(open_envs(envs), spec, self._episodes, seed, envs.start)
-        self._act = jit_for(self._device, self._traced_act)
+        self._player = player_on(self._device, self._traced_act, self.collector)
         self._start = jit_for(self._device, lambda given: self._with(given).algorithm.initial_carry(spec, len(envs)))
         self._words = jax.device_put(seed_words(seed, 1), self._device)
         self._memory: Memory | None = None
@@ -68,12 +69,9 @@ class _Player:
     def play(self, weights: list[np.ndarray], steps_before: int) -> Played:
         started, held = time.perf_counter(), jax.device_put(weights, self._device)
         self._memory = self._memory or Memory(self._words, self._start(held))
-
-        def act(seen: Seen) -> tuple[Tree, Tree]:
-            self._memory, action, extras = self._act(held, self._memory, seen)
-            return to_numpy(action), to_numpy(extras)
-
-        steps = self.collector.collect(act, self._briefing.n_steps, steps_before, lambda: False)
+        self.collector.begin(self._briefing.n_steps, steps_before, lambda: False)
+        self._memory = self._player.play(held, self._memory)
+        steps = self.collector.finish()
         assert steps
         return Played(steps, self._episodes.take(), time.perf_counter() - started)
 

@@ -77,7 +77,8 @@ class RayLoop(Loop):
                 return
             waited += time.perf_counter() - asked
             lags += [self._learner.iterations - part.iteration for part in self._parts]
-            self._learning.learn(self._unlearned.popleft())
+            self._learning.start(self._unlearned.popleft())
+            self._learning.settle()
         played = [part.played for part in self._parts]
         self._metrics = {
             "policy_lag": sum(lags) / len(lags),
