@@ -63,6 +63,13 @@ class Value:
         name = f"llvm.fma.v{self.lanes}f32"
         return self.code.intrinsic(self.type, name, self, self.like(factor), self.like(term))
 
+    def sum(self) -> "Value":
+        """Of a vector's lanes, by halves."""
+        if self.lanes == 1:
+            return self.code.emit(FLOAT, f"extractelement {self}, i32 0")
+        low, high = (self.shuffle(self, range(start, start + self.lanes // 2)) for start in (0, self.lanes // 2))
+        return (low + high).sum()
+
     def like(self, other: Any) -> "Value":
         return self.code.constant(self.type, other)
 
@@ -75,7 +82,8 @@ class Value:
 
     def shuffle(self, other: "Value", places: Sequence[int]) -> "Value":
         """`places` count through this vector and then `other`."""
-        return self.code.emit(self.type, f"shufflevector {self}, {other}, {self.code.integers(places)}")
+        kind = self.type.replace(str(self.lanes), str(len(places)), 1)
+        return self.code.emit(kind, f"shufflevector {self}, {other}, {self.code.integers(places)}")
 
     @property
     def lanes(self) -> int:

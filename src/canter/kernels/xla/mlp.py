@@ -9,14 +9,14 @@ Every buffer is float32, and may have leading axes for a stack of networks. A we
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from canter.kernels.xla.ffi import Buffer, Buffers, define_handler
-from canter.kernels.xla.ir import FLOAT, POINTER, Function, Module, Value, Variable, vector
-from canter.kernels.xla.matrices import Matrix, define_matrix_functions, first_lanes, multiply_add, transpose
+from canter.kernels.xla.ir import FLOAT, POINTER, Function, Module, Value, Variable
+from canter.kernels.xla.matrices import Finish, Product, define_matrix_functions, narrow_layer, transpose
 
-BLOCK = 48
+_NARROW = 6
+BLOCK = 96
 """Rows that go through all layers together, and meanwhile stay in the nearest cache."""
 
 # tanh(x) = x * P(x**2) / Q(x**2), within 4e-7 of its value, up to where it rounds to 1. The coefficients are Eigen's.
@@ -32,31 +32,18 @@ def _tanh(x: Value) -> Value:
     return x * p / q
 
 
-ACTIVATIONS: dict[str, tuple[Callable[[Value], Value], Callable[[Value, Value], Value]]] = {
-    "tanh": (_tanh, lambda dy, y: dy * (y.like(1) - y * y)),
-    "relu": (lambda x: x.at_least(0), lambda dy, y: (y > 0).choose(dy, 0)),
+ACTIVATIONS: dict[str, list[Finish]] = {
+    "tanh": [lambda x, _: _tanh(x), lambda dy, y: dy * (dy.like(1) - y() * y())],
+    "relu": [lambda x, _: x.at_least(0), lambda dy, y: (y() > 0).choose(dy, 0)],
 }
 """Each function, and its input's gradient from its output's gradient and its output."""
+_ACTIVATE, _GO_BACK = 1, 2
 
 
 def define_mlp(module: Module, activation: str, lanes: int) -> None:
-    function, gradient = ACTIVATIONS[activation]
-    define_matrix_functions(module, lanes)
-    define_handler(module, "forward", functools.partial(_forward, functools.partial(_map, lanes, function)))
-    define_handler(module, "backward", functools.partial(_backward, lanes, functools.partial(_map, lanes, gradient)))
-
-
-def _map(lanes: int, function: Callable[..., Value], count: Value, *arrays: Value) -> None:
-    """Replace the first array by `function` of all."""
-
-    def apply(index: Value, mask: Value | None) -> None:
-        (arrays[0] + index).store(function(*((x + index).load(vector(lanes), mask) for x in arrays)), mask)
-
-    position = Variable(count.like(0))
-    for index in count.code.advance(position, count - (lanes - 1), lanes):
-        apply(index, None)
-    for index in count.code.advance(position, count, lanes):
-        apply(index, first_lanes(count - index, lanes))
+    define_matrix_functions(module, lanes, ACTIVATIONS[activation])
+    define_handler(module, "forward", _forward)
+    define_handler(module, "backward", _backward)
 
 
 def _matrix(buffer: Buffer, network: Value, row: Any = 0) -> Value:
@@ -67,40 +54,45 @@ def _vector(buffer: Buffer, network: Value) -> Value:
     return buffer.data + network * buffer.size(-1)
 
 
-def _forward(activate: Callable[..., None], code: Function, arguments: Buffers, results: Buffers) -> None:
+def _forward(code: Function, arguments: Buffers, results: Buffers) -> None:
     x, scratch, n_layers = arguments.at(0), results.at(0).data, results.length - 1
-    n_rows = x.size(-2)
+    n_rows, last = x.size(-2), arguments.at(n_layers * 2 - 1)
+    is_narrow = last.size(-2) < _NARROW
+    n_wide = is_narrow.choose(n_layers - 1, n_layers)
     for network in code.range(0, x.count(without_last=2)):
         transposed = Variable(scratch)
-        for layer in code.range(0, n_layers):
+        for layer in code.range(0, n_wide):
             weight = arguments.at(layer * 2 + 1)
             transpose(transposed.value, _matrix(weight, network), weight.size(-2), weight.size(-1))
             transposed.value += weight.size(-2) * weight.size(-1)
         for row in code.range(0, n_rows, BLOCK):
             rows, inputs = (n_rows - row).at_most(BLOCK), Variable(_matrix(x, network, row))
             transposed.value = scratch
-            for layer in code.range(0, n_layers):
+            for layer in code.range(0, n_wide):
                 weight, bias, kept = arguments.at(layer * 2 + 1), arguments.at(layer * 2 + 2), results.at(layer + 1)
                 n_out, n_in = weight.size(-2), weight.size(-1)
                 outputs = _matrix(kept, network, kept.size(-2).equals(n_rows).choose(row, 0))
-                start = Matrix(_vector(bias, network), 0)
-                multiply_add(outputs, start, Matrix(inputs.value, n_in), transposed.value, rows, n_in, n_out)
-                with code.when(layer < n_layers - 1):
-                    activate(rows * n_out, outputs)
+                finish = (layer < n_layers - 1).choose(layer.like(_ACTIVATE), 0)
+                operands = _vector(bias, network), 0, inputs.value, n_in, transposed.value
+                Product(outputs, *operands, rows, n_in, n_out, finish).compute()
                 inputs.value = outputs
                 transposed.value += n_in * n_out
+            with code.when(is_narrow):
+                y, offsets = _matrix(results.at(n_layers), network, row), _vector(arguments.at(n_layers * 2), network)
+                narrow_layer(y, offsets, inputs.value, _matrix(last, network), rows, last.size(-1), last.size(-2))
 
 
-def _backward(lanes: int, through: Callable[..., None], code: Function, arguments: Buffers, results: Buffers) -> None:
+def _backward(code: Function, arguments: Buffers, results: Buffers) -> None:
     dy, scratch, dx, n_layers = arguments.at(0), results.at(0).data, results.at(1), arguments.length / 2
     n_rows, widest = dy.size(-2), results.at(0).size(-1)
     one, zeros = code.emit(POINTER, "alloca float"), scratch + widest * (2 * BLOCK)
     one.store(code.constant(FLOAT, 1))
-    _map(lanes, lambda x: x.like(0), widest, zeros)
+    for index in code.range(0, widest):
+        (zeros + index).store(code.constant(FLOAT, 0))
 
-    def accumulate(total: Value, is_first: Value, left: Matrix, right: Value, *sizes: Any) -> None:
-        start = Matrix(is_first.choose(zeros, total), is_first.choose(widest.like(0), sizes[-1]))
-        multiply_add(total, start, left, right, *sizes)
+    def accumulate(total: Value, is_first: Value, *rest: Any) -> None:
+        start = is_first.choose(zeros, total), is_first.choose(widest.like(0), rest[-1])
+        Product(total, *start, *rest).compute(is_transposed=True)
 
     for network in code.range(0, dy.count(without_last=2)):
         for row in code.range(0, n_rows, BLOCK):
@@ -111,11 +103,10 @@ def _backward(lanes: int, through: Callable[..., None], code: Function, argument
                 n_out, n_in, is_inner = weight.size(-2), weight.size(-1), layer > 0
                 with code.when(results.length > 2):
                     dweight, dbias = results.at(layer * 2 + 2), results.at(layer * 2 + 3)
-                    accumulate(_matrix(dweight, network), row < 1, Matrix(dz, 1, n_out), inputs, n_out, rows, n_in)
-                    accumulate(_vector(dbias, network), row < 1, Matrix(one, 0, 0), dz, 1, rows, n_out)
+                    accumulate(_matrix(dweight, network), row < 1, dz, n_out, inputs, n_out, rows, n_in)
+                    accumulate(_vector(dbias, network), row < 1, one, 0, dz, 1, rows, n_out)
                 spare = scratch + dz.equals(scratch).choose(widest * BLOCK, 0)
                 gradient.value = out = is_inner.choose(spare, _matrix(dx, network, row))
                 columns = is_inner.choose(n_in, dx.size(-1))
-                multiply_add(out, Matrix(zeros, 0), Matrix(dz, n_out), _matrix(weight, network), rows, n_out, columns)
-                with code.when(is_inner):
-                    through(rows * n_in, out, inputs)
+                finish = is_inner.choose(layer.like(_GO_BACK), 0)
+                Product(out, zeros, 0, dz, n_out, _matrix(weight, network), rows, n_out, columns, finish, inputs).compute()
