@@ -5,14 +5,14 @@ import copy
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
 from canter.algorithms import Algorithm
 from canter.algorithms.pace import pace_keys
-from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named, configure
+from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named
 from canter.config.kinds import (
     Count,
     CountOrZero,
@@ -40,6 +40,7 @@ from canter.runs.status import LANGUAGE_ALGORITHMS, Status, read_record, status_
 from canter.steps import Tree
 from canter.training.backend import check_not_forked
 from canter.training.checkpoint.file import checkpoint_path
+from canter.training.configuring import configured_for, inferred_keys
 from canter.training.member import Options, RunMember
 from canter.training.run import Run, env_label
 
@@ -372,19 +373,6 @@ class Trainer:
 
     def _policy_seed(self) -> tuple[int, ...]:
         return self._run.record.seed, 3, next(self._policies_made)
-
-
-def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None) -> Algorithm:
-    """A preset was tuned for the plain env, so a variant has none."""
-    preset = source.name if source and not source.variant else ""
-    config = {**config, **(source.config if source else {})}
-    return configure(algorithm, config, preset, source.fixed_n_envs if source else None)
-
-
-def inferred_keys(algorithm: Algorithm, chosen: Collection[str], source: EnvSource | None) -> list[str]:
-    """The keys that followed from the number of envs, and that the user has not `chosen`."""
-    follows = "n_envs" in chosen or (source and source.fixed_n_envs)
-    return sorted({"n_envs", *pace_keys(algorithm)}.difference(chosen)) if follows else []
 
 
 def _workers(n_workers: int, ray_address: str | None, options: Options) -> tuple[int, str | None]:

@@ -20,7 +20,7 @@ from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, InvalidHyperparameter
 from canter.runs.folder import SWEEP, shown
 from canter.runs.writing import write_json
-from canter.trainer import configured_for, inferred_keys
+from canter.training.configuring import configured_for, inferred_keys
 from canter.training.member import env_to_go_on_in
 
 SWEEP_VERSION = 1
