@@ -29,6 +29,7 @@ from canter.data.dataset import Dataset
 from canter.envs.source import EnvSource, share_an_env
 from canter.envs.vec_env import HostEnvs
 from canter.errors import CheckpointError, InvalidHyperparameter
+from canter.inference.compiled_playing import CompiledGames
 from canter.inference.evaluation import Evaluation, evaluate
 from canter.inference.policy import Inference, Policy
 from canter.inference.predictions import Predictions, write_predictions
@@ -167,6 +168,7 @@ class Trainer:
 
     def _adopt(self, run: Run, options: Options) -> None:
         self._run, self._options, self._inference = run, options, Inference(run.learner)
+        self._games = CompiledGames(self._inference)
         self._member: RunMember | None = None
         self._evaluated_in: str | None = None
         self._policies_made = itertools.count()
@@ -283,7 +285,7 @@ class Trainer:
                 "for the first. Use policy = trainer.policy(): policy.reset() as each episode starts, then "
                 f"policy.act(obs{', reward' * self._inference.reads_reward}) at each step."
             )
-        return Policy(self._inference, deterministic, self._policy_seed(), copy=False).act(obs, action_mask=action_mask)
+        return self._inference.predict(obs, bool(deterministic), self._policy_seed(), action_mask)
 
     def policy(self, deterministic: bool = True) -> Policy:
         """A copy of the current policy, with `reset()` and `act(obs, reward)`. It keeps memory between calls."""
@@ -305,14 +307,16 @@ class Trainer:
         """
         n_episodes, seed = parse("n_episodes", n_episodes, Count), parse("seed", seed, Seed)
         max_steps, run = parse("max_steps", max_steps, LargeCount | None), self._run
-        policy = Policy(self._inference, deterministic, (seed, 4), copy=False)
+        policy_seed = seed, 4
+        policy = Policy(self._inference, deterministic, policy_seed, copy=False)
         with contextlib.ExitStack() as stack:
             source = run.source if env is None else stack.enter_context(contextlib.closing(run.source_for(env)))
             self._evaluated_in = env_label(source.name, source.variant)
             # A user's env may be costly to make, so no more are made than training has.
             n_envs = _EVALUATION_ENVS if source.id or source.jax_env else run.learner.algorithm.n_envs
             envs = stack.enter_context(self._envs_to_play_in(source, min(n_episodes, n_envs, _EVALUATION_ENVS)))
-            return evaluate(policy, envs, n_episodes, seed, max_steps, self._options.progress)
+            compiled = self._games.player(self._inference, source, envs.n_envs, bool(deterministic), policy_seed)
+            return evaluate(policy, compiled, envs, n_episodes, seed, max_steps, self._options.progress)
 
     def _final_evaluation(self, n_episodes: int) -> Evaluation:
         """The one that a command ends with. It is logged, since reports rank runs by it."""

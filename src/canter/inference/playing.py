@@ -1,4 +1,4 @@
-"""Playing whole episodes: the one loop under evaluation, recording, video and a world model's predictions."""
+"""Playing whole episodes from the host: the loop under evaluation, recording, video and a world model's predictions."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
@@ -46,24 +46,32 @@ class Round:
     def moves(self) -> Iterator[Move]:
         envs, n = self._envs, self.n_episodes
         obs, rewards, playing = self._first_obs, np.zeros(envs.n_envs), np.ones(n, bool)
-        while playing.any():
-            counted = playing if envs.resetting is None else playing & ~envs.resetting[:n]
+        n_moves = 0
+        while np.count_nonzero(playing):
+            resetting = envs.resetting
+            counted = playing if resetting is None else playing & ~resetting[:n]
             actions = self._player.act_on_whole(obs, rewards)
             try:
                 step = envs.step(actions)
             except EnvError as error:
                 say_when(error, f"step {self.lengths.max() + 1:,} of an episode played outside training")
                 raise
-            self.returns[counted] += step.rewards[:n][counted]
+            np.add(self.returns, step.rewards[:n], out=self.returns, where=counted)
             self.lengths += counted
-            playing = playing & ~true_ends(step.recorded, step.dones[:n] & counted, self.returns)
-            self.cut_off |= playing & (self.lengths >= self._max_steps)
-            playing &= ~self.cut_off
+            if np.count_nonzero(dones := step.dones):
+                playing = playing & ~true_ends(step.recorded, dones[:n] & counted, self.returns)
+            if (n_moves := n_moves + 1) >= self._max_steps:
+                self.cut_off |= playing & (self.lengths >= self._max_steps)
+                playing = playing & ~self.cut_off
             yield Move(obs, actions, step, counted)
             obs, rewards = step.obs, step.rewards
 
 
 def rounds(player: Player, envs: HostEnvs, n_episodes: int, seed: int, max_steps: int) -> Iterator[Round]:
     """Episode i starts from `seed + i`. Each env plays one episode in each round, so short ones gain no weight."""
-    for done in range(0, n_episodes, envs.n_envs):
-        yield Round(player, envs, min(envs.n_envs, n_episodes - done), seed + done, max_steps)
+    return (Round(player, envs, *share, max_steps) for share in shares(n_episodes, envs.n_envs, seed))
+
+
+def shares(n_episodes: int, n_envs: int, seed: int) -> Iterator[tuple[int, int]]:
+    """Each round's number of episodes, and its seed."""
+    return ((min(n_envs, n_episodes - done), seed + done) for done in range(0, n_episodes, n_envs))

@@ -1,33 +1,36 @@
 """A trained policy, acting in the env's own units."""
 
 import functools
+import threading
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from gymnasium.spaces import Space
 
 from canter.envs.jax_env import seed_words
-from canter.envs.masks import leaves_no_action, stack_masks
-from canter.errors import DimensionMismatch, InvalidDistribution, InvalidHyperparameter, NonFiniteError
-from canter.inference.inputs import check_whole_numbers
+from canter.errors import DimensionMismatch, InvalidHyperparameter, NonFiniteError
+from canter.inference.act_step import ActStep
+from canter.inference.inputs import all_finite, batch_size, with_info_mask
+from canter.inference.plain_step import PlainStep
 from canter.inference.team_policy import actions_by_agent, joint_observation
-from canter.spaces import leaves, split_mask
-from canter.steps import MASK, UNMASKED, Seen, Spec, Tree, with_mask
-from canter.training.acting import Memory
-from canter.training.backend import jit_for
-from canter.training.faults import not_finite
-from canter.training.jax_internals import pruned
+from canter.spaces import map_space
+from canter.steps import Spec, Tree
 from canter.training.learner import Learner
+
+_PLAIN_REWARDS = (float, int, np.float64, np.float32)
+_LARGEST_REWARD = 1e38  # A float32 holds it.
 
 
 class Inference:
-    """A learner's compiled `act`, shared by all the policies taken from it."""
+    """A learner's compiled steps, shared by all the policies taken from it."""
 
     def __init__(self, learner: Learner) -> None:
-        self.learner = learner
-        self.act = jit_for(learner.device, self._act, static_argnums=0)
+        self.learner, self._spec = learner, learner.spec
+        self._steps: dict[tuple[bool, int], ActStep] = {}
+        self._lock = threading.RLock()
+        self.plain_steps: dict[bool, PlainStep | None] = {}
+        """By `deterministic`, once there is a step for one env."""
 
     @functools.cached_property
     def is_recurrent(self) -> bool:
@@ -38,20 +41,36 @@ class Inference:
     @functools.cached_property
     def reads_reward(self) -> bool:
         """Whether its action, or what it remembers, depends on the reward, as a return-conditioned policy's does."""
-        learner = self.learner
+        return self.step(False, 1).reads_reward
 
-        def act(hyper: Any, weights: list[Any], obs: Tree, first: Any, reward: Any) -> Any:
-            carry = learner.algorithm.initial_carry(learner.spec, 1)
-            return self._act(False, hyper, weights, seed_words(0), carry, Seen(obs, first, reward))
+    def parameters(self, copy: bool = False) -> list[jax.Array]:
+        """The current hyperparameters and weights. Training reuses their memory, so to keep them, ask for a `copy`."""
+        with self._lock:  # The first call makes the state.
+            return [self.learner.hyper, *self.learner.weights(copy)]
 
-        seen = learner.spec.blank_observation(1), np.ones(1, bool), np.zeros(1, np.float32)
-        traced = jax.make_jaxpr(act)(learner.hyper, learner.weights(), *seen)
-        return pruned(traced, [True] * len(traced.out_avals))[1][-1]
+    def step(self, deterministic: bool, n_envs: int) -> ActStep:
+        if (key := (deterministic, n_envs)) not in self._steps:
+            with self._lock:
+                if key not in self._steps:
+                    step = self._steps[key] = ActStep(self.learner, self.parameters(), deterministic, n_envs)
+                    if n_envs == 1:
+                        self.plain_steps[deterministic] = PlainStep.of(step, self._spec, self.learner.device)
+        return self._steps[key]
 
-    def _act(self, deterministic: bool, hyper: Any, weights: list[Any], words: Any, carry: Tree, seen: Seen) -> Any:
-        behaviour = self.learner.behaviour(hyper, weights, collecting=False)
-        memory, action, _ = behaviour.act(Memory(words, carry), seen, deterministic)
-        return memory.key, memory.carry, action
+    def predict(self, obs: Tree, deterministic: bool, seed: tuple[int, ...], action_mask: Any) -> Tree:
+        """The first action of a `Policy` with the current weights."""
+        plain = self.plain_steps.get(deterministic) if action_mask is None else None
+        if plain and (action := plain.act(plain.picked(self.parameters()), obs)) is not None:
+            return action
+        spec = self._spec
+        whole = joint_observation(spec.team, obs, action_mask) if spec.team else with_info_mask(spec, obs, action_mask)
+        parts, batch = _encoded(spec, whole)
+        _check_finite(parts)
+        step = self.step(deterministic, batch or 1)
+        words = seed_words(*seed) if step.reads_key else None
+        action, _, _ = step(self.parameters(), step.initial_carry(self.learner.algorithm), words, parts, True, 0.0)
+        action = _decoded(spec, step, action, batch)
+        return actions_by_agent(spec.team, action, obs) if spec.team else action
 
 
 class Policy:
@@ -60,14 +79,15 @@ class Policy:
     def __init__(self, inference: Inference, deterministic: bool, seed: tuple[int, ...], copy: bool = True) -> None:
         learner = inference.learner
         self._algorithm, self._spec = learner.algorithm, learner.spec
-        self._act = functools.partial(inference.act, bool(deterministic), learner.hyper, learner.weights(copy))
-        self._words: Any = jax.device_put(seed_words(*seed), learner.device)
-        self._device, self._inference = learner.device, inference
+        self._inference, self._deterministic = inference, bool(deterministic)
+        self._parameters, self._words = inference.parameters(copy), seed_words(*seed)
+        self._plain: PlainStep | None = None
+        self._weights: list[jax.Array] = []
         self.reset()
 
     def reset(self) -> None:
         """Forget what was seen. Call it at the start of each episode."""
-        self._carry: Tree = None
+        self._carry: list[jax.Array] = []
         self._n_envs: int | None = None
 
     def act(self, obs: Tree, reward: Any = None, *, action_mask: Any = None) -> Tree:
@@ -76,6 +96,9 @@ class Policy:
         A return-conditioned policy needs it after an episode's first step; others ignore it.
         If the env gives a mask in its info, pass that as `action_mask`. For a team, all of these are dicts by agent.
         """
+        plain = action_mask is None and (reward is None or type(reward) in _PLAIN_REWARDS) and self._plain
+        if plain and (action := plain.act(self._weights, obs)) is not None:
+            return action
         if reward is None:
             if self._n_envs is not None and self._inference.reads_reward:
                 raise InvalidHyperparameter(
@@ -86,72 +109,50 @@ class Policy:
         if team := self._spec.team:
             reward = sum(reward.values()) / len(team) if isinstance(reward, Mapping) else reward
             return actions_by_agent(team, self.act_on_whole(joint_observation(team, obs, action_mask), reward), obs)
-        return self.act_on_whole(_with_info_mask(self._spec, obs, action_mask), reward)
+        inference = self._inference
+        if not self._plain and (found := inference.plain_steps.get(self._deterministic)) and not inference.reads_reward:
+            self._weights, self._plain = found.picked(self._parameters), found
+        return self.act_on_whole(with_info_mask(self._spec, obs, action_mask), reward)
 
     def act_on_whole(self, obs: Tree, reward: Any) -> Tree:
         """As `act`, for an observation that already holds any mask."""
-        obs, batch = _as_batch(self._spec, obs)
-        n_envs = 1 if batch is None else batch
-        if np.shape(reward) not in ((), (n_envs,)):
+        inference = self._inference
+        parts, batch = _encoded(self._spec, obs)
+        n_envs = batch or 1
+        is_plain = type(reward) in _PLAIN_REWARDS and -_LARGEST_REWARD < reward < _LARGEST_REWARD
+        if not is_plain and np.shape(reward) not in ((), (n_envs,)):
             raise DimensionMismatch(f"reward has shape {np.shape(reward)}, but needs () or ({n_envs},).")
         first = self._n_envs != n_envs
-        if first:
-            if jax.tree.leaves(self._carry):
-                raise DimensionMismatch(f"obs is a batch of {n_envs} after one of {self._n_envs}; call reset() first.")
-            self._carry = jax.device_put(self._algorithm.initial_carry(self._spec, n_envs), self._device)
-            self._n_envs = n_envs
-        seen = Seen(obs, np.full(n_envs, first), np.full(n_envs, reward, np.float32))
-        if not_finite(obs, seen.first).any():
-            raise NonFiniteError("The observation given to the policy holds NaN or infinity.")
-        if not np.isfinite(seen.reward).all() and self._inference.reads_reward:
+        if first and self._carry:
+            raise DimensionMismatch(f"obs is a batch of {n_envs} after one of {self._n_envs}; call reset() first.")
+        _check_finite(parts)
+        if not is_plain and not all_finite(reward := np.asarray(reward, np.float32)) and inference.reads_reward:
             raise NonFiniteError("The reward given to the policy is NaN or infinite.")
-        self._words, self._carry, action = self._act(self._words, self._carry, seen)
-        action = jax.tree.map(np.asarray, action)
-        if not_finite(action, seen.first).any():
-            raise NonFiniteError("The policy's action is NaN or infinite: its weights have diverged.")
-        action = self._spec.decode_action(action)
-        return jax.tree.map(lambda x: x[0], action) if batch is None else action
+        step = inference.step(self._deterministic, n_envs)
+        carry = step.initial_carry(self._algorithm) if first else self._carry
+        action, self._words, self._carry = step(self._parameters, carry, self._words, parts, first, reward)
+        self._n_envs = n_envs
+        return _decoded(self._spec, step, action, batch)
 
 
-def _with_info_mask(spec: Spec, obs: Tree, mask: Any) -> Tree:
-    if not spec.mask_in_info:
-        if mask is not None:
-            raise InvalidHyperparameter("action_mask was given, but this policy's env gave no mask in its info.")
-        return obs
-    obs, undeclared = split_mask(spec.observation_space[UNMASKED], obs)  # type: ignore[index]
-    if (mask := undeclared if mask is None else mask) is None:
-        raise InvalidHyperparameter(
-            f"This policy was trained with action masks: pass action_mask=info[{MASK!r}], or env.action_masks()."
-        )
-    batch = _batch_size(spec.observation_space[UNMASKED], obs)  # type: ignore[index]
-    if batch is not None and (isinstance(mask, Mapping) or not np.iterable(mask) or len(list(mask)) != batch):
-        raise DimensionMismatch(f"obs is a batch of {batch}, so action_mask needs a row for each; got {mask!r}.")
-    masks = stack_masks(
-        [mask] if batch is None else mask, sum(spec.action_choices), lambda _, x: DimensionMismatch(f"action_mask {x}.")
-    )
-    # A vector env's batch may hold an episode's final observation, whose action is ignored.
-    if batch is None and leaves_no_action(masks, spec.action_choices).any():
-        raise InvalidDistribution("action_mask leaves no legal action.")
-    return with_mask(obs, masks[0] if batch is None else masks)
+def _encoded(spec: Spec, obs: Tree) -> tuple[list[np.ndarray], int | None]:
+    """An observation's leaves, checked and encoded, and the length of its batch axis, if it has one."""
+    batch, obs = batch_size(spec.observation_space, obs), spec.encode_observation(obs)
+    return [obs] if type(obs) is np.ndarray else [np.asarray(x) for x in jax.tree.leaves(obs)], batch
 
 
-def _as_batch(spec: Spec, obs: Tree) -> tuple[Tree, int | None]:
-    """The encoded observation with a batch axis, and the length of the one that it came with, if any."""
-    batch = _batch_size(spec.observation_space, obs)
-    encoded = jax.tree.map(np.asarray, spec.encode_observation(obs))
-    return jax.tree.map(lambda x: x[None], encoded) if batch is None else encoded, batch
+def _check_finite(obs: list[np.ndarray]) -> None:
+    for part in obs:
+        if not all_finite(part):
+            raise NonFiniteError("The observation given to the policy holds NaN or infinity.")
 
 
-def _batch_size(space: Space, obs: Tree) -> int | None:
-    batches = set()
-    for leaf, value in leaves(space, obs):
-        if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict):
-            raise DimensionMismatch("obs is the (observation, info) pair that reset() returns; pass its first part.")
-        shape = tuple(np.shape(value))
-        if leaf.shape not in (shape, shape[1:]) or 0 in shape:
-            raise DimensionMismatch(f"obs has shape {shape}, but needs {leaf.shape}, or that after a batch axis.")
-        check_whole_numbers(leaf, value)
-        batches.add(None if shape == leaf.shape else shape[0])
-    if len(batches) > 1:
-        raise DimensionMismatch(f"The parts of obs need one batch size, got {batches}.")
-    return batches.pop()
+def _decoded(spec: Spec, step: ActStep, action: Tree, batch: int | None) -> Tree:
+    """In new arrays, and without the batch axis if the observation had none."""
+    is_composite = spec.action_kind == "composite"
+    if not all_finite(action[1] if is_composite else action):
+        raise NonFiniteError("The policy's action is NaN or infinite: its weights have diverged.")
+    action = action.copy() if step.decodes else spec.decode_action(action)
+    if batch is not None:
+        return action
+    return map_space(lambda _, x: x[0], spec.action_space, action) if is_composite else action[0]
