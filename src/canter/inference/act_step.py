@@ -65,7 +65,7 @@ class ActStep:
             shapes_of(parameters), shapes_of(carry), words, seen
         )
         self._structure: Any = jax.tree.structure(action)
-        self._n_actions, n_carried = self._structure.num_leaves, len(jax.tree.leaves(carry))
+        self._n_actions, n_carried = len(jax.tree.leaves(action)), len(jax.tree.leaves(carry))
         n_resident = len(parameters) + n_carried
 
         def keeping(key: bool, carry: bool) -> tuple[Any, list[bool]]:

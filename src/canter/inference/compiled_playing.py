@@ -15,7 +15,7 @@ from canter.envs.source import EnvSource
 from canter.inference.act_step import act, shapes_of
 from canter.inference.playing import shares
 from canter.inference.policy import Inference
-from canter.spaces import leaves, map_space
+from canter.spaces import leaves, map_space, space_to_json
 from canter.steps import Seen, Spec, Tree
 from canter.training.acting import Memory
 from canter.training.backend import jit_for
@@ -196,4 +196,6 @@ def _in_own_dtypes(spec: Spec, action: Tree) -> Tree:
 def _reads_as_given(spec: Spec, env: JaxEnv) -> bool:
     """Origins are subtracted in float64, and the env checks whole numbers against its own space alone."""
     pairs = zip(leaves(spec.observation_space), leaves(env.observation_space), strict=False)
-    return not spec.origins and all(read.dtype.kind == "f" or read == given for (read,), (given,) in pairs)
+    return not spec.origins and all(
+        read.dtype.kind == "f" or space_to_json(read) == space_to_json(given) for (read,), (given,) in pairs
+    )
