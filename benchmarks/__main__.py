@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks import (
+    acting,
     algorithms,
     chart,
     datasets,
@@ -14,6 +15,9 @@ from benchmarks import (
     processes,
     replay,
     scaling,
+    score,
+    slow_env,
+    start,
     sweeps,
     training,
     workers,
@@ -22,6 +26,10 @@ from benchmarks.harness import ROOT
 from benchmarks.workloads import WORKLOADS
 
 OTHERS = {
+    "slow_env": slow_env,
+    "acting": acting,
+    "start": start,
+    "score": score,
     "algorithms": algorithms,
     "processes": processes,
     "scaling": scaling,
@@ -38,14 +46,15 @@ OTHERS = {
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"any of: {', '.join([*WORKLOADS, *OTHERS])}")
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=3, help="more give steadier figures")
+parser.add_argument("--quick", action="store_true", help="start peers side by side, and leave their starts untimed")
 arguments = parser.parse_args()
 parts = arguments.parts or [*WORKLOADS, *OTHERS]
 if unknown := set(parts) - {*WORKLOADS, *OTHERS}:
     parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
 
 if rows := tuple(part for part in parts if part in WORKLOADS):
-    chart.draw(training.main(arguments.rounds, rows), ROOT / "runs" / "speed.png")
+    chart.draw(training.main(arguments.rounds, rows, arguments.quick), ROOT / "runs" / "speed.png")
 for name, module in OTHERS.items():
     if name in parts:
         module.main(arguments.rounds)

@@ -10,14 +10,14 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.harness import Contender, number, print_table, verdict
+from benchmarks.harness import Contender, number, print_table, times
 from benchmarks.timing import serve_timings, time_in_turns
 
 GAMMA, LAM = 0.99, 0.95
 Shape = tuple[int, int]
 Call = Callable[[], object]
-# [time, envs], and how many times as fast as the best peer GAE should be.
-TARGETS = {(32_768, 1): 1.5, (128, 8): 2.0, (2_048, 64): 2.0, (128, 4_096): 1.2}
+# [time, envs]
+SHAPES = [(32_768, 1), (128, 8), (2_048, 64), (128, 4_096)]
 # Float arrays read and written. Each also reads two flags.
 ESTIMATORS = {"gae": (3, 2), "td_lambda": (2, 1), "vtrace": (4, 2), "retrace": (4, 2)}
 
@@ -95,16 +95,16 @@ def main(rounds: int = 3) -> None:
     contenders = {name: Contender("benchmarks.estimators", [name], is_peer=name != "Canter") for name in CALLS}
     contenders["rlox, one thread"] = Contender("benchmarks.estimators", ["rlox"], True, {"RAYON_NUM_THREADS": "1"})
     found, beside_peers, beside_copy = time_in_turns(contenders, rounds), [], []
-    for shape, target in TARGETS.items():
+    for shape in SHAPES:
         ours, best = found["Canter"][f"{label(shape)} gae"], []
         for peer in ("rlox", "rlax", "SB3"):
             runs = [figures for name, figures in found.items() if name.startswith(peer)]
             ways = [figure for run in runs for key, figure in run.items() if key.startswith(f"{label(shape)} ")]
             best.append(min(ways, key=lambda figure: figure.median))
         ratio = min(figure.median for figure in best) / ours.median
-        beside_peers.append([f"GAE, {label(shape)}", ours, *best, verdict(ratio, target)])
+        beside_peers.append([f"GAE, {label(shape)}", ours, *best, times(ratio)])
     for name in ESTIMATORS:
-        for shape in TARGETS:
+        for shape in SHAPES:
             ours, copy = (found["Canter"][f"{label(shape)} {key}"] for key in (name, f"{name} copy"))
             speeds = [number(bytes_moved(name, shape) / figure.median / 1e3) for figure in (ours, copy)]
             beside_copy.append([f"{name}, {label(shape)}", ours, *speeds, f"{copy.median / ours.median:.0%}"])
@@ -117,7 +117,7 @@ def main(rounds: int = 3) -> None:
 if __name__ == "__main__":
     if len(sys.argv) > 1:
         serve_timings(
-            {f"{label(shape)} {key}": call for shape in TARGETS for key, call in CALLS[sys.argv[1]](shape).items()}
+            {f"{label(shape)} {key}": call for shape in SHAPES for key, call in CALLS[sys.argv[1]](shape).items()}
         )
     else:
         main()

@@ -14,10 +14,9 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 import canter
 from benchmarks.estimators import ESTIMATORS, Call, Shape, bytes_moved, label, trajectory
-from benchmarks.harness import Figure, number, print_table, verdict
+from benchmarks.harness import Figure, number, print_table, times
 
-AGAINST_SCAN, AGAINST_COPY = (128, 4_096), (2_048, 4_096)
-SHAPES = [(128, 64), AGAINST_SCAN, (2_048, 64), AGAINST_COPY, (1_000_000, 1)]
+SHAPES = [(128, 64), (128, 4_096), (2_048, 64), (2_048, 4_096), (1_000_000, 1)]
 
 
 def in_turns(calls: Mapping[str, Call], device: str, repeats: int, rounds: int = 5) -> dict[str, Figure]:
@@ -53,9 +52,7 @@ def estimator_rows(device: str, shapes: list[Shape], repeats: int) -> None:
             found = in_turns({"ours": ours, "scan": scan, "copy": partial(target.copy_, source)}, device, repeats)
             ratio, share = (found[other].median / found["ours"].median for other in ("scan", "copy"))
             speeds = [number(bytes_moved(name, shape) / found[key].median / 1e3) for key in ("ours", "copy")]
-            against_scan = verdict(ratio, 3) if shape == AGAINST_SCAN else f"{number(ratio)}x"
-            against_copy = verdict(share, 0.7) if shape == AGAINST_COPY else f"{number(share)}x"
-            rows.append([f"{name}, {label(shape)}", found["ours"], found["scan"], against_scan, *speeds, against_copy])
+            rows.append([f"{name}, {label(shape)}", found["ours"], found["scan"], times(ratio), *speeds, times(share)])
     header = ["Work", "Canter", "Compiled scan", "Against the scan", "GB/s", "A copy's GB/s", "Against the copy"]
     print_table("Estimators, in microseconds per call", header, rows)
 
@@ -89,7 +86,7 @@ def append_rows(device: str, n_envs: int, repeats: int) -> None:
     ratio = found["A copy per field"].median / found["RolloutBuffer.append"].median
     rows = [[name, found[name], *launches_and_waits(call, device)] for name, call in calls.items()]
     header = ["Work", "Microseconds", "Launches", "Synchronisations", "Against the copies"]
-    print_table(f"Appending a step of {n_envs:,} envs", header, [[*rows[0], verdict(ratio, 3)], [*rows[1], "-"]])
+    print_table(f"Appending a step of {n_envs:,} envs", header, [[*rows[0], times(ratio)], [*rows[1], "-"]])
 
 
 def training_row(device: str, n_envs: int, n_steps: int, iterations: int) -> None:
@@ -102,8 +99,8 @@ def training_row(device: str, n_envs: int, n_steps: int, iterations: int) -> Non
         seconds.append(time.perf_counter() - start)
     speed = Figure([steps / taken for taken in seconds[1:]])
     row = [f"PPO CartPole, {n_envs:,} envs x {n_steps} steps, 4 epochs of 4 minibatches", speed]
-    row += [number(seconds[0] - steps / speed.median), number(metrics["mean_reward"]), verdict(speed.median / 1e7, 1)]
-    print_table("Training", ["Work", "Steps per second", "Seconds to compile", "Mean return", "Against 10M"], [row])
+    row += [number(seconds[0] - steps / speed.median), number(metrics["mean_reward"])]
+    print_table("Training", ["Work", "Steps per second", "Seconds to compile", "Mean return"], [row])
 
 
 def main(tiny: bool = False) -> None:

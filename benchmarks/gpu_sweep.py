@@ -8,11 +8,9 @@ from functools import partial
 
 import jax
 
-from benchmarks.harness import print_table, take_turns, verdict
+from benchmarks.harness import print_table, take_turns
 from benchmarks.sweeps import ROWS, timed_sweep
 from canter.algorithms import PPO
-
-TARGET = 10e6
 
 
 def main() -> None:
@@ -27,12 +25,9 @@ def main() -> None:
     for timed in sweeps.values():  # Fills the compile cache.
         timed(1)
     found = take_turns({n: partial(timed, steps) for n, timed in sweeps.items()}, rounds)
-    rows = [
-        [n, x["training"], x["whole"], verdict(x["training"].median / TARGET, 1) if n == counts[-1] else ""]
-        for n, x in found.items()
-    ]
+    rows = [[n, x["training"], x["whole"]] for n, x in found.items()]
     title = f"PPO on CartPole, {steps:,} steps a seed, in env steps a second, on {jax.devices()[0].device_kind}"
-    print_table(title, ["Seeds", "Training", "The whole call", "Over 10M"], rows)
+    print_table(title, ["Seeds", "Training", "The whole call"], rows)
 
 
 if __name__ == "__main__":

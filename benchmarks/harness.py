@@ -14,6 +14,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,19 @@ def take_turns(contenders: Mapping[Any, Callable[[], dict[str, float]]], rounds:
     return {name: {key: Figure([run[key] for run in found]) for key in found[0]} for name, found in runs.items()}
 
 
+def keep_to(n_cores: int) -> None:
+    """Call it before importing JAX, PyTorch or MKL, which size their thread pools by these."""
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(n_cores)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:n_cores])
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def verdict(ratio: float, target: float) -> str:
-    return f"{number(ratio)}x (target {target:g}x{'' if ratio >= target else ', missed'})"
+def times(ratio: float) -> str:
+    return f"{number(ratio)}x"
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

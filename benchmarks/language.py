@@ -3,10 +3,8 @@
 import contextlib
 import sys
 
-from benchmarks.harness import Contender, print_table, take_turns, verdict
+from benchmarks.harness import Contender, print_table, take_turns, times
 from benchmarks.language_trainers import WORK
-
-TARGET = 1.3
 
 
 def main(rounds: int = 3, clock: str = "seconds") -> None:
@@ -21,7 +19,7 @@ def main(rounds: int = 3, clock: str = "seconds") -> None:
             steps = {name: stack.enter_context(contender.running())[1] for name, contender in contenders.items()}
             ours, theirs = take_turns(steps, rounds).values()
         memory = [max(figures["megabytes"].values) for figures in (ours, theirs)]
-        speed = verdict(theirs[clock].median / ours[clock].median, TARGET)
+        speed = times(theirs[clock].median / ours[clock].median)
         rows.append([work, ours[clock], theirs[clock], speed, *(f"{megabytes:,.0f}" for megabytes in memory)])
     header = ["Work", f"Canter, {clock.replace('_', ' ')} a step", "TRL", "Speed", "Canter, peak MB", "TRL"]
     print_table("Language models", header, rows)

@@ -9,10 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.harness import Contender, print_table, take_turns, verdict
-from benchmarks.training import CORES
+from benchmarks.harness import CORES, Contender, print_table, take_turns, times
 
-TARGET, WIDTHS, BATCH, TURN_SECONDS = 2.5, (64, 256), 256, 1.5
+WIDTHS, BATCH, TURN_SECONDS = (64, 256), 256, 1.5
 STEPS, EPISODE_STEPS = 100_000, 1000
 
 
@@ -68,7 +67,7 @@ def main(rounds: int = 3) -> None:
             turns = {key: stack.enter_context(contender.running())[1] for key, contender in contenders.items()}
             ours, *peers = (found["speed"] for found in take_turns(turns, 2 * rounds - 1).values())
         theirs = max(peers, key=lambda figure: figure.median)
-        rows.append([f"{width}x{width}", ours, theirs, verdict(ours.median / theirs.median, TARGET)])
+        rows.append([f"{width}x{width}", ours, theirs, times(ours.median / theirs.median)])
     print_table("IQL, in updates a second", ["Networks", "Canter", "d3rlpy", "Ratio"], rows)
 
 

@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.harness import PEERS_PYTHON, Figure, print_table, verdict
+from benchmarks.harness import PEERS_PYTHON, Figure, print_table, times
 from benchmarks.training import matmul_flops
 from benchmarks.workloads import WORKLOADS
 
@@ -52,36 +52,25 @@ def seconds(command: list[str], folder: str) -> float:
 def main(rounds: int = 3) -> None:
     preset = [CANTER, "train", "ppo", "CartPole-v1"]
     variants = {"its preset": preset, "RL Zoo's settings": [*preset, *(f"--set={key}" for key in ZOO_SETTINGS)]}
-    times: dict[object, list[float]] = {}
+    taken: dict[object, list[float]] = {}
     for _ in range(rounds):
         for name, command in variants.items():
             with tempfile.TemporaryDirectory() as folder:
                 for cache in ("cold", "warm"):
-                    times.setdefault((name, cache), []).append(seconds(command, folder))
+                    taken.setdefault((name, cache), []).append(seconds(command, folder))
         with tempfile.TemporaryDirectory() as folder:
-            times.setdefault("SB3", []).append(seconds([str(PEERS_PYTHON), "-c", SB3_WITH_ZOO_SETTINGS], folder))
-    sb3 = Figure(times.pop("SB3"))
+            taken.setdefault("SB3", []).append(seconds([str(PEERS_PYTHON), "-c", SB3_WITH_ZOO_SETTINGS], folder))
+    sb3 = Figure(taken.pop("SB3"))
     with tempfile.TemporaryDirectory() as folder:
         importing = min(seconds([sys.executable, "-c", "import jax"], folder) for _ in range(rounds))
     work, flops, rows = WORKLOADS["ppo"], matmul_flops(), []
-    for (name, cache), values in times.items():
+    for (name, cache), values in taken.items():
         epochs = 10 if name == "its preset" else 20
         floor = importing + 100_000 * replace(work, config={"n_epochs": epochs}).flops_per_step() / flops
-        ratio = verdict(sb3.median / Figure(values).median, 2 if cache == "cold" else 4)
+        ratio = times(sb3.median / Figure(values).median)
         rows.append([f"{name}, {cache} cache", Figure(values), sb3, ratio, f"{floor / Figure(values).median:.0%}"])
     print_table(
         "A solved CartPole, in seconds for the whole process",
         ["Canter with", "Canter", "SB3", "Ratio", "Share of floor"],
         rows,
     )
-
-    commands = {
-        "import numpy": [sys.executable, "-c", "import numpy"],
-        "import canter": [sys.executable, "-c", "import canter"],
-        "canter --help": [CANTER, "--help"],
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        turns = [[1e3 * seconds(command, folder) for command in commands.values()] for _ in range(3 * rounds)]
-    figures = [Figure(values) for values in zip(*turns, strict=True)]
-    rows = [[f"`{name}`", f, f"{f.median / figures[0].median:.2f}x"] for name, f in zip(commands, figures, strict=True)]
-    print_table("Starting, in milliseconds (the limit is 2x NumPy)", ["Command", "Time", "Against NumPy"], rows)

@@ -10,20 +10,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks.harness import Contender, number, print_table, verdict
+from benchmarks.harness import Contender, print_table, times
 from benchmarks.timing import serve_timings, time_in_turns
 
 CAPACITY, OBS, ACTION, CHUNK = 1_000_000, 17, 6, 1_000
 ROW_BYTES = 4 * (2 * OBS + ACTION + 2) + 2
 PUSHED = 256
 Calls = dict[str, Callable[[], object]]
-# Name: what it times, and how many times as fast as the best peer it should be.
 ROWS = {
-    "sample_256": ("Sample 256 of 1M", 2.0),
-    "sample_4096": ("Sample 4,096 of 1M", 2.0),
-    "prioritized": ("Prioritized sample and update, 256 of 1M", 2.0),
-    "push": ("Push one transition", 0.5),
-    "push_batch": (f"Push {PUSHED} transitions at once", None),
+    "sample_256": "Sample 256 of 1M",
+    "sample_4096": "Sample 4,096 of 1M",
+    "prioritized": "Prioritized sample and update, 256 of 1M",
+    "push": "Push one transition",
+    "push_batch": f"Push {PUSHED} transitions at once",
 }
 
 
@@ -149,13 +148,13 @@ PEERS = {"rlox": rlox_calls, "SB3": sb3_calls, "cpprb": cpprb_calls}
 def main(rounds: int = 3) -> None:
     contenders = {name: Contender("benchmarks.replay", [name], is_peer=name in PEERS) for name in OURS | PEERS}
     found, table = time_in_turns(contenders, rounds), []
-    for row, (title, target) in ROWS.items():
+    for row, title in ROWS.items():
         ours = found["Canter"][row].median
         ratio = min(found[peer][row].median for peer in PEERS if row in found[peer]) / ours
-        against_peers = verdict(ratio, target) if target else f"{number(ratio)}x"
+        against_peers = times(ratio)
         if row == "push_batch":
             single = min(found[peer]["push"].median for peer in PEERS)
-            against_peers += f"; per row, against its single push, {verdict(single * PUSHED / ours, 10)}"
+            against_peers += f"; per row, against its single push, {times(single * PUSHED / ours)}"
         figures = [found[name].get(row, "-") for name in ("Canter", *PEERS, "floor")]
         table.append([title, *figures, against_peers, f"{found['floor'][row].median / ours:.0%}"])
     header = ["Work", "Canter", *PEERS, "Bare NumPy copy", "Against the best peer", "Share of the copy's speed"]

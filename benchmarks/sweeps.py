@@ -4,7 +4,7 @@ import time
 import warnings
 from functools import partial
 
-from benchmarks.harness import print_table, take_turns, verdict
+from benchmarks.harness import print_table, take_turns, times
 
 SEEDS = 8
 _REPLAY = {"n_envs": 1, "gradient_steps": 1, "buffer_size": 100_000, "learning_starts": 16}
@@ -39,6 +39,6 @@ def main(rounds: int = 3) -> None:
             timed_sweep(algorithm, env, n_seeds, 1)
         one, many = take_turns({n: partial(timed_sweep, algorithm, env, n, steps) for n in (1, SEEDS)}, rounds).values()
         training, whole = (many[key].median / one[key].median for key in ("training", "whole"))
-        table.append([name, one["training"], many["training"], verdict(training, 1), f"{whole:.2f}x"])
+        table.append([name, one["training"], many["training"], times(training), f"{whole:.2f}x"])
     header = ["Algorithm", "One seed", f"{SEEDS} seeds, together", "Ratio", "Ratio of whole calls"]
     print_table("Sweeps, in env steps a second", header, table)

@@ -6,9 +6,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.harness import keep_to
+from benchmarks.workloads import SLOW_ENV, WORKLOADS, Workload
 
+TRIALS = 2
 Train = Callable[[int], object]
 """Trains for that many more env steps, a multiple of the workload's unit."""
 
@@ -78,7 +81,7 @@ def rejax(work: Workload, folder: str) -> Train:
         }
         options |= sizes if work.algorithm == "sac" else {"ddqn": False, "target_update_freq": 1000, "polyak": 0.0}
     algorithm = getattr(rejax, work.algorithm.upper()).create(env=work.env, learning_rate=3e-4, **options)
-    chunk = work.unit * (8 if work.algorithm == "ppo" else 1)
+    chunk = {"ppo": 32_768, "dqn": 1024, "sac": 100}[work.algorithm]
     algorithm = algorithm.replace(
         total_timesteps=chunk, eval_freq=chunk, skip_initial_evaluation=True, eval_callback=lambda *_: ()
     )
@@ -94,7 +97,42 @@ def rejax(work: Workload, folder: str) -> Train:
     return train
 
 
-LIBRARIES = {"Canter": canter, "SB3": stable_baselines, "rlox": rlox, "SBX": sbx, "rejax": rejax}
+def rltools(work: Workload, folder: str) -> Train:
+    import rltools
+
+    config, width = work.config, work.hidden_sizes[0]
+    env = {"path": str(Path(__file__).with_name("rltools_pendulum")), "observation_dim": 3, "action_dim": 1}
+    options = {"ACTOR_HIDDEN_DIM": width, "CRITIC_HIDDEN_DIM": width, "N_ENVIRONMENTS": work.n_envs}
+    options |= {"GAMMA": config["gamma"], "OPTIMIZER_ALPHA": config["learning_rate"], "STEP_LIMIT": 10**9}
+    if work.algorithm == "ppo":
+        stride = work.n_envs * config["n_steps"]
+        options |= {
+            "ON_POLICY_RUNNER_STEPS_PER_ENV": config["n_steps"],
+            "N_EPOCHS": config["n_epochs"],
+            "BATCH_SIZE": config["batch_size"],
+            "LAMBDA": config["gae_lambda"],
+            "ACTION_ENTROPY_COEFFICIENT": config["ent_coef"],
+            "NORMALIZE_OBSERVATIONS": config["normalize_obs"],
+        }
+    else:
+        stride = work.n_envs
+        options |= {
+            "ACTOR_BATCH_SIZE": config["batch_size"],
+            "CRITIC_BATCH_SIZE": config["batch_size"],
+            "N_WARMUP_STEPS": config["learning_starts"],
+            "REPLAY_BUFFER_CAP": config["buffer_size"],
+        }
+    os.environ["RL_TOOLS_FORCE_MKL"] = "1"  # It would otherwise fall back on slower products.
+    state = getattr(rltools, work.algorithm.upper())(env, enable_evaluation=False, **options).State(0)
+
+    def train(steps: int) -> None:
+        for _ in range(steps // stride):
+            state.step()
+
+    return train
+
+
+LIBRARIES = {"Canter": canter, "SB3": stable_baselines, "rlox": rlox, "SBX": sbx, "rejax": rejax, "RLtools": rltools}
 
 
 def steps_per_second(train: Train, steps: int) -> float:
@@ -104,30 +142,32 @@ def steps_per_second(train: Train, steps: int) -> float:
 
 
 def serve(library: str, work: Workload) -> None:
-    """Answers each line of input with one timed call. Start-up is importing, compiling and a first short call."""
+    """Answers each line of input with one timed call. Start-up is importing, compiling and a first short call.
+
+    The first `TRIALS` calls are brief: they serve to choose a peer's number of cores.
+    """
     replies, start = os.fdopen(os.dup(1), "w"), time.perf_counter()
     os.dup2(2, 1)  # Some libraries print.
     # Only Canter's call has a fixed cost, a checkpoint and a curve at its end, which a short call would magnify.
-    length = 4.0 if library == "Canter" else 1.5
+    length = 3.0 if library == "Canter" else 0.8
     with tempfile.TemporaryDirectory() as folder:
         train = LIBRARIES[library](work, folder)
-        train(work.unit * (3 if work.algorithm == "sac" else 1))
-        startup = time.perf_counter() - start
-        steps = work.unit
-        while (seconds := steps / steps_per_second(train, steps)) < 0.4:
+        steps = work.unit * (1 + work.config.get("learning_starts", 0) // work.unit)
+        train(steps)
+        startup, steps = time.perf_counter() - start, work.unit
+        while steps / steps_per_second(train, steps) < length / 5:
             steps *= 4
-        steps = work.unit * max(1, round(steps * length / seconds / work.unit))
         print(json.dumps({"startup_seconds": startup}), file=replies, flush=True)
-        for _ in sys.stdin:
+        for n_done, _ in enumerate(sys.stdin, 1):
             speed = steps_per_second(train, steps)
-            steps = work.unit * max(1, round(speed * length / work.unit))
+            steps = work.unit * max(1, round(speed * (length / 3 if n_done < TRIALS else length) / work.unit))
+            if work.turn_steps and n_done >= TRIALS:
+                steps = work.turn_steps
             print(json.dumps({"steps_per_second": speed}), file=replies, flush=True)
 
 
 if __name__ == "__main__":
     library, row, *cores = sys.argv[1:]
-    if cores and hasattr(os, "sched_setaffinity"):
-        # JAX and PyTorch both size their thread pools by this.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores[0])])
-        os.environ["OMP_NUM_THREADS"] = cores[0]
-    serve(library, WORKLOADS[row])
+    if cores:
+        keep_to(int(cores[0]))
+    serve(library, SLOW_ENV if row == "slow_env" else WORKLOADS[row])

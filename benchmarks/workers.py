@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 import psutil
 
-from benchmarks.harness import Figure, number, print_table, take_turns, verdict
+from benchmarks.harness import Figure, number, print_table, take_turns, times
 
 BUSY_SECONDS = 1e-3
 N_ENVS, N_STEPS = 16, 32
@@ -100,7 +100,7 @@ def main(rounds: int = 3) -> None:
     warnings.filterwarnings("ignore", message=".* is experimental")
     with Cluster(None, 2) as cluster:
         busy = speeds(Busy, (0, 1, 2), 8, rounds)
-        gain = verdict(busy[2]["speed"].median / busy[1]["speed"].median, 1.6)
+        gain = times(busy[2]["speed"].median / busy[1]["speed"].median)
         header = ["No Ray", "One actor", "Two actors", "Two over one"]
         print_table("IMPALA, steps a second at 1 ms a step", header, [[*(x["speed"] for x in busy.values()), gain]])
 
