@@ -10,9 +10,7 @@ import jax.numpy as jnp
 
 from canter.kernels.xla.loading import register, vector_lanes
 from canter.kernels.xla.mlp import ACTIVATIONS, BLOCK, define_mlp
-
-on_one_core = jax.make_user_context(default_value=False)
-"""It is set while a program is traced that one CPU core will run. No other program uses the kernels."""
+from canter.kernels.xla.one_core import on_one_core
 
 _FEW_ROWS, _LARGEST_FOR_FEW_ROWS = 32, 128 * 128
 _PLAIN: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {

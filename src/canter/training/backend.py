@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from canter.errors import InvalidHyperparameter, RlError
+from canter.kernels.xla.one_core import on_one_core
 from canter.machine import usable_cores, visible_cores
 from canter.networks.batch_axis import BATCH
-from canter.networks.fused import on_one_core
 from canter.primitives import checks
 from canter.training.jax_internals import has_one_thread, lower_mulhi_plainly, own_cpu
 

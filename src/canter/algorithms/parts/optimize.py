@@ -11,9 +11,13 @@ import optax
 
 from canter.arrays import Scalar
 from canter.errors import InvalidHyperparameter
+from canter.kernels.xla.adam import Settings, adam_step
+from canter.kernels.xla.loading import vector_lanes
+from canter.kernels.xla.one_core import on_one_core
 from canter.stored import stored_as
 
 Model = TypeVar("Model")
+_SECOND_DECAY = 0.999
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Optimizer:
         """The Optax optimizer with this rate."""
         match self.choice:
             case "adam":
-                return optax.adam(learning_rate, b1=self.momentum, eps=self.eps)
+                return optax.adam(learning_rate, b1=self.momentum, b2=_SECOND_DECAY, eps=self.eps)
             case "rmsprop":
                 return optax.rmsprop(learning_rate, decay=0.99, eps=self.eps, eps_in_sqrt=False)
             case "sgd":
@@ -75,11 +79,32 @@ def descend(
     With a `max_grad_norm`, the gradient is first scaled by `min(1, max_grad_norm / norm)`.
     """
     gradients, aux = jax.grad(loss, has_aux=True)(trained.model)
+    is_float32 = all(x.dtype == jnp.float32 for x in jax.tree.leaves(gradients))
+    is_fusable = on_one_core.value and trained.rule.choice == "adam" and is_float32 and vector_lanes()
+    return *(_fused_step if is_fusable else _step)(trained, gradients, learning_rate, max_grad_norm), aux
+
+
+def _step(trained: Trained[Model], gradients: Model, learning_rate: Scalar, max_norm: Scalar | None) -> Any:
     norm = optax.tree.norm(gradients)
-    if max_grad_norm is not None:
-        gradients = optax.tree.scale(jnp.minimum(1, max_grad_norm / (norm + 1e-6)), gradients)
+    if max_norm is not None:
+        gradients = optax.tree.scale(jnp.minimum(1, max_norm / (norm + 1e-6)), gradients)
     changes, optimizer = trained.rule.changes(gradients, trained, learning_rate)
-    return Trained(optax.apply_updates(trained.model, changes), optimizer, trained.rule), norm, aux
+    return Trained(optax.apply_updates(trained.model, changes), optimizer, trained.rule), norm
+
+
+@jax.custom_jvp
+def _fused_step(trained: Trained[Model], gradients: Model, learning_rate: Scalar, max_norm: Scalar | None) -> Any:
+    (adam, *others), rule = trained.optimizer, trained.rule
+    count, decays = optax.safe_increment(adam.count), (rule.momentum, _SECOND_DECAY)
+    bias1, bias2 = (1 - decay**count for decay in decays)
+    limit, rates = jnp.inf if max_norm is None else max_norm, (x for decay in decays for x in (decay, 1 - decay))
+    settings = Settings(-learning_rate / bias1, 1 / bias2, limit, *rates, rule.eps)  # type: ignore[call-arg]
+    norm, *moved = adam_step(settings, *map(jax.tree.leaves, (trained.model, adam.mu, adam.nu, gradients)))
+    model, mu, nu = (jax.tree.unflatten(jax.tree.structure(trained.model), leaves) for leaves in moved)
+    return Trained(model, (adam._replace(count=count, mu=mu, nu=nu), *others), rule), norm
+
+
+_fused_step.defjvp(lambda primals, tangents: jax.jvp(_step, primals, tangents))
 
 
 def polyak(target: Model, online: Model, tau: Scalar) -> Model:

@@ -63,6 +63,9 @@ class Value:
         name = f"llvm.fma.v{self.lanes}f32"
         return self.code.intrinsic(self.type, name, self, self.like(factor), self.like(term))
 
+    def sqrt(self) -> "Value":
+        return self.code.intrinsic(self.type, f"llvm.sqrt.{f'v{self.lanes}' if self.lanes else ''}f32", self)
+
     def sum(self) -> "Value":
         """Of a vector's lanes, by halves."""
         if self.lanes == 1:

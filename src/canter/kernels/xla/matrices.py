@@ -95,17 +95,17 @@ def _product(lanes: int, is_transposed: bool, finishes: list[Finish], code: Func
                 for column in code.advance(next_column, given.columns - (width * lanes - 1), width * lanes):
                     tile(row, column, height, width)
             for column in code.advance(next_column, given.columns, lanes):
-                tile(row, column, height, 1, _first_lanes(given.columns - column, lanes))
+                tile(row, column, height, 1, first_lanes(given.columns - column, lanes))
 
 
-def _first_lanes(count: Value, lanes: int) -> Value:
+def first_lanes(count: Value, lanes: int) -> Value:
     return count.code.integers(range(lanes)) < count.at_most(lanes).cast("trunc", "i32").repeated(lanes)
 
 
 def _narrow_layer(lanes: int, code: Function, *arguments: Value) -> None:
     out, bias, x, weight, rows, n_in, n_out = arguments
     kind, whole = vector(lanes), n_in / lanes * lanes
-    rest = _first_lanes(n_in - whole, lanes)
+    rest = first_lanes(n_in - whole, lanes)
 
     def tile(row: Value, column: Value, height: int) -> None:
         sums = [Variable(code.constant(kind, 0)) for _ in range(height)]
