@@ -22,9 +22,12 @@ from canter.envs.jax_checks import (
 from canter.envs.masks import spec_of
 from canter.envs.vec_env import VecStep, describe_error
 from canter.errors import EnvError, RlError
+from canter.kernels.xla.one_core import on_one_core
 from canter.spaces import has_choices, split_mask
 from canter.steps import Spec, Tree, with_mask
 from canter.stored import stored_as
+
+_SMALL_STATE = 64
 
 
 def seed_words(*entropy: int) -> np.ndarray:
@@ -116,9 +119,25 @@ class JaxEnvBatch:
         return BatchState(keys[0], envs, jnp.zeros(self.n_envs, jnp.int32)), obs, flaw
 
     def step(self, state: BatchState, actions: Tree) -> tuple[BatchState, Outcome, Flaw | None]:
-        keys, n = jax.random.split(state.key, 2 * self.n_envs + 1), self.n_envs
-        envs, elapsed, outcome, flaw = jax.vmap(self._step_one)(keys[1 : n + 1], keys[n + 1 :], *state[1:], actions)
-        return BatchState(keys[0], envs, elapsed), outcome, flaw
+        def keys(first: int, last: int) -> jax.Array:
+            return jax.random.split(state.key, 2 * self.n_envs + 1)[first : last + 1]
+
+        n = self.n_envs
+        envs, outcome, flaw = jax.vmap(self._step_one)(keys(1, n), state.envs, state.elapsed, actions)
+        ended = outcome.terminated | outcome.truncated
+
+        def restarted() -> tuple[Tree, Tree, Flaw | None]:
+            return jax.vmap(self._restart_one)(keys(n + 1, 2 * n), ended, envs, outcome.obs)
+
+        def unchanged() -> tuple[Tree, Tree, Flaw | None]:
+            no_flaw = jax.tree.map(jnp.zeros_like, jax.eval_shape(restarted)[2])
+            return envs, outcome.obs, no_flaw
+
+        # A branch costs more than the reset of a small state does, and on a GPU it waits for the host.
+        branches = on_one_core.value and sum(x.size for x in jax.tree.leaves(envs)) > n * _SMALL_STATE
+        envs, obs, of_start = jax.lax.cond(ended.any(), restarted, unchanged) if branches else restarted()
+        after = BatchState(keys(0, 0)[0], envs, jnp.where(ended, 0, state.elapsed + 1))
+        return after, outcome._replace(obs=obs), first_flaw(flaw, of_start)
 
     def _reset_one(self, key: jax.Array) -> tuple[Tree, Tree, Flaw | None]:
         state, obs = _call(self.env, "reset", 2, key)
@@ -126,22 +145,24 @@ class JaxEnvBatch:
         return jax.tree.map(strongly_typed, state), obs, first_flaw(flaw, without_legal_action(self.spec, obs))
 
     def _step_one(
-        self, step_key: jax.Array, reset_key: jax.Array, state: Tree, elapsed: jax.Array, action: Tree
-    ) -> tuple[Tree, jax.Array, Outcome, Flaw | None]:
-        stepped, final_obs, reward, *flags = _call(self.env, "step", 5, step_key, state, action)
+        self, key: jax.Array, state: Tree, elapsed: jax.Array, action: Tree
+    ) -> tuple[Tree, Outcome, Flaw | None]:
+        stepped, obs, reward, *flags = _call(self.env, "step", 5, key, state, action)
         _check_alike(state, stepped)
+        stepped = jax.tree.map(lambda old, new: strongly_typed(jnp.asarray(new, old.dtype)), state, stepped)
         reward = single("reward", reward).astype(jnp.float32)
         terminated, truncated, of_flags = checked_flags(*flags)
         if self.env.max_episode_steps is not None:
             truncated |= elapsed + 1 >= self.env.max_episode_steps
-        ended, (final_obs, of_obs) = terminated | truncated, checked_observation(self.spec, final_obs)
-        *started, of_start = self._reset_one(reset_key)
-        state, obs = jax.tree.map(
-            lambda new, old: jnp.where(ended, new, jnp.asarray(old, new.dtype)), started, [stepped, final_obs]
-        )
-        stuck = without_legal_action(self.spec, final_obs)
-        flaw = first_flaw(of_flags, of_obs, stuck and stuck.only_if(~ended), of_start and of_start.only_if(ended))
-        return state, jnp.where(ended, 0, elapsed + 1), Outcome(obs, reward, terminated, truncated, final_obs), flaw
+        obs, of_obs = checked_observation(self.spec, obs)
+        stuck = without_legal_action(self.spec, obs)
+        flaw = first_flaw(of_flags, of_obs, stuck and stuck.only_if(~(terminated | truncated)))
+        return stepped, Outcome(obs, reward, terminated, truncated, obs), flaw
+
+    def _restart_one(self, key: jax.Array, ended: jax.Array, *current: Tree) -> tuple[Tree, Tree, Flaw | None]:
+        *started, flaw = self._reset_one(key)
+        state, obs = jax.tree.map(functools.partial(jnp.where, ended), started, list(current))
+        return state, obs, flaw and flaw.only_if(ended)
 
 
 def _call(env: JaxEnv, method: str, n_results: int, key: jax.Array, *arguments: Any) -> tuple[Any, ...]:
