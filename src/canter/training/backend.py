@@ -15,6 +15,7 @@ from canter.kernels.xla.one_core import on_one_core
 from canter.machine import usable_cores, visible_cores
 from canter.networks.batch_axis import BATCH
 from canter.primitives import checks
+from canter.training.grouping import in_few_kernels
 from canter.training.jax_internals import has_one_thread, lower_mulhi_plainly, own_cpu
 
 _WORTH_THREADS = 4_000_000
@@ -143,7 +144,7 @@ def with_kernels_for(device: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn)
     def fused(*arguments: Any) -> Any:
         with on_one_core(True):
-            return fn(*arguments)
+            return in_few_kernels(fn)(*arguments)
 
     return fused if has_one_thread(device) else fn
 

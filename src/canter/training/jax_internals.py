@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.scheduling_groups import xla_metadata_call
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, subjaxprs
 from jax.interpreters import mlir
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -81,6 +82,21 @@ def pruned(traced: Any, outputs: Sequence[bool]) -> tuple[Callable[..., Any], li
     """A traced function with only those of its outputs, and which of its inputs it still takes."""
     jaxpr, used = dce_jaxpr(traced.jaxpr, list(outputs))
     return jaxpr_as_fun(ClosedJaxpr(jaxpr, traced.consts)), used
+
+
+def without_dead_code(traced: Any) -> Any:
+    jaxpr, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    return ClosedJaxpr(jaxpr, traced.consts)
+
+
+def as_one_kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """With the mark that XLA's CPU compiler puts on a small loop. It returns `fn`'s results, then its arguments.
+
+    The compiler aborts if such a call has an argument that nothing reads. Returning it is a use that outlasts any
+    simplifying of `fn`, and the barrier keeps a constant from taking its place.
+    """
+    call = xla_metadata_call(lambda *given: (fn(*given), given), inlineable="false", xla_cpu_small_call="true")
+    return lambda *given: call(*jax.lax.optimization_barrier(given))
 
 
 def batched_results(fn: Callable[..., Any], in_axes: tuple[Any, ...], *arguments: Any) -> Tree:
