@@ -10,6 +10,7 @@ from gymnasium.wrappers.vector import DictInfoToList
 from canter.envs.source import EnvSource
 from canter.training.episodes import EpisodeLog
 from canter.training.loops.collector import HostCollector
+from canter.training.loops.record import Record, assign
 from tests.support import slow
 
 _BATCHES = {
@@ -46,7 +47,9 @@ def collect(env, n_steps, n_envs=2, workers=0, choose=None, seed=0):
             collector = HostCollector(envs, source.spec, log, seed)
             collector.begin(n_steps, 0, lambda: False)
             while collector.wants_more():
-                collector.step(*act(collector.seen))
+                decision = Record(chosen := act(collector.seen))
+                assign(decision.tree, chosen)
+                collector.step(decision)
             return collector.finish(), log.recent
         finally:
             source.release(envs)

@@ -24,28 +24,29 @@ _C = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
 
 
 class Mailbox:
-    """A program reads copies of `incoming`, and writes to `outgoing`, whose arrays are made when it is traced."""
+    """A program reads copies of `incoming`. `answer[0]` is 0 whenever it calls the host."""
 
     def __init__(self, incoming: Sequence[np.ndarray]) -> None:
         register(_PREFIX, ("receive", "send"), _define)
         self._words = np.zeros(_HOST_MODES + _MODES_WORDS, np.uint64)
         self._words[[_GET_MODES, _SET_MODES]] = [_address(_C.fegetenv), _address(_C.fesetenv)]
         self._host_modes = ctypes.c_void_p(self._words[_HOST_MODES:].ctypes.data)
-        self._tables: dict[int, np.ndarray] = {}
+        self._tables: dict[int, Any] = {}
+        self.answer = self._words[_ANSWER:].data
         self.ticket = np.array([self._words.ctypes.data, 1], np.uint64).view(np.uint32)[:3]
-        self.incoming = self._allocate(_INCOMING, incoming)
-        self.outgoing: list[np.ndarray] = []
+        self._incoming = incoming
+        self._point_to(_INCOMING, incoming)
 
     def receive(self, ticket: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
         """In a program."""
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (ticket, *self.incoming)]
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (ticket, *self._incoming)]
         ticket, *arrays = jax.ffi.ffi_call(f"{_PREFIX}_receive", shapes)(ticket)
         return ticket, arrays
 
-    def send(self, ticket: jax.Array, arrays: Sequence[jax.Array]) -> jax.Array:
-        """In a program. It then calls the host, and the ticket's last entry says whether that called `answer`."""
-        self.outgoing = self.outgoing or self._allocate(_OUTGOING, arrays)
-        assert [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in self.outgoing]
+    def send(self, ticket: jax.Array, arrays: Sequence[jax.Array], outgoing: Sequence[np.ndarray]) -> jax.Array:
+        """In a program: copy `arrays` to `outgoing`, and call the host. The ticket's last entry is its answer."""
+        self._point_to(_OUTGOING, outgoing)
+        assert [(x.shape, x.dtype) for x in arrays] == [(x.shape, x.dtype) for x in outgoing]
         return jax.ffi.ffi_call(f"{_PREFIX}_send", jax.ShapeDtypeStruct(ticket.shape, ticket.dtype))(ticket, *arrays)
 
     def run(self, callback: Callable[[], object], program: Callable[..., Any], *arguments: Any) -> Any:
@@ -55,14 +56,10 @@ class Mailbox:
         _C.fegetenv(self._host_modes)
         return program(*arguments)
 
-    def answer(self) -> None:
-        self._words[_ANSWER] = 1
-
-    def _allocate(self, place: int, like: Sequence[Any]) -> list[np.ndarray]:
-        arrays = [np.zeros(x.shape, x.dtype) for x in like]
-        self._tables[place] = np.array([(x.ctypes.data, x.nbytes) for x in arrays], np.uint64)
-        self._words[place] = self._tables[place].ctypes.data
-        return arrays
+    def _point_to(self, place: int, arrays: Sequence[np.ndarray]) -> None:
+        assert all(x.flags.c_contiguous for x in arrays)
+        table = np.array([(x.ctypes.data, x.nbytes) for x in arrays], np.uint64)
+        self._tables[place], self._words[place] = (table, arrays), table.ctypes.data
 
 
 def _address(function: Any) -> int:

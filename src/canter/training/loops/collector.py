@@ -1,109 +1,124 @@
 """Collecting steps from envs that run in Python."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from canter.envs.jax_env import seed_words
 from canter.envs.returns import true_ends
-from canter.envs.vec_env import HostEnvs, say_when
+from canter.envs.vec_env import HostEnvs, VecStep, say_when
 from canter.errors import EnvError
 from canter.steps import Seen, Spec, Steps, Tree
 from canter.training.episodes import EpisodeLog
 from canter.training.faults import fault, not_finite
+from canter.training.loops.record import Record, assign
 
 
 class HostCollector:
     """Steps Python envs and returns their transitions. Errors count the envs from `first_index`.
 
-    For each rollout: `begin`, then `step` with an action for `seen` while it `wants_more`, then `finish`.
+    For each rollout: `begin`, then `step` with a decision for `seen` while it `wants_more`, then `finish`. The arrays of
+    `seen` are always the same ones.
     """
-
-    seen: Seen
 
     def __init__(self, envs: HostEnvs, spec: Spec, episodes: EpisodeLog, seed: int, first_index: int = 0) -> None:
         self.envs, self._spec, self._episodes, self._seed = envs, spec, episodes, seed
-        self._first_index = first_index
-        self._returns, self._lengths = np.zeros(envs.n_envs), np.zeros(envs.n_envs, int)
-        self._ones = np.ones(envs.n_envs, int)
+        self._first_index, self._n_envs = first_index, envs.n_envs
+        self._returns, self._started_at, self._time = np.zeros(envs.n_envs), np.zeros(envs.n_envs, int), 0
+        obs, flags = spec.blank_observation(envs.n_envs), np.zeros(envs.n_envs, bool)
+        self._record = Record(Steps(obs, (), flags.astype(np.float32), flags, flags, obs, flags, ()))
+        self._latest: Steps = self._record.tree
+        self.seen = Seen(self._latest.obs, self._latest.first, self._latest.reward)
+        self._has_first = False
         self.can_go_on = False
         """Whether `seen` follows the last rollout. After a stop or an error it does not, since steps are gone."""
 
     def begin(self, n_steps: int, steps_before: int, stop_requested: Callable[[], object]) -> None:
         if not self.can_go_on:
-            self.seen = self._reset(steps_before)
+            self._reset(steps_before)
         self.can_go_on, self._stop_requested = False, stop_requested
         self._n_steps = self._needed = n_steps
         self._count = steps_before
-        self._played: list[tuple[Any, ...]] = []
+        self._played: list[bytes] = []
+        self._decided: list[bytes] = []
         self._idle: list[np.ndarray] = []
 
     def wants_more(self) -> bool:
         return not self._played or (len(self._played) < self._needed and not self._stop_requested())
 
-    def step(self, action: Tree, extras: Tree) -> None:
-        """It keeps both."""
-        seen, resetting = self.seen, self.envs.resetting
-        self._count = count = self._count + self.envs.n_envs
-        self._check("action", action, count)
+    def step(self, decision: Record) -> None:
+        """It holds the action and the extras."""
+        obs, _, reward, terminated, truncated, next_obs, first, _ = self._latest
+        action, resetting, self._decision = decision.tree[0], self.envs.resetting, decision
+        self._count += self._n_envs
+        if not decision.is_finite():
+            self._check("action", action)
         try:
             result = self.envs.step(self._spec.decode_action(action))
         except EnvError as error:
-            say_when(error, f"step {count:,}")
+            say_when(error, f"step {self._count:,}")
             raise
-        reward, next_obs = result.rewards.astype(np.float32), self._spec.encode_observation(result.final_obs)
-        self._check("reward", reward, count)
-        self._check("observation", next_obs, count)
+        reward[...], terminated[...], truncated[...] = result.rewards, result.terminated, result.truncated
+        assign(next_obs, self._spec.encode_observation(result.final_obs))
+        if not self._record.is_finite():
+            self._check("reward", reward)
+            self._check("observation", next_obs)
+        self._played.append(self._record.copy())
+        self._decided.append(decision.copy())
 
-        first = ended = result.terminated | result.truncated
+        self._time += 1
         self._returns += result.rewards if resetting is None else np.where(resetting, 0, result.rewards)
-        self._lengths += self._ones if resetting is None else ~resetting
         if resetting is not None:
-            first = ended | resetting
             self._idle.append(resetting)
-            if resetting.any():
-                self._needed = self._n_steps + int(np.sum(self._idle, axis=0).max())
-        if b"\1" in first.tobytes():
-            over = true_ends(result.recorded, ended, self._returns)
-            self._episodes.extend(self._returns[over], self._lengths[over])
-            self._returns[over], self._lengths[over] = 0, 0
-            obs = self._spec.encode_observation(result.obs)
-            self._check("observation", obs, count)
-            self.seen = Seen(obs, first, np.where(first, np.float32(0), reward))
-        else:
-            self.seen = Seen(next_obs, first, reward)
-        self._played.append((seen.obs, action, reward, result.terminated, result.truncated, next_obs, seen.first, extras))
+        if b"\1" in terminated.tobytes() or b"\1" in truncated.tobytes() or (resetting is not None and resetting.any()):
+            self._end_episodes(result, resetting)
+            return
+        assign(obs, next_obs)
+        if self._has_first:
+            first[...] = self._has_first = False
 
     def finish(self) -> Steps | None:
         """`n_steps` of each env, or None if it was asked to stop first."""
-        played, self._played = self._played, []
+        played, decided, self._played, self._decided = self._played, self._decided, [], []
         if len(played) < self._needed:
             return None
-        steps = Steps(*map(_stacked, zip(*played, strict=True)))
+        action, extras = self._decision.stacked(decided)
+        steps = self._record.stacked(played)._replace(action=action, extras=extras)
         self.can_go_on = True
-        return steps if len(played) == self._n_steps else _without_idle_steps(steps, np.array(self._idle), self._n_steps)
+        if len(played) == self._n_steps:
+            return steps
+        return _without_idle_steps(steps, np.array(self._idle), self._n_steps)
 
-    def _reset(self, steps_before: int) -> Seen:
-        n_envs, seed = self.envs.n_envs, int(seed_words(self._seed, 2, steps_before)[0] >> 2)
-        self._returns[:], self._lengths[:] = 0, 0
+    def _end_episodes(self, result: VecStep, resetting: np.ndarray | None) -> None:
+        first = ended = result.terminated | result.truncated
+        if resetting is not None and resetting.any():
+            first = ended | resetting
+            self._started_at += resetting
+            self._needed = self._n_steps + int(np.sum(self._idle, axis=0).max())
+        over = true_ends(result.recorded, ended, self._returns)
+        self._episodes.extend(self._returns[over], self._time - self._started_at[over])
+        self._returns[over], self._started_at[over] = 0, self._time
+        self._show(result.obs, first)
+
+    def _reset(self, steps_before: int) -> None:
+        self._returns[:], self._started_at[:], self._count = 0, self._time, steps_before
         try:
-            obs = self._spec.encode_observation(self.envs.reset_all(seed))
+            obs = self.envs.reset_all(int(seed_words(self._seed, 2, steps_before)[0] >> 2))
         except EnvError as error:
             say_when(error, f"step {steps_before:,}")
             raise
-        self._check("observation", obs, steps_before)
-        return Seen(obs, np.ones(n_envs, bool), np.zeros(n_envs, np.float32))
+        self._show(obs, np.ones(self._n_envs, bool))
 
-    def _check(self, kind: str, tree: Tree, count: int) -> None:
-        for leaf in (tree,) if type(tree) is np.ndarray else jax.tree.leaves(tree):
-            if leaf.dtype.kind == "f" and b"\0" in np.isfinite(leaf).tobytes():  # Several times as fast as .all().
-                raise fault(kind, self._first_index + int(not_finite(tree, self._returns).argmax()), count)
+    def _show(self, obs: Tree, first: np.ndarray) -> None:
+        assign(self.seen.obs, self._spec.encode_observation(obs))
+        self.seen.first[...], self.seen.reward[first], self._has_first = first, 0, True
+        if not self._record.is_finite():
+            self._check("observation", self.seen.obs)
 
-
-def _stacked(rows: tuple[Tree, ...]) -> Tree:
-    return np.array(rows) if type(rows[0]) is np.ndarray else jax.tree.map(lambda *parts: np.array(parts), *rows)
+    def _check(self, kind: str, tree: Tree) -> None:
+        if (is_bad := not_finite(tree, self._returns)).any():
+            raise fault(kind, self._first_index + int(is_bad.argmax()), self._count)
 
 
 def _without_idle_steps(steps: Steps, idle: np.ndarray, n_steps: int) -> Steps:
