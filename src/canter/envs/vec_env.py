@@ -42,7 +42,7 @@ class Env(Protocol):
         """Return `(observation, reward, terminated, truncated, info)`."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class VecStep:
     """One step of every env, `[n_envs, ...]`, in arrays that no later step changes.
 

@@ -1,9 +1,10 @@
 """The learner: one run's state on its device, and the only code that hands that state to a compiled call."""
 
+import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -46,6 +47,7 @@ class Learner:
         self._lower_initial = functools.partial(initial.lower, self.hyper, seed_words(0))
         self._initial = Executable(self._lower_initial, self.device)
         self._read_by_acting: list[int] = []
+        self._borrow: Any = None
         self._memory_leaves = len(jax.tree.leaves(rule.shapes.memory))
 
     def configure(self, algorithm: Algorithm, horizon: int | None = None) -> None:
@@ -81,7 +83,7 @@ class Learner:
 
     @property
     def state(self) -> LearnerState:
-        return self._unflatten(self._current())
+        return self._unflatten(self._read(range(len(self._shapes))))
 
     @state.setter
     def state(self, state: LearnerState | Callable[[], LearnerState]) -> None:
@@ -101,8 +103,7 @@ class Learner:
         if not self._read_by_acting:  # Each argument of a call costs time, and most of the state is optimizers.
             traced = jax.make_jaxpr(lambda x, hyper: jax.tree.leaves(self.rule.behaviour(hyper, self._unflatten(x))))
             self._read_by_acting += np.flatnonzero(inputs_read(traced(self._shapes, self.hyper))[:-1]).tolist()
-        leaves = self._current()
-        weights = [leaves[place] for place in self._read_by_acting]
+        weights = self._read(self._read_by_acting)
         return jax.device_put(weights, self.device, may_alias=False) if copy else weights
 
     def memory(self) -> list[jax.Array]:
@@ -123,6 +124,19 @@ class Learner:
         flat.__name__ = step.__name__  # It names the program in profiles and in the compile cache.
         return Program(self, flat, shapes)
 
+    @contextlib.contextmanager
+    def lent(self, borrow: Callable[[Sequence[int]], list[jax.Array] | None]) -> Iterator[None]:
+        """While a program has the state, `borrow` gives copies of its leaves; or None, if it has been given back."""
+        self._borrow = borrow
+        try:
+            yield
+        finally:
+            self._borrow = None
+
+    @property
+    def is_lent(self) -> bool:
+        return self._borrow is not None
+
     def record(self, iterations: int, report: Report) -> None:
         """Count finished iterations, and take in the report of the last."""
         self.iterations += iterations
@@ -142,6 +156,12 @@ class Learner:
                 f"({', '.join(f'{name} = {metrics[name]}' for name in sorted(broken))}). "
                 "Try a lower learning_rate, or normalize_obs and normalize_reward."
             )
+
+    def _read(self, places: Sequence[int]) -> list[jax.Array]:
+        if self._borrow and (borrowed := self._borrow(places)) is not None:
+            return borrowed
+        leaves = self._current()
+        return [leaves[place] for place in places]
 
     def _current(self) -> list[jax.Array]:
         check_not_forked()

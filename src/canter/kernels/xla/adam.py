@@ -31,7 +31,7 @@ class Settings(NamedTuple):
 
 
 def adam_step(settings: Settings, *models: Sequence[jax.Array]) -> tuple[Any, ...]:
-    """From the leaves of the parameters, both moments and the gradient, to the norm and the leaves of the first three."""
+    """From the leaves of the parameters, both moments and the gradient, to the norm and those of the first three."""
     lanes, arrays = vector_lanes(), [x for group in zip(*models, strict=True) for x in group]
     register(prefix := f"canter_adam_{lanes}", ("step",), functools.partial(_define, lanes=lanes))
     kept = [place for place in range(len(arrays)) if place % 4 < 3]

@@ -1,5 +1,6 @@
 """XLA's foreign function interface, as `xla/ffi/api/c_api.h` lays it out in version 0.3. Places count 8-byte words."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -47,6 +48,13 @@ class Buffers(NamedTuple):
 
     def at(self, index: Any) -> Buffer:
         return Buffer(self.address.word(_BUFFERS).load(POINTER).word(index).load(POINTER))
+
+
+def data_address(buffers: int, index: int) -> int:
+    """`Buffers(buffers).at(index).data`, read from Python during the call."""
+    for place in (_BUFFERS, index, _DATA):
+        buffers = ctypes.c_size_t.from_address(buffers + 8 * place).value
+    return buffers
 
 
 def define_handler(module: Module, name: str, body: Callable[[Function, Buffers, Buffers], None]) -> None:

@@ -28,8 +28,8 @@ class Matrix(NamedTuple):
 class Product(NamedTuple):
     """`out = start + left @ right`, where `left` is `[rows, inner]`. `start` may be `out`.
 
-    `out`, `right` and `other` are contiguous. The rows of `start` and `left` lie `start_stride` and `left_stride` floats
-    apart, or the columns of `left` if it is transposed. `finish` numbers a `Finish` from 1, and is 0 for none.
+    `out`, `right` and `other` are contiguous. The rows of `start` and `left` lie `start_stride` and `left_stride`
+    floats apart, or the columns of `left` if it is transposed. `finish` numbers a `Finish` from 1, and is 0 for none.
     Every entry is summed in the order of `inner`, so its value depends on neither the tile nor the other rows.
     """
 

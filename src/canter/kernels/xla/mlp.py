@@ -109,4 +109,6 @@ def _backward(code: Function, arguments: Buffers, results: Buffers) -> None:
                 gradient.value = out = is_inner.choose(spare, _matrix(dx, network, row))
                 columns = is_inner.choose(n_in, dx.size(-1))
                 finish = is_inner.choose(layer.like(_GO_BACK), 0)
-                Product(out, zeros, 0, dz, n_out, _matrix(weight, network), rows, n_out, columns, finish, inputs).compute()
+                Product(
+                    out, zeros, 0, dz, n_out, _matrix(weight, network), rows, n_out, columns, finish, inputs
+                ).compute()

@@ -18,8 +18,8 @@ from canter.training.loops.record import Record, assign
 class HostCollector:
     """Steps Python envs and returns their transitions. Errors count the envs from `first_index`.
 
-    For each rollout: `begin`, then `step` with a decision for `seen` while it `wants_more`, then `finish`. The arrays of
-    `seen` are always the same ones.
+    For each rollout: `begin`, then `step` with a decision for `seen` while it `wants_more`, then `finish`. The arrays
+    of `seen` are always the same ones.
     """
 
     def __init__(self, envs: HostEnvs, spec: Spec, episodes: EpisodeLog, seed: int, first_index: int = 0) -> None:

@@ -3,24 +3,24 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from canter.envs.seeding import GlobalStreams
 from canter.envs.source import EnvSource
 from canter.runs import signals
 from canter.steps import Seen, Steps, Tree
-from canter.training.backend import bytes_in, device_for_acting, is_large
+from canter.training.backend import device_for_acting, is_large
 from canter.training.episodes import EpisodeLog
-from canter.training.jax_internals import shared_with_host
+from canter.training.jax_internals import has_one_thread
 from canter.training.learner import Learner
+from canter.training.loops.calling_out import CallingOut
 from canter.training.loops.collector import HostCollector
 from canter.training.loops.loop import Loop
 from canter.training.loops.players import player_on
 from canter.training.replay.updates import batch_shares
 from canter.training.state import LearnerState, Report
 
-_FEW_BYTES = 2**18
+_FEW_STEPS = 32
 
 
 class HostLearning:
@@ -31,15 +31,13 @@ class HostLearning:
         self._learn, self._learn_round = learner.program(self._traced_learn), learner.program(learner.rule.learn_round)
         self._batch_size = batch_shares(learner.rule.data, learner.dataset)[1]
         self._report: Report | None = None
-        self._shared: list[np.ndarray] | None = None
-        self._on_device: Any = None
 
     def start(self, steps: Steps, memory: list[jax.Array] | None = None) -> None:
         """`memory` has the leaves of the learner's `Memory` after the steps, if it played them itself.
 
         The updates may still be running when it returns, so `settle` before the next.
         """
-        report, store, shares = self._learn(self._sent(steps), memory), self._learner.store, []
+        report, store, shares = self._learn(steps, memory), self._learner.store, []
         for drawing in store.rounds(steps, report.updated, self._batch_size):
             metrics, priorities = self._learn_round(drawing)
             shares.append(np.asarray(metrics))  # Waiting here keeps calls from queueing up, each with its batches.
@@ -53,24 +51,12 @@ class HostLearning:
         if report:
             self._learner.record(0, report)
 
-    def _sent(self, steps: Steps) -> Steps:
-        """A few steps go through memory that the device shares, since a transfer costs as much as their update."""
-        arrays, structure = jax.tree.flatten(steps)
-        if self._shared is None:
-            is_few = not self._learner.store.is_on_host and bytes_in(arrays) <= _FEW_BYTES
-            pairs = [pair for x in arrays if is_few and (pair := shared_with_host(x, self._learner.device))]
-            self._shared = [x for x, _ in pairs] if len(pairs) == len(arrays) else []
-            self._on_device = self._shared and jax.tree.unflatten(structure, [x for _, x in pairs])
-        for shared, array in zip(self._shared, arrays, strict=False):
-            shared[...] = array
-        return self._on_device or steps
-
     def _traced_learn(
         self, hyper: jax.Array, state: LearnerState, dataset: Any, steps: Steps, memory: list[jax.Array] | None
     ) -> tuple[LearnerState, Report]:
         if memory is not None:
             state = state._replace(memory=jax.tree.unflatten(jax.tree.structure(state.memory), memory))
-        return self._learner.rule.learn(hyper, state, dataset, jax.tree.map(jnp.copy, steps))  # The state may keep some.
+        return self._learner.rule.learn(hyper, state, dataset, steps)
 
 
 class HostLoop(Loop):
@@ -90,11 +76,16 @@ class HostLoop(Loop):
         device = device_for_acting(learner.device, rule.largest_in_act * n_envs, rule.data.n_steps)
         self._player = player_on(device, self._traced_act, self._collector)
         self._overlaps = rule.store.keeps_steps and not rule.store.is_on_host and is_large(rule.multiplications)
+        is_brief = has_one_thread(learner.device) and not rule.store.is_on_host and rule.data.n_steps <= _FEW_STEPS
+        self._calling_out = CallingOut(learner, self._collector) if is_brief and not self._overlaps else None
         self._ahead: list[jax.Array] | None = None
         """The memory after an action that is chosen and not yet played."""
 
     def run(self, n_iterations: int) -> None:
         with self._streams.in_use():
+            if self._calling_out:
+                self._calling_out.run(n_iterations)
+                return
             try:
                 for _ in range(n_iterations):
                     if signals.received() or not self._iterate():

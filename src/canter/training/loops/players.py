@@ -1,13 +1,12 @@
 """Playing a rollout in Python envs: from inside one compiled loop, or with a compiled call for each step."""
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from canter.kernels.xla.exchange import Mailbox
+from canter.kernels.xla.exchange import LEAVE, Mailbox
 from canter.steps import Seen, Tree
 from canter.training.backend import jit_for
 from canter.training.executables import Executable
@@ -15,6 +14,7 @@ from canter.training.jax_internals import has_one_thread
 from canter.training.loops.collector import HostCollector
 from canter.training.loops.record import Record, assign
 
+PLAY = LEAVE + 1
 Act: TypeAlias = Callable[[Any, Any, Seen], tuple[Any, Tree, Tree]]
 """From the weights, the memory and what the policy sees, to `(memory, action, extras)`. It is traced."""
 
@@ -48,56 +48,30 @@ class Player:
 
 
 class LoopingPlayer(Player):
-    """Its program loops, and calls Python to step the envs. `device` is a CPU client of one thread.
-
-    XLA may move a program to a thread of its own. The program then returns with its action unplayed, so that envs are
-    stepped only on the caller's thread, with the same results. One that also learned would move in every iteration.
-    """
+    """Its program loops, and calls Python to step the envs. `device` is a CPU client of one thread."""
 
     def __init__(self, act: Act, collector: HostCollector, device: Any) -> None:
         super().__init__(act, collector, device)
         self._mailbox: Any = None
-        self._error: BaseException | None = None
-        self._has_unplayed_action = False
 
     def choose(self, weights: Any, memory: Any) -> Any:
         return self._run(weights, memory, None)
 
     def play(self, weights: Any, memory: Any) -> Any:
         while self._collector.wants_more():
-            memory = self._run(weights, memory, threading.get_ident())
-            if self._has_unplayed_action:
+            memory = self._run(weights, memory, self._respond)
+            if self._mailbox.is_unanswered:
                 self.step()
         return memory
 
-    def _run(self, weights: Any, memory: Any, thread: int | None) -> Any:
+    def _respond(self) -> int:
+        self._collector.step(self._decision)
+        return PLAY if self._collector.wants_more() else LEAVE
+
+    def _run(self, weights: Any, memory: Any, respond: Callable[[], int] | None) -> Any:
         if self._mailbox is None:
             self._prepare(weights, memory)
-        self._has_unplayed_action, program = False, self._loop.get()
-        next(stepping := self._stepping(thread))
-        memory, _ = self._mailbox.run(stepping.__next__, program, weights, memory, self._ticket)
-        if self._error:
-            try:
-                raise self._error
-            finally:
-                self._error = None
-        return memory
-
-    def _stepping(self, thread: int | None) -> Iterator[None]:
-        """The program resumes this for each action. A function could meet a signal's exception before its `try`."""
-        collector, decision, answer = self._collector, self._decision, self._mailbox.answer
-        try:
-            yield
-            while threading.get_ident() == thread:
-                collector.step(decision)
-                answer[0] = collector.wants_more()
-                yield
-            self._has_unplayed_action = True
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            self._error, answer[0] = error, False
-        yield
+        return self._mailbox.run(respond, self._loop.get(), weights, memory, self._ticket)[0]
 
     def _prepare(self, *given: Any) -> None:
         arrays, structure = jax.tree.flatten(self._collector.seen)
@@ -110,9 +84,9 @@ class LoopingPlayer(Player):
                 self._decision = self._decision or Record(chosen)
                 return memory, mailbox.send(ticket, jax.tree.leaves(chosen), self._decision.leaves)
 
-            return jax.lax.while_loop(lambda carry: carry[1][-1] > 0, step, (memory, ticket))
+            return jax.lax.while_loop(lambda carry: carry[1][-1] == PLAY, step, (memory, ticket))
 
-        self._ticket = jax.device_put(mailbox.ticket, self.device)
+        self._ticket = jax.device_put(mailbox.ticket(PLAY), self.device)
         self._loop = Executable(lambda: jit_for(self.device, play).lower(*shapes, self._ticket), self.device)
         self._mailbox = mailbox
 
