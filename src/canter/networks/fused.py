@@ -51,7 +51,7 @@ def _gradients(activation: str, remembered: Any, dy: Any) -> tuple[jax.Array | N
     if isinstance(dy, jax.custom_derivatives.SymbolicZero):
         return (None,) * (1 + len(layers))
     dx, *rest = _backward(activation, of_x is not None, of_parameters is not None, dy, *layers)
-    return None if of_x is None else dx, *(rest or [None] * len(layers))
+    return None if of_x is None else dx, *(rest or itertools.repeat(None, len(layers)))
 
 
 fused_mlp.defvjp(_remembering, _gradients, symbolic_zeros=True)

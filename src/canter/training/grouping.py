@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun, jaxprs_in_par
 from canter.training.jax_internals import as_one_kernel, without_dead_code
 
 _SMALL, _FEWEST = 1024, 3
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "cond", "scan", "while"}
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "while": "body_jaxpr"}
 # What is cheap if its result is small. Anything unknown is left alone, since such a kernel cannot call a library.
 _PICKS = {"dynamic_slice", "gather", "slice"}
@@ -49,7 +49,8 @@ def _grouped(traced: ClosedJaxpr) -> ClosedJaxpr:
             parts[-1].append(equation)
             waiting.update(equation.outvars)
             continue
-        if key := _BODIES.get(equation.primitive.name):
+        key = _BODIES.get(equation.primitive.name)
+        if key and not all(map(_is_small, equation.params[key].eqns)):  # XLA would take that loop whole.
             equation = equation.replace(params=equation.params | {key: _grouped(equation.params[key])})
         if waiting.isdisjoint(_variables(equation.invars)):
             parts.insert(-1, [equation])
@@ -73,11 +74,13 @@ def _joined(equations: list[Any], needed: set[Var], whole: Jaxpr) -> list[Any]:
     outputs = [x for x in made if x in needed]
     part = Jaxpr((), inputs, outputs, equations, debug_info=whole.debug_info.with_unknown_names())
     barrier, call = jax.make_jaxpr(as_one_kernel(jaxpr_as_fun(ClosedJaxpr(part, ()))))(*(x.aval for x in inputs)).eqns
-    return [barrier.replace(invars=inputs), call.replace(outvars=[*outputs, *call.outvars[len(outputs) :]])]
+    return [barrier.replace(invars=[barrier.invars[0], *inputs]), call.replace(outvars=outputs)]
 
 
 def _is_small(equation: Any) -> bool:
     name = equation.primitive.name
+    if not all(getattr(x.aval, "size", 0) for x in equation.invars):
+        return False
     if name in _CALLS:
         return not equation.effects and all(_is_small(e) for x in jaxprs_in_params(equation.params) for e in x.eqns)
     measured = equation.outvars if name in _PICKS else [*equation.invars, *equation.outvars]

@@ -84,19 +84,34 @@ def pruned(traced: Any, outputs: Sequence[bool]) -> tuple[Callable[..., Any], li
     return jaxpr_as_fun(ClosedJaxpr(jaxpr, traced.consts)), used
 
 
+def unkeyed(x: jax.Array) -> jax.Array:
+    """A key's words, or any other array as it is."""
+    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def keyed_like(like: Any, x: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(x, dtype=like.dtype) if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) else x
+
+
 def without_dead_code(traced: Any) -> Any:
     jaxpr, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
     return ClosedJaxpr(jaxpr, traced.consts)
 
 
 def as_one_kernel(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """With the mark that XLA's CPU compiler puts on a small loop. It returns `fn`'s results, then its arguments.
+    """With the mark that XLA's CPU compiler puts on a small loop. No argument may be empty, and `fn` cannot branch.
 
-    The compiler aborts if such a call has an argument that nothing reads. Returning it is a use that outlasts any
-    simplifying of `fn`, and the barrier keeps a constant from taking its place.
+    jaxlib 0.10 aborts if nothing in such a call reads one of its arguments, as may be so once it has been simplified.
+    So every result depends on every argument, by a choice that is never taken, which a barrier hides from the compiler.
     """
-    call = xla_metadata_call(lambda *given: (fn(*given), given), inlineable="false", xla_cpu_small_call="true")
-    return lambda *given: call(*jax.lax.optimization_barrier(given))
+
+    def reading_all(never: jax.Array, *given: jax.Array) -> list[jax.Array]:
+        firsts = (jax.lax.slice(x, (0,) * x.ndim, (1,) * x.ndim).reshape(()).astype(bool) for x in map(unkeyed, given))
+        never = functools.reduce(jax.lax.bitwise_and, firsts, never)
+        return [keyed_like(x, jax.lax.select(never, jax.lax.full_like(unkeyed(x), 1), unkeyed(x))) for x in fn(*given)]
+
+    call = xla_metadata_call(reading_all, inlineable="false", xla_cpu_small_call="true")
+    return lambda *given: call(*jax.lax.optimization_barrier((False, *given)))
 
 
 def batched_results(fn: Callable[..., Any], in_axes: tuple[Any, ...], *arguments: Any) -> Tree:

@@ -47,11 +47,11 @@ def _define(module: Module, lanes: int) -> None:
 
 
 def _step(lanes: int, code: Function, arguments: Buffers, results: Buffers) -> None:
-    kind, n_models = vector(lanes), results.at(0).count()
+    kind, n_models = vector(lanes), results.at(0).n_entries()
 
     def each_vector(model: Value, work: Callable[[list[Value], list[Value], Value | None], None]) -> None:
         for leaf in code.range(0, arguments.length / 4):
-            size = arguments.at(leaf * 4 + 1).count() / n_models
+            size = arguments.at(leaf * 4 + 1).n_entries() / n_models
             read = [arguments.at(leaf * 4 + part).data + model * size for part in range(1, 5)]
             written = [results.at(leaf * 3 + part).data + model * size for part in range(1, 4)]
             position = Variable(size.like(0))

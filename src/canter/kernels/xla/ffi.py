@@ -25,7 +25,7 @@ class Buffer(NamedTuple):
         """`axis` is negative, and counts from the last."""
         return self._size(self.address.word(_RANK).load(INT) + axis)
 
-    def count(self, without_last: int = 0) -> Value:
+    def n_entries(self, without_last: int = 0) -> Value:
         """The product of its sizes."""
         rank = self.address.word(_RANK).load(INT)
         total = Variable(rank.like(1))

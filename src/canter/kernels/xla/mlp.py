@@ -59,7 +59,7 @@ def _forward(code: Function, arguments: Buffers, results: Buffers) -> None:
     n_rows, last = x.size(-2), arguments.at(n_layers * 2 - 1)
     is_narrow = last.size(-2) < _NARROW
     n_wide = is_narrow.choose(n_layers - 1, n_layers)
-    for network in code.range(0, x.count(without_last=2)):
+    for network in code.range(0, x.n_entries(without_last=2)):
         transposed = Variable(scratch)
         for layer in code.range(0, n_wide):
             weight = arguments.at(layer * 2 + 1)
@@ -94,7 +94,7 @@ def _backward(code: Function, arguments: Buffers, results: Buffers) -> None:
         start = is_first.choose(zeros, total), is_first.choose(widest.like(0), rest[-1])
         Product(total, *start, *rest).compute(is_transposed=True)
 
-    for network in code.range(0, dy.count(without_last=2)):
+    for network in code.range(0, dy.n_entries(without_last=2)):
         for row in code.range(0, n_rows, BLOCK):
             rows, gradient = (n_rows - row).at_most(BLOCK), Variable(_matrix(dy, network, row))
             for done in code.range(0, n_layers):

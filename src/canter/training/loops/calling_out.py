@@ -10,6 +10,7 @@ import numpy as np
 
 from canter.kernels.xla.exchange import LEAVE, Mailbox
 from canter.runs import signals
+from canter.training.jax_internals import keyed_like, unkeyed
 from canter.training.learner import Learner
 from canter.training.loops.collector import HostCollector
 from canter.training.loops.players import PLAY
@@ -86,14 +87,14 @@ class CallingOut:
             if not self._learner.is_lent:
                 return None
             arrays = jax.device_put([self._of_seen.borrow(place) for place in places], self._learner.device)
-        like = (self._like[place] for place in places)
-        return [jax.random.wrap_key_data(x, dtype=y) if _is_key(y) else x for x, y in zip(arrays, like, strict=True)]
+        shapes = jax.tree.leaves(self._learner.rule.shapes)
+        return [keyed_like(shapes[place], array) for place, array in zip(places, arrays, strict=True)]
 
     def _iterate_calling_out(
         self, hyper: jax.Array, state: LearnerState, dataset: Any, memory: list[jax.Array], *tickets: jax.Array
     ) -> tuple[LearnerState, Any]:
         """`memory` joins the state only once its rollout is learned from."""
-        rule, self._like = self._learner.rule, [x.dtype for x in jax.tree.leaves(state)]
+        rule = self._learner.rule
 
         def iterate(carry: Any) -> Any:
             state, report, memory, ticket, steps_ticket = carry
@@ -102,7 +103,7 @@ class CallingOut:
                 ticket, seen = self._of_seen.receive(carry[1])
                 memory, *chosen = rule.behaviour(hyper, state).act(carry[0], _as(self._collector.seen, seen))
                 self._decision = self._decision or Record(chosen)
-                lent = [jax.random.key_data(x) if _is_key(x.dtype) else x for x in jax.tree.leaves(state)]
+                lent = [unkeyed(x) for x in jax.tree.leaves(state)]
                 sent, outgoing = jax.tree.leaves((chosen, report)), self._decision.leaves + self._report.leaves
                 return memory, self._of_seen.send(ticket, sent, outgoing, lent)
 
@@ -118,14 +119,10 @@ class CallingOut:
             answer = jnp.where(ticket[-1:] == _LEARN_AND_PLAY, jnp.uint32(PLAY), jnp.uint32(LEAVE))
             return state, report, memory, jnp.concatenate([ticket[:-1], answer]), steps_ticket
 
-        start = state, Report.empty(), _as(state.memory, memory), *tickets
+        start: Any = state, Report.empty(), _as(state.memory, memory), *tickets
         state, report, memory, *_ = jax.lax.while_loop(lambda carry: carry[3][-1] != LEAVE, iterate, start)
         return state, (jax.tree.leaves(memory), report)
 
 
 def _as(like: Any, leaves: Sequence[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
-
-
-def _is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)

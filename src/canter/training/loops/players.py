@@ -80,7 +80,7 @@ class LoopingPlayer(Player):
         def play(weights: Any, memory: Any, ticket: jax.Array) -> Any:
             def step(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
                 ticket, seen = mailbox.receive(carry[1])
-                memory, *chosen = self._act(weights, carry[0], structure.unflatten(seen))
+                memory, *chosen = self._act(weights, carry[0], jax.tree.unflatten(structure, seen))
                 self._decision = self._decision or Record(chosen)
                 return memory, mailbox.send(ticket, jax.tree.leaves(chosen), self._decision.leaves)
 

@@ -22,7 +22,7 @@ class Record:
         self._dtype = np.dtype(sorted(fields, key=lambda field: field[1] != np.float32), align=True)
         memory = np.zeros(self._dtype.itemsize, np.uint8)
         self.leaves = [memory.view(self._dtype)[name].reshape(shape) for name, _, shape in fields]
-        self.tree: Any = self._structure.unflatten(self.leaves)
+        self.tree: Any = jax.tree.unflatten(self._structure, self.leaves)
         self.copy = memory.tobytes
         floats = memory[: sum(x.nbytes for x in self.leaves if x.dtype == np.float32)].view(np.float32)
         self._floats: Any = floats.data if floats.size <= _FEW else floats
@@ -35,7 +35,7 @@ class Record:
     def stacked(self, copies: Sequence[bytes]) -> Any:
         """As `tree`, with a first axis for the copies."""
         rows = np.frombuffer(bytearray().join(copies), self._dtype)
-        return self._structure.unflatten([rows[name] for name in self._names])
+        return jax.tree.unflatten(self._structure, [rows[name] for name in self._names])
 
 
 def assign(arrays: Tree, values: Tree) -> None:
