@@ -364,3 +364,18 @@ def test_a_member_whose_evaluation_fails_costs_no_other_its_own(canter, in_tmp_p
     canter("resume", "sweep", "--episodes", "1", status=1)
     last_rows = [RunFolder(in_tmp_path / "sweep" / f"seed={seed}").read_metrics()[-1] for seed in (0, 1)]
     assert [row.get("final_episodes") for row in last_rows] == [None, 1]
+
+
+@pytest.mark.parametrize("name", ["dqn", pytest.param("ppo", marks=pytest.mark.extended)])
+def test_many_members_on_a_core_compile_and_share_their_counters(name, monkeypatch):
+    shared, run = [], Stack.run
+
+    def noting(self, n_iterations):
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self._shapes)]
+        shared.extend(path.split(".")[-1] for path, axis in zip(paths, self._axes, strict=True) if axis is None)
+        run(self, n_iterations)
+
+    monkeypatch.setattr(Stack, "run", noting)
+    config = TINY_REPLAY | {"batch_size": 512} if name == "dqn" else TINY_PPO | {"n_steps": 256, "batch_size": 512}
+    sweep(name, "CartPole-v1", config, seeds=range(20), total_timesteps=32, progress=False)
+    assert {"iterations", "count", *(["cursor", "length"] if name == "dqn" else [])} <= set(shared)

@@ -200,3 +200,9 @@ def test_an_env_that_calls_python_takes_each_step_once():
         Trainer(Recorder(), Calling("reward", 3)).evaluate(1)
     jax.effects_barrier()
     assert calls == [0, 1, 2]
+
+
+def test_a_deterministic_policy_is_found_to_read_only_its_observation():
+    trainer = Trainer("ppo", "CartPole-v1", progress=False)
+    step = trainer.policy()._inference.step(True, 1)
+    assert step.reads_only_obs and not step.reads_reward

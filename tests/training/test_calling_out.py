@@ -1,9 +1,12 @@
 """A program that steps Python envs from inside its loop keeps the promises of a loop in Python."""
 
+import functools
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
+import equinox as eqx
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -15,7 +18,7 @@ from canter.errors import EnvError
 from canter.kernels.xla.exchange import Mailbox
 from canter.training.backend import device_for_acting, fastest_for
 from canter.training.loops import host, players
-from tests.support import TINY_PPO, TINY_REPLAY, assert_same_tensors, saved, slow, weights
+from tests.support import TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, last_batch, saved, slow, weights
 
 # DQN's short iterations are one program. PPO's long rollouts are one, and its updates another.
 CONFIGS = {"dqn": TINY_REPLAY | {"n_envs": 1}, "ppo": TINY_PPO | {"n_envs": 1, "n_steps": 40}}
@@ -180,3 +183,36 @@ def test_a_small_policy_plays_long_rollouts_on_one_core_whatever_learns():
     assert device_for_acting(elsewhere, 8 * 64 * 64, 128) is one_core
     assert device_for_acting(elsewhere, 8 * 64 * 64, 1) is elsewhere
     assert device_for_acting(elsewhere, 8 * 3136 * 512, 128) is elsewhere
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counting(Recorder):
+    """Its carry is a key and the count of its steps, which it checks against `most`, if there is that."""
+
+    most: int | None = None
+
+    def initial_carry(self, spec, n_envs):
+        return jax.random.split(jax.random.key(0), n_envs), jnp.zeros(n_envs)
+
+    def act(self, policy, carry, seen, key, deterministic):
+        keys, count = jax.vmap(jax.random.fold_in, (0, None))(carry[0], 1), carry[1] + 1
+        count = eqx.error_if(count, count[0] > self.most, "too many") if self.most else count
+        extras = {"sum": count, "last_reward": jax.vmap(jax.random.uniform)(keys)}
+        return jnp.zeros(len(count), jnp.int32), (keys, count), extras
+
+
+def test_an_error_from_the_algorithm_s_own_check_leaves_the_run_whole():
+    trainer = Trainer(Counting(n_envs=1, most=20), lambda: Hooked(int), progress=False)
+    with pytest.raises(Exception, match="too many"):
+        trainer.train(80)
+    assert trainer.num_timesteps == 16
+    assert last_batch(trainer).extras["sum"].ravel().tolist() == list(range(9, 17))
+
+
+def test_memory_with_a_key_goes_to_another_device_and_back(monkeypatch):
+    monkeypatch.setattr("canter.training.learner.fastest_for", lambda device, _: device)
+    trainer = Trainer(Counting(n_envs=1, n_steps=16), lambda: Hooked(int), progress=False)
+    trainer.train(32)
+    key = functools.reduce(jax.random.fold_in, [1] * 32, jax.random.split(jax.random.key(0), 1)[0])
+    assert last_batch(trainer).extras["sum"][-1] == 32
+    assert last_batch(trainer).extras["last_reward"][-1] == np.asarray(jax.random.uniform(key))

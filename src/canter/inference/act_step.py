@@ -61,7 +61,7 @@ class ActStep:
             # A carry may be the observation itself, whose memory the next call overwrites.
             return action, memory.key, jax.tree.map(jnp.copy, memory.carry)
 
-        traced, (action, _, _) = jax.make_jaxpr(jit_for(learner.device, step), return_shape=True)(
+        traced, (action, _, _) = jax.make_jaxpr(jit_for(learner.device, step, is_final=False), return_shape=True)(
             shapes_of(parameters), shapes_of(carry), words, seen
         )
         self._structure: Any = jax.tree.structure(action)

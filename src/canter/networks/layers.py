@@ -147,8 +147,9 @@ class MLP(eqx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         rows = x.reshape(-1, x.shape[-1])
-        parameters = [array for layer in self.layers for array in (layer.weight, layer.bias)]
-        if not self.norms and is_fusable(self.activation, rows, parameters):
+        is_plain = not self.norms and all(type(layer) is Dense for layer in self.layers)
+        parameters = [x for layer in self.layers if is_plain for x in (layer.weight, layer.bias)]
+        if is_plain and is_fusable(self.activation, rows, parameters):
             return fused_mlp(self.activation, rows, *parameters).reshape(*x.shape[:-1], -1)
         columns = split_along(rows, 0).T
         for index, layer in enumerate(self.layers[:-1]):

@@ -144,18 +144,22 @@ def with_kernels_for(device: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn)
     def fused(*arguments: Any) -> Any:
         with on_one_core(True):
-            return in_few_kernels(fn)(*arguments)
+            return fn(*arguments)
 
     return fused if has_one_thread(device) else fn
 
 
-def jit_for(device: Any, fn: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit`, with its results on `device`. Over several, work is split wherever `fn` marks a batch's axis."""
+def jit_for(device: Any, fn: Callable[..., Any], is_final: bool = True, **options: Any) -> Any:
+    """`jax.jit`, with its results on `device`. Over several, work is split wherever `fn` marks a batch's axis.
+
+    If it `is_final`, it is only to be run: it can be neither mapped, nor searched for what its results depend on.
+    """
     if isinstance(device, jax.Device):
         # JAX 0.12 deprecates the class in favour of the function.
         on = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
-        fused = fn if options.get("compiler_options") is RUNS_ONCE else with_kernels_for(device, fn)
-        return jax.jit(fused, out_shardings=on(device), **options)
+        if has_one_thread(device) and options.get("compiler_options") is not RUNS_ONCE:
+            fn = in_few_kernels(with_kernels_for(device, fn)) if is_final else with_kernels_for(device, fn)
+        return jax.jit(fn, out_shardings=on(device), **options)
 
     def on_mesh(*arguments: Any) -> Any:
         with jax.sharding.use_abstract_mesh(device.mesh.abstract_mesh):

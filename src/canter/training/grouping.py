@@ -4,6 +4,7 @@ XLA spends longer in starting such an operation than in computing it, and once m
 thread. It compiles a small loop whole for that reason, and this marks other code to be compiled in the same way.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ _PLAIN = _PICKS | set(
 def in_few_kernels(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, for `jax.jit` to trace. It can no longer be mapped or differentiated."""
 
+    @functools.wraps(fn)
     def grouped(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*arguments)
         results = jaxpr_as_fun(_grouped(without_dead_code(traced)))(*jax.tree.leaves(arguments))

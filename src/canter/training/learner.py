@@ -188,6 +188,12 @@ class Program:
         self._executable = Executable(lower, learner.device)
         self._compiled = self._executable.get if shapes else lambda: jitted
 
+    @property
+    def calls_python(self) -> bool:
+        """Only for one that was given `shapes`."""
+        self._executable.get()
+        return self._executable.calls_python
+
     def __call__(self, *arguments: Any) -> Any:
         learner, compiled = self._learner, self._compiled()
         if self._executable.calls_python:  # An exception in there would take the donated state with it.

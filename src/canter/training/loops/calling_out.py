@@ -1,5 +1,6 @@
 """Training on Python envs in one program, which collects and learns, and calls Python only to step them."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +38,16 @@ class CallingOut:
         ]
         self._report = Record(jax.eval_shape(Report.empty))
         self._decision: Any = None
-        self._program = learner.program(self._iterate_calling_out)
+        self._program = learner.program(
+            self._iterate_calling_out, jax.tree.leaves(rule.shapes.memory), *self._tickets[0]
+        )
         self._is_running, self._interruptible = threading.Lock(), signals.interruptible()
         self._has_learned, self._n_left = False, 0
+
+    @functools.cached_property
+    def can_run(self) -> bool:
+        """Not if the algorithm calls Python too: an exception from there would take the state with it."""
+        return not self._program.calls_python
 
     def run(self, n_iterations: int) -> None:
         learner, answer, self._n_left = self._learner, PLAY, n_iterations

@@ -52,7 +52,7 @@ class HostCollector:
         obs, _, reward, terminated, truncated, next_obs, first, _ = self._latest
         action, resetting, self._decision = decision.tree[0], self.envs.resetting, decision
         self._count += self._n_envs
-        if not decision.is_finite():
+        if not decision.is_surely_finite():
             self._check("action", action)
         try:
             result = self.envs.step(self._spec.decode_action(action))
@@ -61,7 +61,7 @@ class HostCollector:
             raise
         reward[...], terminated[...], truncated[...] = result.rewards, result.terminated, result.truncated
         assign(next_obs, self._spec.encode_observation(result.final_obs))
-        if not self._record.is_finite():
+        if not self._record.is_surely_finite():
             self._check("reward", reward)
             self._check("observation", next_obs)
         self._played.append(self._record.copy())
@@ -113,7 +113,7 @@ class HostCollector:
     def _show(self, obs: Tree, first: np.ndarray) -> None:
         assign(self.seen.obs, self._spec.encode_observation(obs))
         self.seen.first[...], self.seen.reward[first], self._has_first = first, 0, True
-        if not self._record.is_finite():
+        if not self._record.is_surely_finite():
             self._check("observation", self.seen.obs)
 
     def _check(self, kind: str, tree: Tree) -> None:

@@ -11,7 +11,7 @@ from canter.runs import signals
 from canter.steps import Seen, Steps, Tree
 from canter.training.backend import device_for_acting, is_large
 from canter.training.episodes import EpisodeLog
-from canter.training.jax_internals import has_one_thread
+from canter.training.jax_internals import has_one_thread, keyed_like, unkeyed
 from canter.training.learner import Learner
 from canter.training.loops.calling_out import CallingOut
 from canter.training.loops.collector import HostCollector
@@ -83,7 +83,7 @@ class HostLoop(Loop):
 
     def run(self, n_iterations: int) -> None:
         with self._streams.in_use():
-            if self._calling_out:
+            if self._calling_out and self._calling_out.can_run:
                 self._calling_out.run(n_iterations)
                 return
             try:
@@ -107,18 +107,22 @@ class HostLoop(Loop):
             if ahead:
                 player.step()
         self._learning.settle()
-        weights = self._for_player((learner.hyper, learner.weights()))
+        weights = self._moved((learner.hyper, learner.weights()), player.device)
         with signals.interruptible():
-            memory = player.play(weights, ahead or self._for_player(learner.memory()))
+            memory = player.play(weights, ahead or self._moved(learner.memory(), player.device))
         if (steps := collector.finish()) is None:
             return False
         self._ahead = player.choose(weights, memory) if self._overlaps else None
-        self._learning.start(steps, memory if player.device is learner.device else jax.device_get(memory))
+        self._learning.start(steps, self._moved(memory, learner.device))
         return True
 
-    def _for_player(self, tree: Tree) -> Tree:
-        device = self._player.device
-        return tree if device is self._learner.device else jax.device_put(jax.tree.map(np.array, tree), device)
+    def _moved(self, tree: Tree, device: Any) -> Tree:
+        """Between the learner and the player. JAX moves arrays from one client to another only through the host."""
+        if self._player.device is self._learner.device:
+            return tree
+        return jax.tree.map(
+            keyed_like, tree, jax.device_put(jax.tree.map(lambda x: np.array(unkeyed(x)), tree), device)
+        )
 
     def _traced_act(self, weights: tuple[jax.Array, list[jax.Array]], leaves: list[jax.Array], seen: Seen) -> Any:
         memory = jax.tree.unflatten(jax.tree.structure(self._learner.rule.shapes.memory), leaves)

@@ -26,9 +26,11 @@ class Record:
         self.copy = memory.tobytes
         floats = memory[: sum(x.nbytes for x in self.leaves if x.dtype == np.float32)].view(np.float32)
         self._floats: Any = floats.data if floats.size <= _FEW else floats
+        if any(x.dtype.kind == "f" and x.dtype != np.float32 for x in self.leaves):
+            self._floats = np.float32([np.nan])
 
-    def is_finite(self) -> bool:
-        """Of its float32 arrays."""
+    def is_surely_finite(self) -> bool:
+        """Never, if it has floats of another size than float32."""
         floats = self._floats
         return isfinite(sum(floats)) if type(floats) is memoryview else b"\0" not in np.isfinite(floats).tobytes()
 
