@@ -12,6 +12,7 @@ import numpy as np
 from canter.envs.jax_checks import Flaw
 from canter.envs.jax_env import BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words, strongly_typed
 from canter.envs.source import EnvSource
+from canter.errors import EnvError
 from canter.inference.act_step import act, shapes_of
 from canter.inference.playing import shares
 from canter.inference.policy import Inference
@@ -81,6 +82,8 @@ def _compiled_game(inference: Inference, env: JaxEnv, n_envs: int, deterministic
         game = CompiledGame(inference, env, n_envs, deterministic)
         for program in (game.start, game.play):
             program.get()
+    except EnvError:
+        raise
     except Exception:  # From the host it either works, or fails with the step that it was at.
         return None
     # A callback may have effects, which a second playing would repeat.

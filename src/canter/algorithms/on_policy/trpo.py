@@ -15,6 +15,7 @@ from canter.algorithms.neural import NeuralAlgorithm
 from canter.algorithms.parts.advantages import Samples, estimate_advantages, fit_baseline, scaled_advantages
 from canter.algorithms.parts.optimize import Trained
 from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.kernels.xla.one_core import on_one_core
 from canter.networks import Actor, ActorCritic, Critic, choose
 from canter.networks.heads import ActionParameters
 from canter.networks.layers import Activation
@@ -38,7 +39,8 @@ class _Trial(NamedTuple):
 def fisher_product(actor: Actor, obs: Tree) -> Callable[[jax.Array], jax.Array]:
     """Multiplies flat weights by the policy's Fisher matrix at `obs`, with one pass forward and one back."""
     weights, unravel = ravel_pytree(actor)
-    parameters, pull_back = jax.vjp(lambda flat: unravel(flat).parameters(obs), weights)
+    with on_one_core(False):  # A kernel cannot be transposed.
+        parameters, pull_back = jax.vjp(lambda flat: unravel(flat).parameters(obs), weights)
     # The transpose of the backward pass, since the layers define no forward-mode derivative.
     push_forward = jax.linear_transpose(pull_back, parameters)
     spec = actor.network.spec
