@@ -158,4 +158,5 @@ SLOW_ENV = replace(
     env=slow_pendulum,
     config={"learning_starts": 100},
     peers=_TAKE_FUNCTIONS,
+    turn_steps=2000,
 )

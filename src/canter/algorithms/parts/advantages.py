@@ -1,5 +1,6 @@
 """Estimating advantages, and learning from them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,10 +11,13 @@ from canter.algorithms.base import Metrics
 from canter.algorithms.parts.minibatches import merge_leading_axes, minibatch_epochs
 from canter.algorithms.parts.optimize import Model, Trained, descend
 from canter.arrays import Scalar
+from canter.kernels.xla.one_core import on_one_core
 from canter.networks import Actor, Critic
 from canter.primitives.estimators import compute_gae, normalize_advantages
 from canter.primitives.losses import PpoLoss
 from canter.steps import Steps, Tree
+
+_CHUNK = 48
 
 
 class Samples(NamedTuple):
@@ -43,7 +47,25 @@ class Samples(NamedTuple):
 
 def estimate_advantages(critic: Critic, steps: Steps, gamma: Scalar, lam: Scalar) -> Samples:
     """GAE(`lam`) samples `[time * env, ...]` of a rollout `[time, env, ...]` whose `extras` are log-probabilities."""
-    return merge_leading_axes(Samples.of(steps, steps.extras, critic(steps.obs), critic(steps.next_obs), gamma, lam))
+    values = critic(steps.obs)
+    spares_a_pass = on_one_core.value and type(critic) is Critic and values.size >= 16 * _CHUNK
+    next_values = _next_values(critic, steps, values) if spares_a_pass else critic(steps.next_obs)
+    return merge_leading_axes(Samples.of(steps, steps.extras, values, next_values, gamma, lam))
+
+
+def _next_values(critic: Critic, steps: Steps, values: jax.Array) -> jax.Array:
+    """`critic(steps.next_obs)`. Most of those are the next step's `obs`, and only the others are computed."""
+    obs, next_obs = merge_leading_axes((steps.obs, steps.next_obs))
+    n_envs, pairs = values.shape[1], zip(jax.tree.leaves(obs), jax.tree.leaves(next_obs), strict=True)
+    differs = [(x[n_envs:] != y[:-n_envs]).any(axis=range(1, x.ndim)) for x, y in pairs]
+    counts = jnp.cumsum(jnp.pad(functools.reduce(jnp.logical_or, differs), (0, n_envs), constant_values=True))
+
+    def compute(chunk: jax.Array, known: jax.Array) -> jax.Array:
+        rows = jnp.searchsorted(counts, chunk * _CHUNK + jnp.arange(1, _CHUNK + 1))
+        return known.at[rows].set(critic(jax.tree.map(lambda x: x[rows], next_obs)), mode="drop")
+
+    shifted = jnp.roll(values, -1, axis=0).ravel()
+    return jax.lax.fori_loop(0, -(-counts[-1] // _CHUNK), compute, shifted).reshape(values.shape)
 
 
 def scaled_advantages(advantages: jax.Array, normalize: bool, mask: jax.Array | None = None) -> jax.Array:
