@@ -25,7 +25,7 @@ from canter.steps import MASK, Tree
 
 CLOSE_SECONDS = 2.0
 """How long worker processes get to close their envs before they are killed."""
-_NUMBERS, _FLAGS = (float, int, np.floating), (bool, np.bool_)
+_NUMBERS, _FLAGS, _BOOL = (float, int, np.floating), (bool, np.bool_), np.dtype(bool)
 
 
 @runtime_checkable
@@ -134,6 +134,7 @@ class VecEnv:
             self._plain_dtypes |= {np.dtype(np.float32), np.dtype(float)}
         self.reset_infos: list[dict[str, Any]] = [{} for _ in self.envs]
         self._has_nested_actions = isinstance(self.action_space, spaces.Dict | spaces.Tuple)
+        self._plain_actions = (self.n_envs, *(self.action_space.shape or ())), self.action_space.dtype
         self._has_choices = has_choices(self.action_space)
         self._maskers: list[Callable[[], Any] | None] = [None] * self.n_envs
 
@@ -147,7 +148,7 @@ class VecEnv:
     def step(self, actions: Tree) -> VecStep:
         """Take `actions`, given as `[n_envs, ...]` or flat."""
         n, final_obs, infos, ended = self.n_envs, self._blank(), [], []
-        rewards, terminated, truncated = np.empty(n), np.empty(n, bool), np.empty(n, bool)
+        rewards, terminated, truncated = np.empty(n), np.empty(n, _BOOL), np.empty(n, _BOOL)
         actions = self._each(actions)  # Indexed, since to iterate over an array ends in a costly exception.
         for index, env in enumerate(self.envs):
             try:
@@ -226,7 +227,8 @@ class VecEnv:
         """Each env's own action."""
         space = self.action_space
         if not self._has_nested_actions:
-            return self._as_batch(space, actions)
+            is_plain = type(actions) is np.ndarray and (actions.shape, actions.dtype) == self._plain_actions
+            return actions.copy() if is_plain else self._as_batch(space, actions)
         batch = map_space(self._as_batch, space, actions)
         return [map_space(lambda _, x, i=i: x[i], space, batch) for i in range(self.n_envs)]
 

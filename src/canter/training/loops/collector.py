@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from gymnasium.spaces import Box
 
 from canter.envs.jax_env import seed_words
 from canter.envs.returns import true_ends
@@ -30,7 +31,8 @@ class HostCollector:
         self._record = Record(Steps(obs, (), flags.astype(np.float32), flags, flags, obs, flags, ()))
         self._latest: Steps = self._record.tree
         self.seen = Seen(self._latest.obs, self._latest.first, self._latest.reward)
-        self._has_first = False
+        self._has_first, self._has_real_actions = False, spec.action_kind != "discrete"
+        self._is_cast = isinstance(spec.observation_space, Box) and not spec.origins  # To assign it then encodes it.
         self.can_go_on = False
         """Whether `seen` follows the last rollout. After a stop or an error it does not, since steps are gone."""
 
@@ -52,7 +54,7 @@ class HostCollector:
         obs, _, reward, terminated, truncated, next_obs, first, _ = self._latest
         action, resetting, self._decision = decision.tree[0], self.envs.resetting, decision
         self._count += self._n_envs
-        if not decision.is_surely_finite():
+        if self._has_real_actions and not decision.is_surely_finite():
             self._check("action", action)
         try:
             result = self.envs.step(self._spec.decode_action(action))
@@ -60,7 +62,7 @@ class HostCollector:
             say_when(error, f"step {self._count:,}")
             raise
         reward[...], terminated[...], truncated[...] = result.rewards, result.terminated, result.truncated
-        assign(next_obs, self._spec.encode_observation(result.final_obs))
+        assign(next_obs, result.final_obs if self._is_cast else self._spec.encode_observation(result.final_obs))
         if not self._record.is_surely_finite():
             self._check("reward", reward)
             self._check("observation", next_obs)

@@ -27,7 +27,7 @@ class Record:
         floats = memory[: sum(x.nbytes for x in self.leaves if x.dtype == np.float32)].view(np.float32)
         self._floats: Any = floats.data if floats.size <= _FEW else floats
         if any(x.dtype.kind == "f" and x.dtype != np.float32 for x in self.leaves):
-            self._floats = np.float32([np.nan])
+            self._floats = np.array([np.nan])
 
     def is_surely_finite(self) -> bool:
         """Never, if it has floats of another size than float32."""
