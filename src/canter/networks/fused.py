@@ -26,7 +26,7 @@ def is_fusable(activation: Any, x: jax.Array, parameters: Sequence[jax.Array]) -
     # The kernels trust their buffers' shapes, so a mismatch is left for the plain version to refuse.
     widths = itertools.pairwise([x.shape[1], *(bias.size for bias in parameters[1::2])])
     fits = [p.shape for p in parameters] == [shape for n_in, n_out in widths for shape in ((n_out, n_in), (n_out,))]
-    # Each call transposes the weights, which a few rows do not repay.
+    # A call may transpose the weights, which a few rows do not repay.
     pays = len(x) >= _FEW_ROWS or max(p.size for p in parameters) <= _LARGEST_FOR_FEW_ROWS
     return fits and pays and all(p.dtype == jnp.float32 and p.size for p in (x, *parameters)) and vector_lanes() > 0
 
@@ -63,8 +63,11 @@ def _forward(activation: str, keeps_hidden: bool, x: jax.Array, *parameters: jax
 
     def kernel(x: jax.Array, *parameters: jax.Array) -> list[jax.Array]:
         hidden = [(len(x) if keeps_hidden else BLOCK, len(bias)) for bias in parameters[1:-1:2]]
-        shapes = [(sum(weight.size for weight in parameters[::2]),), *hidden, (len(x), len(parameters[-1]))]
-        return _call(activation, "forward", shapes, x, *parameters)[first:]
+        scratch, transposes = (sum(weight.size for weight in parameters[::2]),), jnp.zeros(0, jnp.float32)
+        if len(x) < _FEW_ROWS:  # As a call of its own, XLA can move it out of a rollout's loop.
+            scratch, (transposes,) = (0,), _call(activation, "transposes", [scratch], *parameters[::2])
+        shapes = [scratch, *hidden, (len(x), len(parameters[-1]))]
+        return _call(activation, "forward", shapes, transposes, x, *parameters)[1:][first:]
 
     def plain(x: jax.Array, *parameters: jax.Array) -> list[jax.Array]:
         outputs = []
@@ -82,7 +85,7 @@ def _backward(activation: str, of_x: bool, of_parameters: bool, dy: jax.Array, *
     def kernel(dy: jax.Array, *layers: jax.Array) -> list[jax.Array]:
         scratch = 2 * BLOCK + 1, max(size for weight in layers[1::2] for size in weight.shape)
         shapes = [shape for weight in layers[1::2] for shape in (weight.shape, weight.shape[:1]) if of_parameters]
-        return _call(activation, "backward", [scratch, (len(dy), layers[0].shape[1] * of_x), *shapes], dy, *layers)
+        return _call(activation, "backward", [scratch, (len(dy), layers[0].shape[1] * of_x), *shapes], dy, *layers)[1:]
 
     def plain(dy: jax.Array, *layers: jax.Array) -> list[jax.Array]:
         gradients: list[jax.Array] = []
@@ -96,12 +99,13 @@ def _backward(activation: str, of_x: bool, of_parameters: bool, dy: jax.Array, *
 
 
 def _call(activation: str, handler: str, shapes: list[Any], *arguments: jax.Array) -> list[jax.Array]:
-    """The first of `shapes` is scratch."""
     lanes = vector_lanes()
     prefix = f"canter_mlp_{activation}_{lanes}"
-    register(prefix, ("forward", "backward"), functools.partial(define_mlp, activation=activation, lanes=lanes))
+    register(
+        prefix, ("transposes", "forward", "backward"), functools.partial(define_mlp, activation=activation, lanes=lanes)
+    )
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    return list(jax.ffi.ffi_call(f"{prefix}_{handler}", results, vmap_method="broadcast_all")(*arguments)[1:])
+    return list(jax.ffi.ffi_call(f"{prefix}_{handler}", results, vmap_method="broadcast_all")(*arguments))
 
 
 def _transformable(kernel: Callable[..., Any], plain: Callable[..., Any], weight: int) -> Callable[..., Any]:

@@ -2,8 +2,9 @@
 
 Every buffer is float32, and may have leading axes for a stack of networks. A weight is `[n_out, n_in]`.
 
-- forward: `x`, and each layer's weight and bias, to scratch as large as all the weights, and each layer's outputs.
-  Outputs that are not wanted have `BLOCK` rows.
+- transposes: the weights, to all their transposes in one vector.
+- forward: that vector or an empty one, `x`, and each layer's weight and bias, to scratch for the transposes if they
+  were not given, and each layer's outputs. Those that are not wanted have `BLOCK` rows.
 - backward: the gradient of the last outputs, and each layer's inputs and weight, to scratch `[2 * BLOCK + 1, widest]`,
   the gradient of `x`, which has no columns if it is not wanted, and optionally those of each weight and bias.
 """
@@ -42,6 +43,7 @@ _ACTIVATE, _GO_BACK = 1, 2
 
 def define_mlp(module: Module, activation: str, lanes: int) -> None:
     define_matrix_functions(module, lanes, ACTIVATIONS[activation])
+    define_handler(module, "transposes", _transposes)
     define_handler(module, "forward", _forward)
     define_handler(module, "backward", _backward)
 
@@ -54,22 +56,32 @@ def _vector(buffer: Buffer, network: Value) -> Value:
     return buffer.data + network * buffer.size(-1)
 
 
+def _transposes(code: Function, weights: Buffers, results: Buffers) -> None:
+    _transpose_all(code, results.at(0), weights, 0, 1)
+
+
+def _transpose_all(code: Function, out: Buffer, weights: Buffers, first: int, step: int) -> None:
+    place = Variable(out.data)
+    for network in code.range(0, out.n_entries(without_last=1)):
+        for index in code.range(first, weights.length, step):
+            weight = weights.at(index)
+            transpose(place.value, _matrix(weight, network), weight.size(-2), weight.size(-1))
+            place.value += weight.size(-2) * weight.size(-1)
+
+
 def _forward(code: Function, arguments: Buffers, results: Buffers) -> None:
-    x, scratch, n_layers = arguments.at(0), results.at(0).data, results.length - 1
-    n_rows, last = x.size(-2), arguments.at(n_layers * 2 - 1)
+    given, x, scratch, n_layers = arguments.at(0), arguments.at(1), results.at(0), results.length - 1
+    with code.when(needs_transposes := scratch.size(-1) > 0):
+        _transpose_all(code, scratch, arguments, 2, 2)
+    transposes = Buffer(needs_transposes.choose(scratch.address, given.address))
+    n_rows, last = x.size(-2), arguments.at(n_layers * 2)
     is_narrow = last.size(-2) < _NARROW
-    n_wide = is_narrow.choose(n_layers - 1, n_layers)
     for network in code.range(0, x.n_entries(without_last=2)):
-        transposed = Variable(scratch)
-        for layer in code.range(0, n_wide):
-            weight = arguments.at(layer * 2 + 1)
-            transpose(transposed.value, _matrix(weight, network), weight.size(-2), weight.size(-1))
-            transposed.value += weight.size(-2) * weight.size(-1)
         for row in code.range(0, n_rows, BLOCK):
             rows, inputs = (n_rows - row).at_most(BLOCK), Variable(_matrix(x, network, row))
-            transposed.value = scratch
-            for layer in code.range(0, n_wide):
-                weight, bias, kept = arguments.at(layer * 2 + 1), arguments.at(layer * 2 + 2), results.at(layer + 1)
+            transposed = Variable(_vector(transposes, network))
+            for layer in code.range(0, is_narrow.choose(n_layers - 1, n_layers)):
+                weight, bias, kept = arguments.at(layer * 2 + 2), arguments.at(layer * 2 + 3), results.at(layer + 1)
                 n_out, n_in = weight.size(-2), weight.size(-1)
                 outputs = _matrix(kept, network, kept.size(-2).equals(n_rows).choose(row, 0))
                 finish = (layer < n_layers - 1).choose(layer.like(_ACTIVATE), 0)
@@ -78,8 +90,9 @@ def _forward(code: Function, arguments: Buffers, results: Buffers) -> None:
                 inputs.value = outputs
                 transposed.value += n_in * n_out
             with code.when(is_narrow):
-                y, offsets = _matrix(results.at(n_layers), network, row), _vector(arguments.at(n_layers * 2), network)
-                narrow_layer(y, offsets, inputs.value, _matrix(last, network), rows, last.size(-1), last.size(-2))
+                y, bias = _matrix(results.at(n_layers), network, row), arguments.at(n_layers * 2 + 1)
+                sizes = rows, last.size(-1), last.size(-2)
+                narrow_layer(y, _vector(bias, network), inputs.value, _matrix(last, network), *sizes)
 
 
 def _backward(code: Function, arguments: Buffers, results: Buffers) -> None:

@@ -44,4 +44,5 @@ def assign(arrays: Tree, values: Tree) -> None:
     if type(arrays) is np.ndarray:
         arrays[...] = values
     else:
-        jax.tree.map(assign, arrays, values)
+        for place, value in zip(jax.tree.leaves(arrays), jax.tree.leaves(values), strict=True):
+            place[...] = value
