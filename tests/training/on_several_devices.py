@@ -1,5 +1,7 @@
 """Run in a process of its own, since the number of devices is fixed once JAX has started."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 
@@ -28,7 +30,9 @@ def check(name, folder):
     for metric in expected.keys() - {"seconds", "steps_per_second"}:
         np.testing.assert_allclose(found[metric], expected[metric], rtol=1e-3, atol=1e-5, err_msg=metric)
 
-    work_of_one, work_of_each = (lowered(trainer).compile().cost_analysis()["flops"] for trainer in (one, four))
+    with mock.patch("canter.training.backend.has_one_thread", return_value=False):  # XLA counts nothing in a kernel.
+        plain = Trainer(name, config=config, device="cpu:1", **source)
+        work_of_one, work_of_each = (lowered(trainer).compile().cost_analysis()["flops"] for trainer in (plain, four))
     assert work_of_each < 0.4 * work_of_one, (work_of_each, work_of_one)
     assert all(len(leaf.devices()) == 4 for leaf in jax.tree.leaves(four._run.learner.state))
 
