@@ -11,7 +11,7 @@ from canter.algorithms import Algorithm
 from canter.envs.jax_env import seed_words, strongly_typed
 from canter.steps import Seen, Tree
 from canter.training.acting import Memory
-from canter.training.backend import bytes_in, jit_for
+from canter.training.backend import bytes_in, jit_for, shapes_of
 from canter.training.jax_internals import pruned, shared_with_host
 from canter.training.learner import Learner
 
@@ -25,10 +25,6 @@ def act(
     behaviour = learner.behaviour(parameters[0], parameters[1:], collecting=False)
     memory, action, _ = behaviour.act(memory, seen, deterministic)
     return action, jax.tree.map(strongly_typed, memory)
-
-
-def shapes_of(tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
 class _Inputs(NamedTuple):

@@ -13,13 +13,13 @@ from canter.envs.jax_checks import Flaw
 from canter.envs.jax_env import BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words, strongly_typed
 from canter.envs.source import EnvSource
 from canter.errors import EnvError
-from canter.inference.act_step import act, shapes_of
+from canter.inference.act_step import act
 from canter.inference.playing import shares
 from canter.inference.policy import Inference
 from canter.spaces import leaves, map_space, space_to_json
 from canter.steps import Seen, Spec, Tree
 from canter.training.acting import Memory
-from canter.training.backend import jit_for
+from canter.training.backend import jit_for, shapes_of
 from canter.training.executables import Executable
 from canter.training.faults import not_finite
 from canter.training.learner import Learner

@@ -168,6 +168,10 @@ def jit_for(device: Any, fn: Callable[..., Any], is_final: bool = True, **option
     return jax.jit(on_mesh, in_shardings=device, out_shardings=device, **options)
 
 
+def shapes_of(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
 def bytes_in(tree: Any) -> int:
     return sum(math.prod(jnp.shape(x)) * jnp.result_type(x).itemsize for x in jax.tree.leaves(tree))
 

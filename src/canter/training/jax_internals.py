@@ -84,13 +84,17 @@ def pruned(traced: Any, outputs: Sequence[bool]) -> tuple[Callable[..., Any], li
     return jaxpr_as_fun(ClosedJaxpr(jaxpr, traced.consts)), used
 
 
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def unkeyed(x: jax.Array) -> jax.Array:
     """A key's words, or any other array as it is."""
-    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    return jax.random.key_data(x) if is_key(x) else x
 
 
 def keyed_like(like: Any, x: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(x, dtype=like.dtype) if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) else x
+    return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
 
 
 def without_dead_code(traced: Any) -> Any:

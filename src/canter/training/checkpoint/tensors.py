@@ -9,12 +9,13 @@ from canter.errors import CheckpointError
 from canter.runs.tensor_file import Tensors
 from canter.steps import Tree
 from canter.training.checkpoint.names import stored_names
+from canter.training.jax_internals import is_key, keyed_like, unkeyed
 
 
 def to_tensors(tree: Tree, prefix: str) -> Tensors:
     """Each leaf under its path, such as `agent.q.model.network.mlp.layers.0.weight`."""
     return {
-        name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        name: np.asarray(unkeyed(leaf))
         for name, leaf in zip(stored_names(tree, prefix), jax.tree.leaves(tree), strict=True)
     }
 
@@ -30,12 +31,7 @@ def from_tensors(shapes: Tree, tensors: Tensors, prefix: str, device: Any) -> Tr
             raise CheckpointError(
                 f"The checkpoint does not fit: {name} must be {stored.dtype}{list(stored.shape)}, but it holds {found}."
             )
-        array = jax.device_put(tensor, device, may_alias=False)
-        return jax.random.wrap_key_data(array, dtype=expected.dtype) if is_key(expected) else array
+        return keyed_like(expected, jax.device_put(tensor, device, may_alias=False))
 
     leaves, structure = jax.tree.flatten(shapes)
     return jax.tree.unflatten(structure, map(load, stored_names(shapes, prefix), leaves))
-
-
-def is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -15,7 +15,7 @@ from canter.training.jax_internals import keyed_like, unkeyed
 from canter.training.learner import Learner
 from canter.training.loops.collector import HostCollector
 from canter.training.loops.players import PLAY
-from canter.training.loops.record import Record
+from canter.training.loops.record import Record, assign
 from canter.training.state import LearnerState, Report
 
 _LEARN_AND_LEAVE, _LEARN_AND_PLAY = PLAY + 1, PLAY + 2
@@ -83,8 +83,7 @@ class CallingOut:
             goes_on = self._n_left > 1 and not signals.received()
         if (steps := collector.finish()) is None:
             return LEAVE
-        for place, array in zip(self._steps, jax.tree.leaves(steps), strict=True):
-            place[...] = array
+        assign(self._steps, steps)
         if goes_on:
             collector.begin(len(steps.reward), learner.num_timesteps + steps.reward.size, signals.received)
         self._has_learned, self._n_left = True, self._n_left - 1

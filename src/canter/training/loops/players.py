@@ -8,7 +8,7 @@ import numpy as np
 
 from canter.kernels.xla.exchange import LEAVE, Mailbox
 from canter.steps import Seen, Tree
-from canter.training.backend import jit_for
+from canter.training.backend import jit_for, shapes_of
 from canter.training.executables import Executable
 from canter.training.jax_internals import has_one_thread
 from canter.training.loops.collector import HostCollector
@@ -75,7 +75,7 @@ class LoopingPlayer(Player):
 
     def _prepare(self, *given: Any) -> None:
         arrays, structure = jax.tree.flatten(self._collector.seen)
-        mailbox, shapes = Mailbox(arrays), jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), given)
+        mailbox, shapes = Mailbox(arrays), shapes_of(given)
 
         def play(weights: Any, memory: Any, ticket: jax.Array) -> Any:
             def step(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:

@@ -14,9 +14,9 @@ from canter.errors import NonFiniteError
 from canter.runs.tensor_file import Tensors
 from canter.steps import Tree
 from canter.training.backend import check_memory, side_by_side, with_kernels_for
-from canter.training.checkpoint.tensors import is_key, to_tensors
+from canter.training.checkpoint.tensors import to_tensors
 from canter.training.executables import calls_python
-from canter.training.jax_internals import batched_results
+from canter.training.jax_internals import batched_results, keyed_like, unkeyed
 from canter.training.learner import Learner
 from canter.training.loops.on_device import DeviceLoop, Progress
 from canter.training.run import Run
@@ -160,13 +160,9 @@ def _joined(trees: Iterable[Tree]) -> Tree:
 
 def _plain(tree: Tree) -> list[Any]:
     """Its leaves, with keys as their words, which NumPy can hold."""
-    return [jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]
+    return [unkeyed(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def _typed(shapes: Tree, leaves: list[Any]) -> Tree:
     """The inverse of `_plain`."""
-    return jax.tree.map(
-        lambda shape, leaf: jax.random.wrap_key_data(leaf, dtype=shape.dtype) if is_key(shape) else leaf,
-        shapes,
-        jax.tree.unflatten(jax.tree.structure(shapes), leaves),
-    )
+    return jax.tree.map(keyed_like, shapes, jax.tree.unflatten(jax.tree.structure(shapes), leaves))
