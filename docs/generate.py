@@ -36,6 +36,7 @@ TRAITS = {
     "sac": Traits(CRITIC, "ddpg", "stochastic", "high", "high", "medium"),
     "crossq": Traits(CRITIC, "sac", "stochastic", "very high", "medium", "high"),
     "tqc": Traits(CRITIC, "sac", "stochastic", "very high", "high", "high"),
+    "xqc": Traits(CRITIC, "crossq", "stochastic", "very high", "high", "high"),
     "mpo": Traits(WEIGHTED, None, "stochastic", "high", "medium", "high"),
     "awr": Traits(WEIGHTED, None, "stochastic", "medium", "medium", "low"),
     "impala": Traits(GRADIENT, "a2c", "stochastic", "low", "medium", "high"),

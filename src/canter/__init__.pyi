@@ -18,6 +18,7 @@ from .errors import EnvError as EnvError
 from .errors import InsufficientTransitions as InsufficientTransitions
 from .errors import InvalidDistribution as InvalidDistribution
 from .errors import InvalidHyperparameter as InvalidHyperparameter
+from .errors import LearningWarning as LearningWarning
 from .errors import NonFiniteError as NonFiniteError
 from .errors import RlError as RlError
 from .handle import RlHandle as RlHandle

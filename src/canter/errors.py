@@ -1,4 +1,4 @@
-"""Every error that Canter raises on purpose."""
+"""Every error that Canter raises on purpose, and its warning."""
 
 import difflib
 from collections.abc import Iterable
@@ -42,6 +42,10 @@ class CheckpointError(RlError):
 
 class NonFiniteError(RlError):
     """An observation, reward, loss or priority is NaN or infinite."""
+
+
+class LearningWarning(UserWarning):
+    """A run is not learning. The message gives the likely cause."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], hint: str | None = None) -> InvalidHyperparameter:

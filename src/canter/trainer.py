@@ -64,8 +64,8 @@ class Trainer:
     """Trains `algorithm`, a name or an `Algorithm`, in `env`, on `dataset`, or both.
 
     `env` is a Gymnasium id, `"file.py:Name"`, an env or vector env, a `JaxEnv`, or a function that makes one. A JAX
-    env, or an id that has a JAX port, trains compiled unless `loop="host"`. `config` overrides the preset for the env.
-    `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm needs `env` only to be evaluated.
+    env, or an id that has a JAX port, trains compiled unless `loop="host"`. `config` overrides the preset for the env,
+    which `preset=False` turns off.    `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm needs `env` only to be evaluated.
     If `device` is a list, or "all", each batch is split among those.
 
     With `log_dir`, metrics and a curve are written there, and a checkpoint every `checkpoint_seconds` and at the end.
@@ -83,6 +83,7 @@ class Trainer:
         seed: int = 0,
         *,
         dataset: Dataset | str | Path | None = None,
+        preset: bool = True,
         callbacks: Callback | Iterable[Callback] = (),
         log_dir: str | Path | None = None,
         overwrite: bool = False,
@@ -107,8 +108,9 @@ class Trainer:
         with contextlib.ExitStack() as on_error:
             if source:
                 on_error.callback(source.close)
-            configured = configured_for(algorithm, config, source)
+            configured = configured_for(algorithm, config, source, preset := parse("preset", preset, bool))
             run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop)
+            run.record.preset = preset
             run.use_workers(n_workers, ray_address)
             chosen = {*config, *(pace_keys(configured) if isinstance(algorithm, Algorithm) else ())}
             run.record.budget, run.record.inferred_keys = budget, inferred_keys(configured, chosen, source)
@@ -117,7 +119,7 @@ class Trainer:
             on_error.pop_all()
         if not run.record.own_algorithm and self.status != "validated":
             validated = ", ".join(name for name, status in ALGORITHM_STATUS.items() if status == "validated")
-            message = f"{cls.name} is experimental: its records do not reach every score. Validated: {validated}."
+            message = f"{cls.name} is experimental: no record shows that its defaults reach every score. Validated: {validated}."
             warnings.warn(message, stacklevel=2)
 
     @classmethod
@@ -205,6 +207,11 @@ class Trainer:
     def state(self) -> Any:
         """A copy of the algorithm's state: its networks and optimizers."""
         return self._run.learner.copy_of_agent()
+
+    @property
+    def reward_scale(self) -> float:
+        """What `normalize_reward` now divides rewards by. A critic in `state`, times this, is in the env's units."""
+        return float(self._run.learner.state.learning.scaling.reward_scale)
 
     @property
     def status(self) -> Status:

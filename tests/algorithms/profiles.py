@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms import QMIX
-from canter.algorithms.off_policy.crossq import twin_values
+from canter.algorithms import QMIX, XQC
 from canter.algorithms.registry import ALGORITHMS
 from canter.envs.source import EnvSource
+from canter.networks.renormalized import each_output
 from tests.algorithms.dreamer import profile as dreamer
 from tests.algorithms.multi_agent.team_envs import Twice
 from tests.probe_envs import Values
@@ -74,7 +74,12 @@ def mean_critic(state, obs):
 
 
 def renormalized_critic(state, obs):
-    return twin_values(state.critic.model, state.statistics, obs, state.policy(obs).mode())[0].mean(axis=0)
+    return each_output(state.critic.model, state.statistics, obs, state.policy(obs).mode())[0].mean(axis=(0, 1))
+
+
+def categorical_critic(state, obs):
+    logits, _ = each_output(state.critic.model, state.statistics, obs, state.policy(obs).mode())
+    return XQC(n_atoms=logits.shape[1]).expected(logits).mean(axis=0)
 
 
 def recurrent_critic(state, obs):
@@ -137,6 +142,12 @@ PROFILES = {
         QUICK_TARGETS | {"n_quantiles": 3},
         mean_critic,
         NO_ENTROPY | {"top_quantiles_to_drop_per_net": 0},
+    ),
+    "xqc": off_policy(
+        {"n_atoms": 11},
+        QUICK_TARGETS | {"n_atoms": 21, "gradient_steps": 1, "batch_norm_momentum": 0.998},
+        categorical_critic,
+        NO_ENTROPY,
     ),
     "mpo": off_policy(
         {"retrace": True, "n_action_samples": 4, "policy_period": 3},

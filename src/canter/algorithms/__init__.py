@@ -15,6 +15,7 @@ from canter.algorithms.off_policy.mpo import MPO
 from canter.algorithms.off_policy.sac import SAC
 from canter.algorithms.off_policy.td3 import TD3
 from canter.algorithms.off_policy.tqc import TQC
+from canter.algorithms.off_policy.xqc import XQC
 from canter.algorithms.offline.bc import BC
 from canter.algorithms.offline.calql import CalQL
 from canter.algorithms.offline.cql import CQL
@@ -50,8 +51,12 @@ from canter.algorithms.parts.critics import (
     weighted_mean,
 )
 from canter.algorithms.parts.delay import Delay
-from canter.algorithms.parts.entropy import SOFT_ACTOR_METRICS, SoftActor, fit_soft_actor
-from canter.algorithms.parts.exploration import EpsilonGreedy, epsilon_greedy, noisy_action
+from canter.algorithms.parts.entropy import SOFT_ACTOR_METRICS, SoftActor, fit_soft_actor, in_batch_units
+from canter.algorithms.parts.exploration import (
+    EpsilonGreedy,
+    epsilon_greedy,
+    noisy_action,
+)
 from canter.algorithms.parts.history import return_to_go, shift_in
 from canter.algorithms.parts.minibatches import merge_leading_axes, minibatch_epochs, swap_leading_axes
 from canter.algorithms.parts.optimize import Optimizer, Trained, descend, polyak
@@ -83,6 +88,7 @@ __all__ = [
     "TQC",
     "TRPO",
     "VPG",
+    "XQC",
     "Algorithm",
     "Batch",
     "CalQL",
@@ -118,6 +124,7 @@ __all__ = [
     "fit_critic",
     "fit_multiplier",
     "fit_soft_actor",
+    "in_batch_units",
     "merge_leading_axes",
     "minibatch_epochs",
     "n_step_transitions",

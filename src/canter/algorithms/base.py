@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import jax
 
@@ -16,6 +16,8 @@ from canter.steps import ActionKind, Seen, Spec, Steps, Tree
 Metrics: TypeAlias = dict[str, jax.Array]
 Decision: TypeAlias = tuple[Tree, Tree, Tree]
 """`(action, carry, extras)`."""
+VALUE_METRICS = ("mean_q", "mean_value")
+"""Metrics that estimate a return. They are reported in the env's units."""
 
 jax.tree_util.register_dataclass(Schedule, data_fields=["start", "end", "fraction"], meta_fields=["shape"])
 
@@ -45,6 +47,7 @@ class Algorithm(ABC):
     n_envs: Count = 1
     normalize_obs: bool = False
     normalize_reward: bool = False
+    normalization: Literal["unit-free", "clipped"] = "unit-free"
     clip_reward: bool = False
     schedule_steps: LargeCount | None = None
 
@@ -55,6 +58,10 @@ class Algorithm(ABC):
 
     def __post_init__(self) -> None:
         parse_fields(self)
+
+    def sized_for(self, spec: Spec) -> Self:
+        """This algorithm with the keys settled that follow from the env's spaces. A run stores the result."""
+        return self
 
     @abstractmethod
     def data(self) -> Rollouts | Replay | Recorded:

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeAlias
 import jax
 
 from canter.arrays import Scalar
-from canter.steps import Steps
+from canter.steps import Steps, Tree
 
 Storage: TypeAlias = Literal["auto", "device", "host"]
 
@@ -16,7 +16,8 @@ class Rollouts:
     """Each update gets the `n_steps` that every env has just played, as `[n_steps, n_envs, ...]`.
 
     With a `queue_size`, each Ray actor may play that many rollouts ahead of the learner. The steps then come from an
-    older policy, and a column need not go on from that of the update before.
+    older policy, and a column need not go on from that of the update before. In `held_noise_share` of the episodes,
+    continuous actions are sampled with a key that is held for several steps.
     """
 
     learns_online: ClassVar[bool] = True
@@ -28,6 +29,7 @@ class Rollouts:
 
     n_steps: int
     queue_size: int = 0
+    held_noise_share: Scalar | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +37,11 @@ class Replay:
     """After every `n_steps` of each env come `gradient_steps` updates, each on `[window, batch_size, ...]` from replay.
 
     They begin once `learning_starts` env steps are done. Until then, with `random_warmup`, continuous actions are
-    uniform, unless `act` keeps a record of its own action, in `extras` or a recurrent carry.
+    uniform, unless `act` keeps a record of its own action, in `extras` or a recurrent carry. Afterwards, on
+    the same terms, `held_noise_share` of the episodes have noise added that is held over time.
     `alpha`, `beta` and `eps` are those of `JaxReplay`. `storage` says in whose memory the steps are kept.
     `whole_windows` says that networks are run on every step of a window, which decides how many threads pay.
+    With `rewrites_extras`, each update gives `Feedback.extras`.
 
     Given a dataset, it can also learn from that alone; and in an env, `dataset_percent` of each batch comes from it.
     """
@@ -56,6 +60,7 @@ class Replay:
     gradient_steps: int = 1
     learning_starts: int = 0
     random_warmup: bool = False
+    held_noise_share: Scalar | None = None
     prioritized: bool = False
     alpha: Scalar = 0.6
     beta: Scalar = 0.4
@@ -63,6 +68,7 @@ class Replay:
     storage: Storage = "auto"
     whole_windows: bool = False
     dataset_percent: int = 50
+    rewrites_extras: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +84,7 @@ class Recorded:
     on_policy: ClassVar[bool] = False
     n_steps: ClassVar[int] = 1
     random_warmup: ClassVar[bool] = False
+    held_noise_share: ClassVar[None] = None
 
     batch_size: int = 1
     window: int = 1
@@ -107,7 +114,7 @@ class Batch(NamedTuple):
 
     `weights` are prioritized replay's, `[batch_size]`, or None. `new_steps` counts the env steps since the update
     before, and `progress` is the share of `schedule_steps` that is done. `hindsight` is for the leading columns of
-    `steps`, which came from a dataset; None if none did.
+    `steps`, which came from a dataset; None if none did. `reward_scale` is what rewards were divided by.
     """
 
     steps: Steps
@@ -115,9 +122,14 @@ class Batch(NamedTuple):
     new_steps: jax.Array
     progress: jax.Array
     hindsight: Hindsight | None = None
+    reward_scale: Scalar = 1.0
 
 
 class Feedback(NamedTuple):
-    """What an update sends back to replay. `td_errors`, `[batch_size]`, become the batch's priorities."""
+    """What an update sends back to replay. `td_errors`, `[batch_size]`, become the batch's priorities.
+
+    `extras`, `[window, batch_size, ...]`, replace those that are stored with the batch's steps.
+    """
 
     td_errors: jax.Array | None = None
+    extras: Tree = None

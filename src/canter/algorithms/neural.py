@@ -1,7 +1,7 @@
 """The config keys of every algorithm that trains networks."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal, Self
 
 import equinox as eqx
 import optax
@@ -12,21 +12,27 @@ from canter.config.kinds import NonNegative, Own, Sizes
 from canter.errors import InvalidHyperparameter
 from canter.networks import Architecture
 from canter.networks.layers import Activation
+from canter.networks.sizes import hidden_sizes_for, image_side
+from canter.steps import Spec
 
 _OWN_ENCODER = Own("a function from (key, observation_space) to an Equinox module")
 OWN_OPTIMIZER = Own("an Optax optimizer or a function from a learning rate to one", optax.GradientTransformation)
-OptimizerChoice = Annotated[Literal["adam", "rmsprop", "sgd"], OWN_OPTIMIZER]
+OptimizerChoice = Annotated[Literal["adam", "radam", "rmsprop", "sgd"], OWN_OPTIMIZER]
+Auto = Literal["auto"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class NeuralAlgorithm(Algorithm):
     """An algorithm with the keys of networks and their optimizer. Each network is an `encoder`, then `hidden_sizes`."""
 
+    widths: ClassVar[tuple[int, int, int]] = (64, 128, 256)
+    """What `hidden_sizes="auto"` gives a small, a middling and a large problem."""
+
     learning_rate: NonNegative = 3e-4
     optimizer: OptimizerChoice = "adam"
     encoder: Annotated[Literal["auto", "flat"], _OWN_ENCODER] = "auto"
-    hidden_sizes: Sizes = (64, 64)
-    activation: Activation = "relu"
+    hidden_sizes: Sizes | Auto = (64, 64)
+    activation: Activation | Auto = "relu"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -35,10 +41,18 @@ class NeuralAlgorithm(Algorithm):
                 "encoder is a module, but must be what makes one: its class, or `lambda key, space: module`."
             )
 
+    def sized_for(self, spec: Spec) -> Self:
+        """An `activation` of "auto" is ReLU for images, and otherwise tanh."""
+        has_images = self.encoder != "flat" and image_side(spec) > 0
+        found = {"hidden_sizes": hidden_sizes_for(spec, has_images, self.widths)}
+        found |= {"activation": "relu" if has_images else "tanh"}  # type: ignore[dict-item]
+        return replace(self, **{key: value for key, value in found.items() if getattr(self, key) == "auto"})  # type: ignore[arg-type]
+
     @property
     def architecture(self) -> Architecture:
-        """What the keys say of a network's layers."""
-        return Architecture(self.hidden_sizes, self.activation, encoder=self.encoder)
+        """What the keys say of a network's layers. Before `sized_for`, "auto" is as for a small problem."""
+        sizes = self.widths[:1] * 2 if self.hidden_sizes == "auto" else self.hidden_sizes
+        return Architecture(sizes, "tanh" if self.activation == "auto" else self.activation, encoder=self.encoder)
 
     def trained(self, model: Model, **settings: float) -> Trained[Model]:
         """`model` with a fresh state of the configured optimizer. `settings` are those of `Optimizer`."""

@@ -99,6 +99,9 @@ def resume(
 
 def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: dict[str, Any]) -> Any:
     """A run that was killed before its first checkpoint, from its description."""
+    from canter.algorithms.registry import algorithm_named
+    from canter.config.implied import with_implied
+    from canter.config.kinds import field_kinds
     from canter.data.dataset import fingerprint
     from canter.runs.folder import RunFolder
     from canter.runs.progress import say
@@ -119,6 +122,7 @@ def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: d
     options |= {"loop": "host" if facts.loop == "host" else "auto", "n_workers": options["n_workers"] or 0}
     inferred = {key: value for key, value in facts.inferred.items() if key not in keys}
     horizon = inferred.pop("schedule_steps", None)
+    config = with_implied(config, field_kinds(algorithm_named(facts.algorithm)))
     trainer = Trainer(facts.algorithm, env, config | inferred | keys, facts.seed, **options)
     record = trainer._run.record
     record.inferred_keys, record.horizon, record.first_horizon = sorted(inferred), horizon, horizon

@@ -16,6 +16,7 @@ from canter.cli.training import (
     DatasetOptions,
     Datasets,
     Device,
+    Preset,
     RayAddress,
     config_keys,
     read_dataset,
@@ -41,6 +42,7 @@ def sweep(
     steps: Annotated[str | None, Option(metavar="N", help="For each run: env steps or offline updates.")] = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
+    preset: Preset = True,
     datasets: Datasets = None,
     dataset_options: DatasetOptions = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Holds the run folders. By default in runs/.")] = None,
@@ -64,7 +66,7 @@ def sweep(
     dataset = read_dataset(datasets, dataset_options)
     folder = out or (None if resume else unused_folder("sweep", algorithm.lower(), subject_of(env, dataset)))
     settings = sweep_settings(folder, overwrite, resume, True, device, checkpoint_seconds, n_workers, ray_address)
-    plan = plan_sweep(algorithm, env, dataset, keys, chosen, values, budget, for_ray=bool(n_workers))
+    plan = plan_sweep(algorithm, env, dataset, keys, chosen, values, budget, for_ray=bool(n_workers), preset=preset)
     plan.subject.episodes = episodes
     run_and_report(plan, settings, typed_words(env, datasets, dataset_options))
 

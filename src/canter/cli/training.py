@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key; may repeat.")]
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML, TOML or JSON file of config keys.")]
+Preset = Annotated[bool, Option(help="Use the env's preset, if it has one, or the defaults alone.")]
 Seed = Annotated[int, Option(metavar="S")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already in --out.")]
@@ -48,6 +49,7 @@ def train(
     seed: Seed = 0,
     config: ConfigFile = None,
     assignments: Assignments = None,
+    preset: Preset = True,
     datasets: Datasets = None,
     dataset_options: DatasetOptions = None,
     online: Online = None,
@@ -77,7 +79,7 @@ def train(
     options: dict[str, Any] = {"callbacks": evaluation_callbacks(episodes, eval_every, stop_at), "progress": True}
     options |= {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
     options |= {"loop": loop, "n_workers": n_workers or 0, "ray_address": ray_address, "overwrite": overwrite}
-    with Trainer(algorithm, env, keys, seed, dataset=dataset, log_dir=folder, **options) as trainer:
+    with Trainer(algorithm, env, keys, seed, dataset=dataset, preset=preset, log_dir=folder, **options) as trainer:
         train_and_report(trainer, None, online, episodes, typed_words(env, datasets, dataset_options))
 
 

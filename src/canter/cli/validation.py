@@ -16,7 +16,7 @@ def validate(
     data: Annotated[Path | None, Option(metavar="DIR", help="Where the public datasets lie, if it needs any.")] = None,
     env_workers: Workers = None,
 ) -> None:
-    """Rerun an algorithm's evidence, and write its record into the package. Exits with 1 if a score is missed."""
+    """Rerun an algorithm's evidence, and write its record into the package. Exits with 1 unless that validates it."""
     from canter.runs.status import LANGUAGE_ALGORITHMS, status_of
 
     warnings.filterwarnings("ignore", message=".* is experimental")
@@ -32,6 +32,8 @@ def validate(
     for task in record:
         low, high = task.interval
         title = f"{task.env} ({task.dataset.partition(':')[0]})" if task.dataset else task.env
-        print(f"{title}: IQM {task.iqm:.4g} ({low:.4g} to {high:.4g}), to reach {task.score_to_reach:g}")
+        scores = f"mean {task.mean:.4g}, IQM {task.iqm:.4g} ({low:.4g} to {high:.4g})"
+        controls = "".join(f"; {label} {score:.4g}" for label, score in (task.controls | task.ablations).items())
+        print(f"{'raw ' * task.raw}{title}: {scores}, to reach {task.score_to_reach:g}{controls}")
     print(f"Status: {status_of(record)}")
     raise Exit(0 if status_of(record) == "validated" else 1)

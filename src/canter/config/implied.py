@@ -1,8 +1,26 @@
 """Config keys that older runs lack."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
-IMPLIED_CONFIG: dict[int, dict[str, Any]] = {
-    2: {"clip_reward": False, "dataset_percent": 50, "replay_storage": "auto"},
+IMPLIED_CONFIG: dict[str, Any] = {
+    "clip_reward": False,
+    "dataset_percent": 50,
+    "replay_storage": "auto",
+    "normalization": "clipped",
+    "advantage_scope": "minibatch",
+    "held_noise_share": None,
+    "ent_coef_init": 1.0,
+    "renormalize_actor": False,
+    "epsilon_penalty": None,
+    "per_entry_bounds": False,
+    "layer_norm": False,
+    "refresh_memory": False,
+    "sample_latents": False,
 }
-"""By the version of the checkpoint that added them: the values with which earlier runs trained."""
+"""The values with which runs trained before the key existed."""
+
+
+def with_implied(stored: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """A stored config has every key that existed, so one of the algorithm's `keys` that it lacks is newer."""
+    return {key: value for key, value in IMPLIED_CONFIG.items() if key in keys} | dict(stored)

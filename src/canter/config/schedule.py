@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from canter.arrays import Scalar, namespace
 
@@ -26,3 +26,8 @@ class Schedule:
         if self.shape == "cosine":
             done = (1 - xp.cos(math.pi * done)) / 2
         return (1 - done) * self.start + done * self.end
+
+
+def falling(rate: float) -> Any:
+    """A learning rate that falls to a twentieth. It never reaches 0, so that a finished run can be trained further."""
+    return Schedule(rate, float(f"{rate / 20:.6g}"))

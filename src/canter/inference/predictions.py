@@ -49,13 +49,7 @@ def write_predictions(
     def predict(hyper: jax.Array, state: Any, obs: Tree, actions: Tree, words: jax.Array) -> Tree:
         algorithm, policy, scaling, *_ = learner.rule.behaviour(hyper, state, collecting=False)
         assert isinstance(algorithm, Dreamer)
-        found, structure = jax.tree.flatten(
-            algorithm.open_loop(policy, scaling.scale_obs(obs), actions, key_from(words))
-        )
-        pairs = zip(scaling.obs, found, strict=True)
-        return jax.tree.unflatten(
-            structure, [x if m is None else m.mean[None] + x * m.var[None] ** 0.5 for m, x in pairs]
-        )
+        return scaling.restore_obs(algorithm.open_loop(policy, scaling.scale_obs(obs), actions, key_from(words)))
 
     given = learner.hyper, state, jax.tree.map(lambda x: x[:context], real), actions, seed_words(seed, 7)
     predicted = jit_for(learner.device, predict, compiler_options=RUNS_ONCE)(*given)

@@ -11,9 +11,10 @@ from gymnasium.spaces import Space
 from canter.networks.layers import Activation, Architecture, Dense, LayerNorm, activate
 from canter.stored import stored_as
 
+LARGE_IMAGE = 36
 # Each layer's channels, kernel size and stride, by the shortest side that it needs. The first is from the Nature DQN
 # paper, and the last from MinAtar's.
-_CONVOLUTIONS = {36: ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 16: ((16, 4, 2), (32, 4, 2)), 5: ((16, 3, 1),)}
+_CONVOLUTIONS = {LARGE_IMAGE: ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 16: ((16, 4, 2), (32, 4, 2)), 5: ((16, 3, 1),)}
 
 
 def image_axes(leaf: Space) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""A critic whose layers are batch-renormalised (arXiv:1702.03275)."""
+"""Networks whose layers are batch-renormalised (arXiv:1702.03275)."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from canter.arrays import Scalar
 from canter.networks.encoders import Encoder, joined, make_encoder
 from canter.networks.layers import MLP, Architecture, activate
+from canter.primitives.distributions import GaussianPolicy
 from canter.steps import Spec, Tree
 from canter.stored import stored_as
 
@@ -23,11 +24,15 @@ class Statistics(NamedTuple):
     variance: jax.Array
 
 
+Running = tuple[Statistics, ...]
+"""Those of each layer of a network."""
+
+
 class Learning(NamedTuple):
     """How a training pass uses its batch. Until it `corrects`, it is plain batch normalisation."""
 
     momentum: Scalar
-    corrects: jax.Array
+    corrects: jax.Array | bool = False
 
 
 @stored_as("scale", "shift")
@@ -56,29 +61,84 @@ class BatchRenorm(eqx.Module):
 
 
 @stored_as("encoder", "mlp", "norms")
-class RenormalizedCritic(eqx.Module):
-    """Observations and actions `[batch, ...]` to values `[batch]`, with each layer's input renormalised."""
+class RenormalizedNetwork(eqx.Module):
+    """An observation `[batch, ...]`, and any action, to `[batch, n_out]`.
+
+    The input is renormalised, and each hidden layer too: after its activation, or with `norm_first` before it.
+    """
 
     encoder: Encoder
     mlp: MLP
     norms: tuple[BatchRenorm, ...]
+    norm_first: bool = eqx.field(static=True)
 
-    def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture) -> None:
+    def __init__(
+        self, key: jax.Array, spec: Spec, n_out: int, architecture: Architecture, n_extra: int, norm_first: bool = False
+    ) -> None:
         self.encoder = make_encoder(key, spec, architecture)
-        self.mlp = MLP(key, self.encoder.size + spec.action_size, 1, architecture)
+        self.mlp = MLP(key, self.encoder.size + n_extra, n_out, architecture)
         self.norms = tuple(BatchRenorm(layer.weight.shape[1]) for layer in self.mlp.layers)
+        self.norm_first = norm_first
 
-    def initial_statistics(self) -> tuple[Statistics, ...]:
+    @property
+    def spec(self) -> Spec:
+        return self.encoder.spec
+
+    def initial_statistics(self) -> Running:
         return tuple(Statistics(jnp.zeros_like(norm.scale), jnp.ones_like(norm.scale)) for norm in self.norms)
 
+    def with_unit_weights(self) -> "RenormalizedNetwork":
+        """With the weights into each unit scaled to a norm of 1."""
+        weights = [layer.weight for layer in self.mlp.layers]
+        scaled = [x * jax.lax.rsqrt(jnp.square(x).sum(axis=1, keepdims=True) + 1e-12) for x in weights]
+        return eqx.tree_at(lambda network: [layer.weight for layer in network.mlp.layers], self, scaled)
+
     def __call__(
-        self, statistics: tuple[Statistics, ...], obs: Tree, action: jax.Array, learning: Learning | None = None
-    ) -> tuple[jax.Array, tuple[Statistics, ...]]:
+        self, statistics: Running, obs: Tree, *action: jax.Array, learning: Learning | None = None
+    ) -> tuple[jax.Array, Running]:
         """Also returns the statistics, which move only when `learning`."""
         after: list[Statistics] = []
-        x = joined(self.encoder(obs), action).T
+        x = joined(self.encoder(obs), *action).T
         for layer, norm, running in zip(self.mlp.layers, self.norms, statistics, strict=True):
-            x, moved = norm(activate(self.mlp.activation, x) if after else x, running, learning)
-            x = layer(x)
+            x, moved = norm(activate(self.mlp.activation, x) if after and not self.norm_first else x, running, learning)
+            x = layer(activate(self.mlp.activation, x) if after and self.norm_first else x)
             after.append(moved)
-        return x[0], tuple(after)
+        return x.T, tuple(after)
+
+
+def each_output(
+    networks: tuple[RenormalizedNetwork, ...],
+    statistics: tuple[Running, ...],
+    obs: Tree,
+    action: jax.Array,
+    learning: Learning | None = None,
+) -> tuple[jax.Array, tuple[Running, ...]]:
+    """`[network, n_out, batch]`, and the statistics afterwards."""
+    passes = [net(running, obs, action, learning=learning) for net, running in zip(networks, statistics, strict=True)]
+    return jnp.stack([outputs.T for outputs, _ in passes]), tuple(after for _, after in passes)
+
+
+@stored_as("network")
+class RenormalizedActor(eqx.Module):
+    """As `SquashedActor`, for a batch. Also returns the statistics."""
+
+    network: RenormalizedNetwork
+
+    def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture, norm_first: bool = False) -> None:
+        self.network = RenormalizedNetwork(key, spec, 2 * spec.action_size, architecture, 0, norm_first)
+
+    def __call__(
+        self, statistics: Running, obs: Tree, learning: Learning | None = None
+    ) -> tuple[GaussianPolicy, Running]:
+        outputs, statistics = self.network(statistics, obs, learning=learning)
+        return GaussianPolicy(*jnp.split(outputs, 2, axis=-1), squash=True), statistics
+
+
+class ActorWithStatistics(NamedTuple):
+    """A policy."""
+
+    actor: RenormalizedActor
+    statistics: Running
+
+    def __call__(self, obs: Tree) -> GaussianPolicy:
+        return self.actor(self.statistics, obs)[0]

@@ -84,7 +84,7 @@ def _add_implied_keys(runs: list[LoggedRun]) -> None:
     """A run from before a key existed equals a later one that has the value which it trained with."""
     keys = {(run.algorithm, key) for run in runs for key in run.settings}
     for run in runs:
-        for key, value in (item for added in IMPLIED_CONFIG.values() for item in added.items()):
+        for key, value in IMPLIED_CONFIG.items():
             if (run.algorithm, key) in keys:
                 run.settings.setdefault(key, _as_text(value))
 

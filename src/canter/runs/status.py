@@ -16,10 +16,14 @@ RESAMPLES = 10_000
 class TaskRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     """`scores` are the final policies' mean returns, by seed from 0. `interval` is `iqm`'s 95% bootstrap interval.
 
+    `controls` are the scores of untrained play, and `ablations` those of the algorithm with its defining part off.
+    `behaviour` is the fingerprint of the code, which only a run of the defaults has. `shrunk` names the keys that
+    made its networks smaller, and `sizes` counts the numbers in the env's observation and action.
     `dataset` names the data that was learned from, and its origin. `beside` has other scores, for comparison.
     """
 
     env: str
+    raw: bool = False
     score_to_reach: float
     scores: list[float]
     iqm: float
@@ -28,14 +32,29 @@ class TaskRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     steps: int
     seconds: float
     config: dict[str, Any]
-    commits: list[str]
+    shrunk: list[str] = []
+    sizes: tuple[int, int] | None = None
     versions: dict[str, str]
+    behaviour: dict[str, float] = {}
+    controls: dict[str, float] = {}
+    ablations: dict[str, float] = {}
     dataset: str | None = None
     beside: dict[str, float] = {}
 
     @property
+    def mean(self) -> float:
+        return float(np.mean(self.scores))
+
+    @property
     def passes(self) -> bool:
-        return interquartile_mean(self.scores) >= self.score_to_reach
+        """The interquartile mean alone would hide a seed that failed."""
+        return bool(min(self.mean, interquartile_mean(self.scores)) >= self.score_to_reach)
+
+    @property
+    def counts(self) -> bool:
+        """Whether it is of the defaults, and its score is one that every control misses."""
+        others = (self.controls | self.ablations).values()
+        return bool(self.behaviour and self.controls) and max(others) < self.score_to_reach
 
 
 def interquartile_mean(scores: Sequence[float] | np.ndarray) -> Any:
@@ -62,4 +81,5 @@ def read_record(algorithm: str) -> list[TaskRecord]:
 
 
 def status_of(record: Sequence[TaskRecord]) -> Status:
-    return "validated" if record and all(task.passes for task in record) else "experimental"
+    holds = all(task.passes and task.counts for task in record) and any(task.ablations for task in record)
+    return "validated" if holds else "experimental"

@@ -19,6 +19,7 @@ def sweep(
     grid: Mapping[str, Iterable[Any]] | None = None,
     total_timesteps: int | None = None,
     dataset: Dataset | str | Path | None = None,
+    preset: bool = True,
     log_dir: str | Path | None = None,
     overwrite: bool = False,
     resume: bool = False,
@@ -36,5 +37,5 @@ def sweep(
     go on from their checkpoints. The other arguments are the Trainer's.
     """
     settings = sweep_settings(log_dir, overwrite, resume, progress, device, checkpoint_seconds, n_workers, ray_address)
-    plan = plan_sweep(algorithm, env, dataset, config, seeds, grid, total_timesteps, for_ray=bool(settings.n_workers))
+    plan = plan_sweep(algorithm, env, dataset, config, seeds, grid, total_timesteps, bool(settings.n_workers), preset)
     return run_sweep(plan, settings)

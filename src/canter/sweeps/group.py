@@ -34,6 +34,7 @@ class Settings:
     ray_address: str | None
     env: Any = None
     dataset: Any = None
+    preset: bool = True
     env_workers: int | None = None
     spare_folder: Callable[[], Path] | None = None
     typed: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -110,6 +111,7 @@ def _open(member: Planned, settings: Settings) -> Trainer:
             {"total_timesteps": member.budget},
             member.seed,
             dataset=settings.dataset,
+            preset=settings.preset,
             log_dir=settings.folder_of(member),
             overwrite=settings.resume,
             **settings.options,

@@ -13,6 +13,7 @@ import msgspec
 
 from canter.algorithms import Algorithm
 from canter.algorithms.registry import algorithm_class, algorithm_named, check_fit, check_sources
+from canter.config.implied import with_implied
 from canter.config.kinds import LargeCount, Seed, as_plain, check_keys, field_kinds, own_keys, parse
 from canter.data.dataset import Dataset, fingerprint
 from canter.data.loading import as_dataset
@@ -20,6 +21,7 @@ from canter.envs.source import EnvSource
 from canter.errors import CheckpointError, InvalidHyperparameter
 from canter.runs.folder import SWEEP, shown
 from canter.runs.writing import write_json
+from canter.steps import Spec
 from canter.training.configuring import configured_for, inferred_keys
 from canter.training.member import env_to_go_on_in
 
@@ -60,6 +62,7 @@ class Subject(msgspec.Struct, kw_only=True):
     data_fingerprint: str | None
     episodes: int | None = None
     chosen: list[str] = []
+    preset: bool = True
 
 
 class Plan(NamedTuple):
@@ -77,10 +80,21 @@ class Plan(NamedTuple):
 
 
 def plan_sweep(
-    algorithm: Any, env: Any, dataset: Any, config: Any, seeds: Any, grid: Any, budget: int | None, for_ray: bool
+    algorithm: Any,
+    env: Any,
+    dataset: Any,
+    config: Any,
+    seeds: Any,
+    grid: Any,
+    budget: int | None,
+    for_ray: bool,
+    preset: bool,
 ) -> Plan:
     seeds = [parse("Each seed", seed, Seed) for seed in _listed("seeds", seeds)]
-    plan = _checked(lambda source: _members(algorithm, source, config, seeds, grid, budget), env, dataset, for_ray)
+    plan = _checked(
+        lambda source: _members(algorithm, source, config, seeds, grid, budget, preset), env, dataset, for_ray
+    )
+    plan.subject.preset = parse("preset", preset, bool)
     plan.subject.chosen = _chosen(algorithm, [*(config or ()), *(grid or ())])
     return plan
 
@@ -94,9 +108,12 @@ def read_plan(folder: Path, env: Any, dataset: Any, for_ray: bool) -> Plan:
     cls = algorithm_named(was.algorithm)
     for member in stored:
         check_keys(member.config, field_kinds(cls), cls.name)
-    members = [Planned(x.name, cls(**x.config), x.total_timesteps, x.seed, x.inferred) for x in stored]
+    members = [
+        Planned(x.name, cls(**with_implied(x.config, field_kinds(cls))), x.total_timesteps, x.seed, x.inferred)
+        for x in stored
+    ]
     plan = _checked(lambda _: members, env, dataset, for_ray)
-    plan.subject.episodes, plan.subject.chosen = was.episodes, was.chosen
+    plan.subject.episodes, plan.subject.chosen, plan.subject.preset = was.episodes, was.chosen, was.preset
     return plan
 
 
@@ -119,6 +136,8 @@ def _checked(members_for: Any, env: Any, dataset: Any, for_ray: bool) -> Plan:
         members = members_for(source)
         for member in members:
             check_sources(member.algorithm, source is not None, dataset is not None)
+        spec = source.spec if source else Spec(dataset.observation_space, dataset.action_space)
+        members = [member._replace(algorithm=member.algorithm.sized_for(spec)) for member in members]
         if source:
             check_fit(members[0].algorithm, source.spec)
         subject = Subject(
@@ -134,7 +153,13 @@ def _checked(members_for: Any, env: Any, dataset: Any, for_ray: bool) -> Plan:
 
 
 def _members(
-    algorithm: Any, source: EnvSource | None, config: Any, seeds: list[int], grid: Any, total_timesteps: int | None
+    algorithm: Any,
+    source: EnvSource | None,
+    config: Any,
+    seeds: list[int],
+    grid: Any,
+    total_timesteps: int | None,
+    preset: bool,
 ) -> list[Planned]:
     cls, config, grid = algorithm_class(algorithm), {} if config is None else config, {} if grid is None else grid
     if not isinstance(grid, Mapping):
@@ -146,7 +171,7 @@ def _members(
     for point in itertools.product(*(enumerate(_listed(f"The grid's {key}", grid[key])) for key in grid)):
         keys = config | {key: value for key, (_, value) in zip(grid, point, strict=True)}
         budget = parse("total_timesteps", keys.pop("total_timesteps", None), LargeCount | None)
-        configured = configured_for(algorithm, keys, source)
+        configured = configured_for(algorithm, keys, source, preset)
         plain = as_plain(configured) | {"total_timesteps": budget}
         labels = [f"{key}={_label(plain[key], place)}" for key, (place, _) in zip(grid, point, strict=True)]
         inferred = inferred_keys(configured, _chosen(algorithm, keys), source)

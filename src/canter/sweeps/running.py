@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from canter.config.implied import with_implied
 from canter.config.kinds import CountOrZero, NonNegative, as_plain, field_kinds, own_keys, parse
 from canter.config.paths import user_path
 from canter.errors import CheckpointError, EnvError, InvalidHyperparameter, NonFiniteError, RlError
@@ -74,7 +75,9 @@ def sweep_settings(
 def run_sweep(plan: Plan, settings: Settings) -> list[SweepMember]:
     spare = functools.cache(lambda: unused_folder("sweep", plan.subject.algorithm).absolute())
     folder = settings.folder or (spare() if settings.n_workers else None)  # Tasks hand over their results in folders.
-    settings = dataclasses.replace(settings, folder=folder, env=plan.env, dataset=plan.dataset)
+    settings = dataclasses.replace(
+        settings, folder=folder, env=plan.env, dataset=plan.dataset, preset=plan.subject.preset
+    )
     outcomes: dict[str, Outcome] = {}
     with signals.held():
         if folder:
@@ -160,6 +163,7 @@ def _as_started(plan: Plan, settings: Settings, folder: Path) -> Plan:
     def restored(member: Planned) -> Planned:
         saved = _saved(member, settings)
         config = saved.config if saved and saved.algorithm == member.algorithm.name else configs.get(member.name, {})
+        config = config and with_implied(config, free)
         kept = {key: config[key] for key in free.intersection(config).difference(own_keys(config))}
         return member._replace(algorithm=dataclasses.replace(member.algorithm, **kept))
 

@@ -9,11 +9,11 @@ from canter.algorithms.registry import configure
 from canter.envs.source import EnvSource
 
 
-def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None) -> Algorithm:
+def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None, preset: bool) -> Algorithm:
     """A preset was tuned for the plain env, so a variant has none."""
-    preset = source.name if source and not source.variant else ""
+    env = source.name if preset and source and not source.variant else ""
     config = {**config, **(source.config if source else {})}
-    return configure(algorithm, config, preset, source.fixed_n_envs if source else None)
+    return configure(algorithm, config, env, source.fixed_n_envs if source else None)
 
 
 def inferred_keys(algorithm: Algorithm, chosen: Collection[str], source: EnvSource | None) -> list[str]:

@@ -1,5 +1,6 @@
 """The returns and lengths of finished training episodes."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterable
@@ -10,18 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 
 WINDOW = 100
+_FIRST = 20
 
 
 class EpisodeLog:
-    """The last `WINDOW` episodes, and the count of all."""
+    """The last `WINDOW` episodes, and the count of all. `first` gathers the earliest returns, unless it is None."""
 
-    def __init__(self, count: int = 0, recent: Iterable[Any] = ()) -> None:
-        self.count = count
+    def __init__(self, count: int = 0, recent: Iterable[Any] = (), first: Iterable[float] | None = None) -> None:
+        self.count, self.first = count, None if first is None else list(first)
         self.recent: deque[tuple[float, int]] = deque(((float(r), int(n)) for r, n in recent), WINDOW)
 
     def extend(self, returns: np.ndarray, lengths: np.ndarray, count: int | None = None) -> None:
         self.recent.extend(zip(returns.tolist(), lengths.tolist(), strict=True))
         self.count += len(returns) if count is None else count
+        self._note_first(returns)
 
     def take(self) -> "EpisodeLog":
         """Move everything into a new log."""
@@ -32,6 +35,11 @@ class EpisodeLog:
     def join(self, later: "EpisodeLog") -> None:
         self.recent.extend(later.recent)
         self.count += later.count
+        self._note_first(total for total, _ in later.recent)
+
+    def _note_first(self, returns: Iterable[float]) -> None:
+        if self.first is not None and len(self.first) < _FIRST:
+            self.first += map(float, itertools.islice(returns, _FIRST - len(self.first)))
 
     def summary(self) -> dict[str, float]:
         """The means are NaN until an episode has finished."""

@@ -154,7 +154,7 @@ class Learner:
             raise NonFiniteError(
                 f"The loss or its gradient was not finite in the update at step {self.num_timesteps:,} "
                 f"({', '.join(f'{name} = {metrics[name]}' for name in sorted(broken))}). "
-                "Try a lower learning_rate, or normalize_obs and normalize_reward."
+                "Try a lower learning_rate, and if they are off, normalize_obs and normalize_reward."
             )
 
     def _read(self, places: Sequence[int]) -> list[jax.Array]:

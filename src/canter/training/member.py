@@ -119,6 +119,16 @@ class RunMember(Member):
         own = self.loop_metrics(for_row) if self.loop_metrics else {}
         return {**self.run.episodes.summary(), **self.run.learner.metrics, **own, "seconds": self.run.record.seconds}
 
+    def report(self, steps_before: int, row_is_due: bool, steps_per_second: float) -> None:
+        super().report(steps_before, row_is_due, steps_per_second)
+        if row_is_due:
+            self._diagnose(is_last=False)
+
+    def _diagnose(self, is_last: bool) -> None:
+        if (record := self.run.record).online:
+            horizon = record.horizon or record.target_timesteps
+            self.run.diagnosis.check(self.run.learner, self.run.episodes, horizon, is_last)
+
     def add_seconds(self, seconds: float) -> None:
         self.run.record.seconds += seconds
 
@@ -134,6 +144,7 @@ class RunMember(Member):
 
     def conclude(self) -> dict[str, float]:
         """Training on a dataset plays no episodes, so some are played at its end."""
+        self._diagnose(is_last=True)
         if self.run.record.online or not self.run.has_env:
             return {}
         with signals.interruptible():

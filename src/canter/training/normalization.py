@@ -1,31 +1,49 @@
-"""Observation and reward normalisation. Steps are stored raw, and scaled by the current statistics when used."""
+"""Observation and reward normalisation. Steps are stored raw, and scaled by the current statistics when used.
+
+No constant here has a unit, so other units of observations or rewards give the same inputs, but for rounding.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from canter.algorithms import Algorithm
 from canter.arrays import Array
+from canter.networks.images import image_axes
 from canter.primitives.estimators import compute_returns
 from canter.primitives.moments import Moments, advance_returns, no_moments, rescale, standardize, update_moments
+from canter.spaces import leaves
 from canter.steps import Spec, Steps, Tree
 from canter.stored import stored_as
 from canter.team import REWARDS
 from canter.training.replay.dataset import DatasetArrays
 
-CLIP = 10.0
+BOUND = 10.0
+"""No normalized observation is larger."""
+LARGEST_RETURN = 5.0
+"""No running discounted sum of normalized rewards has been larger."""
+_KNEE = BOUND / 2
 
 
-@stored_as("obs", "reward", "running_returns")
-class Scaling(NamedTuple):
-    """`obs` has an entry for each leaf of the observation: None unless it is real-valued and to be normalized."""
+@stored_as("obs", "reward", "running_returns", "peak_return")
+class Scaling(eqx.Module):
+    """`obs` has an entry for each leaf of the observation: None unless it is real-valued and to be normalized.
+
+    `pooled` has each leaf's axes that share their statistics, as an image's pixels do. With `clips`, values are
+    scaled as Stable-Baselines3's `VecNormalize` does it.
+    """
 
     obs: list[Moments | None]
     reward: Moments | None
     running_returns: Array | None
+    peak_return: Array | None
+    pooled: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    clips: bool = eqx.field(static=True)
 
     @classmethod
     def create(cls, algorithm: Algorithm, spec: Spec) -> "Scaling":
@@ -38,41 +56,79 @@ class Scaling(NamedTuple):
             no_moments(jnp, leaf.shape, jnp.float32) if algorithm.normalize_obs and leaf.dtype == jnp.float32 else None
             for leaf in jax.tree.leaves(blank)
         ]
+        has_images = not spec.team and getattr(algorithm, "encoder", "flat") != "flat"
+        pooled = tuple((has_images and image_axes(leaf)) or () for (leaf,) in leaves(spec.observation_space))
+        clips = algorithm.normalization == "clipped"
         if not algorithm.normalize_reward:
-            return cls(obs, None, None)
-        return cls(obs, no_moments(jnp, (), jnp.float32), jnp.zeros(algorithm.n_envs, jnp.float32))
+            return cls(obs, None, None, None, pooled, clips)
+        running, peak = jnp.zeros(algorithm.n_envs, jnp.float32), None if clips else jnp.float32(0)
+        return cls(obs, no_moments(jnp, (), jnp.float32), running, peak, pooled, clips)
 
     def of_dataset(self, dataset: DatasetArrays, algorithm: Algorithm) -> "Scaling":
         """With the statistics of the steps that are trained on, as NumPy. `self` may hold only shapes."""
         rows, pairs = dataset.training, zip(self.obs, jax.tree.leaves(dataset.observations), strict=True)
-        obs = [None if m is None else _moments_of(x, rows) for m, x in pairs]
+        scaling = replace(self, obs=[None if m is None else _moments_of(x, rows) for m, x in pairs])
         if self.reward is None:
-            return self._replace(obs=obs)
+            return scaling
         rewards = np.clip(dataset.reward, -1, 1) if algorithm.clip_reward else dataset.reward
         # A running discounted sum is a return-to-go with time reversed.
         running = compute_returns(rewards[::-1], dataset.timestep[::-1] == 0, gamma=algorithm.at(1.0).gamma)[::-1]
-        return Scaling(obs, _moments_of(running, rows), np.zeros(algorithm.n_envs, np.float32))
+        return replace(
+            scaling,
+            reward=_moments_of(running, rows),
+            running_returns=np.zeros(algorithm.n_envs, np.float32),
+            peak_return=None if self.clips else np.asarray(np.abs(running[rows]).max(), np.float32),
+        )
 
-    def scale_values(self, values: jax.Array) -> jax.Array:
-        return values if self.reward is None else rescale(self.reward, values, math.inf)
+    @property
+    def reward_scale(self) -> jax.Array:
+        """What rewards are divided by: the spread of returns, or more if a rare one would then be huge.
+
+        Clipped rewards have no one scale, and so count as 1.
+        """
+        if self.reward is None or self.peak_return is None:
+            return jnp.float32(1)
+        scale = jnp.maximum(jnp.sqrt(self.reward.var), self.peak_return / LARGEST_RETURN)
+        return jnp.where(scale > 0, scale, 1)
+
+    def scale_rewards(self, rewards: jax.Array, bound: float = math.inf) -> jax.Array:
+        if self.reward is None:
+            return rewards
+        return rescale(self.reward, rewards, bound) if self.clips else rewards / self.reward_scale
 
     def scale_obs(self, obs: Tree) -> Tree:
-        leaves, structure = jax.tree.flatten(obs)
-        with jax.numpy_rank_promotion("allow"):
-            scaled = [x if m is None else standardize(m, x, CLIP) for m, x in zip(self.obs, leaves, strict=True)]
-        return jax.tree.unflatten(structure, scaled)
+        def scale(moments: Moments, axes: tuple[int, ...], x: jax.Array) -> jax.Array:
+            if self.clips:
+                return standardize(moments, x, BOUND)
+            mean, var = _pool(moments, axes)
+            # An entry that has never changed has taught the networks nothing, so it stays 0 until it has.
+            z = (x - mean) * jnp.where((var > 0) & (moments.total > 0), jax.lax.rsqrt(var), 0)
+            # Outliers are squeezed, where a clip would make them all alike.
+            return jnp.where(jnp.abs(z) > _KNEE, jnp.sign(z) * BOUND - _KNEE**2 / z, z)
+
+        return self._map(scale, obs)
+
+    def restore_obs(self, obs: Tree) -> Tree:
+        """In the env's units again, as far as they were not clipped."""
+
+        def restore(moments: Moments, axes: tuple[int, ...], z: jax.Array) -> jax.Array:
+            mean, var = _pool(moments, () if self.clips else axes)
+            unsqueezed = jnp.sign(z) * _KNEE**2 / jnp.maximum(BOUND - jnp.abs(z), 1e-3)
+            return mean + jnp.sqrt(var) * (z if self.clips else jnp.where(jnp.abs(z) > _KNEE, unsqueezed, z))
+
+        return self._map(restore, obs)
 
     def scale(self, steps: Steps) -> Steps:
-        reward = steps.reward if self.reward is None else rescale(self.reward, steps.reward, CLIP)
-        return steps._replace(obs=self.scale_obs(steps.obs), next_obs=self.scale_obs(steps.next_obs), reward=reward)
+        obs, next_obs = self.scale_obs(steps.obs), self.scale_obs(steps.next_obs)
+        return steps._replace(obs=obs, next_obs=next_obs, reward=self.scale_rewards(steps.reward, BOUND))
 
     def with_obs(self, steps: Steps) -> "Scaling":
         pairs = zip(self.obs, jax.tree.leaves(steps.obs), strict=True)
         with jax.numpy_rank_promotion("allow"):
-            return self._replace(obs=[None if m is None else update_moments(m, x) for m, x in pairs])
+            return replace(self, obs=[None if m is None else update_moments(m, x) for m, x in pairs])
 
     def with_rewards(self, steps: Steps, gamma: jax.Array) -> "Scaling":
-        """Rewards are scaled by the spread of each env's running discounted sum."""
+        """The statistics are those of each env's running discounted sum. Like a value, that runs on past a time limit."""
         if self.reward is None:
             return self
 
@@ -81,8 +137,25 @@ class Scaling(NamedTuple):
             return advance_returns(jnp.where(first, 0, returns), reward, ended, gamma)
 
         assert self.running_returns is not None
-        running, returns = jax.lax.scan(advance, self.running_returns, (steps.reward, steps.ended, steps.first))
-        return self._replace(reward=update_moments(self.reward, returns), running_returns=running)
+        cuts = (steps.ended, steps.first) if self.clips else (steps.terminated, jnp.zeros_like(steps.first))
+        running, returns = jax.lax.scan(advance, self.running_returns, (steps.reward, *cuts))
+        peak = None if self.peak_return is None else jnp.maximum(self.peak_return, jnp.abs(returns).max())
+        return replace(self, reward=update_moments(self.reward, returns), running_returns=running, peak_return=peak)
+
+    def _map(self, change: Callable[..., jax.Array], obs: Tree) -> Tree:
+        parts, structure = jax.tree.flatten(obs)
+        with jax.numpy_rank_promotion("allow"):
+            each = zip(self.obs, self.pooled, parts, strict=True)
+            return jax.tree.unflatten(structure, [x if m is None else change(m, axes, x) for m, axes, x in each])
+
+
+def _pool(moments: Moments, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    if not axes:
+        return moments.mean, moments.var
+    # Measured from one pixel, a constant channel has a variance of exactly 0.
+    corner = jnp.min(moments.mean, axes, keepdims=True)
+    mean = corner + jnp.mean(moments.mean - corner, axes, keepdims=True)
+    return mean, jnp.mean(moments.var + jnp.square(moments.mean - mean), axes, keepdims=True)
 
 
 def _moments_of(x: np.ndarray, rows: np.ndarray) -> Moments:

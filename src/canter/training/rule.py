@@ -50,7 +50,8 @@ class LearningRule:
     def multiplications(self) -> int:
         """In an update's largest matrix product. A convolution uses its weights many times, as only its trace shows."""
         widest = max((x.size for x in jax.tree.leaves(self.shapes.learning.agent) if x.ndim > 1), default=0)
-        rows = self.store.rows_in_a_pass(self._plain, bool(jax.tree.leaves(self.shapes.memory.carry)))
+        is_recurrent = bool(jax.tree.leaves(self.shapes.memory.carry)) and not self._plain.carries_only_noise
+        rows = self.store.rows_in_a_pass(self._plain, is_recurrent)
         return max(widest, self.largest_in_act) * rows
 
     def algorithm_at(self, hyper: jax.Array, progress: Any) -> Algorithm:
@@ -84,13 +85,13 @@ class LearningRule:
     def learn_round(
         self, hyper: jax.Array, state: LearnerState, dataset: DatasetArrays | None, drawing: Round
     ) -> tuple[LearnerState, tuple[jax.Array, Any]]:
-        """Updates of the iteration that `learn` has just counted. Gives their share of its metrics, and priorities."""
+        """Updates of the iteration that `learn` has just counted. Gives their share of its metrics, and `changes`."""
         high, low = state.iterations
         progress = self._progress(hyper, jnp.stack([high - (low == 0).astype(jnp.uint32), low - 1]))
         learning, drawing, total = run_updates(
             self.algorithm_at(hyper, progress), self.store, state.learning, drawing, progress, self.slots, dataset
         )
-        return state._replace(learning=learning), (total / self.data.gradient_steps, drawing.priorities)
+        return state._replace(learning=learning), (total / self.data.gradient_steps, drawing.changes)
 
     def learn_offline(
         self, hyper: jax.Array, state: LearnerState, dataset: DatasetArrays, steps_before: jax.Array
@@ -114,7 +115,7 @@ class LearningRule:
         init_key, learn_key, act_key = jax.random.split(key_from(words), 3)
         agent, scaling = algorithm.init(init_key, self.spec), Scaling.create(algorithm, self.spec)
         check_memory("Networks of these hidden_sizes", agent, 1, self._device)
-        memory = Memory(jax.random.key_data(act_key), algorithm.initial_carry(self.spec, algorithm.n_envs))
+        memory = Memory.start(jax.random.key_data(act_key), algorithm, self.spec, algorithm.n_envs)
         acting, step = self._one_step(Behaviour(algorithm, agent.policy, scaling), memory.key)
         self.step_shapes, self.largest_in_act = step, largest_product(acting.jaxpr)
         check_memory(f"A rollout of {n_steps:,} steps", step, n_steps, self._device)

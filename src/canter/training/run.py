@@ -31,6 +31,7 @@ from canter.training.checkpoint.replay import SavedReplay
 from canter.training.checkpoint.saver import Saver
 from canter.training.checkpoint.spec import fitting_source, spec_fields, stored_spec
 from canter.training.checkpoint.state import learner_tensors, restore_learner
+from canter.training.diagnosis import Diagnosis
 from canter.training.episodes import EpisodeLog
 from canter.training.executables import make_room
 from canter.training.learner import Learner
@@ -48,7 +49,8 @@ class Run:
 
     def __init__(self, record: Header, learner: Learner, saved_replay: SavedReplay | None = None) -> None:
         self.record, self.learner = record, learner
-        self.episodes = EpisodeLog(record.episodes, record.recent_episodes)
+        self.episodes = EpisodeLog(record.episodes, record.recent_episodes, record.first_returns)
+        self.diagnosis = Diagnosis()
         self.saver, self.earlier = Saver(learner, record.seed, saved_replay), EarlierPolicy()
         self.saved_envs: Callable[[], Tensors] = dict
         self.ray_address: str | None = None
@@ -74,6 +76,7 @@ class Run:
             if source
             else Spec(dataset.observation_space, dataset.action_space)
         )
+        algorithm = algorithm.sized_for(spec)
         placement = Placement.of(algorithm, source, loop)
         learner = _learner(algorithm, spec, device, placement)
         record = Header(
@@ -85,6 +88,7 @@ class Run:
             seed=seed,
             split_seed=seed,
             online=not dataset or (algorithm.data().learns_online and not algorithm.starts_offline),
+            first_returns=None if dataset else [],
             host_replay=learner.store.is_on_host,
             frame_stack=placement.frame_stack if learner.store.is_on_host else 1,
         )
@@ -144,7 +148,7 @@ class Run:
         )
         saved = SavedReplay(replay, check, record.replay_rings, path.absolute().parent) if replay else None
         record.env_id = trusted_id(record.env_id)
-        record = msgspec.structs.replace(record, score=None, score_env=None, replay_rings={}, implied_config={})
+        record = msgspec.structs.replace(record, score=None, score_env=None, replay_rings={})
         run = cls(record, learner, saved)
         run.saved_envs = envs.copy
         if {"schedule_steps", "learning_rate"} & {*config} and record.target_timesteps > learner.num_timesteps:
@@ -157,6 +161,7 @@ class Run:
         header.canter_version, header.config = canter.__version__, as_plain(learner.algorithm)
         header.iterations, header.updates = learner.iterations, learner.updates
         header.episodes, header.recent_episodes = self.episodes.count, list(self.episodes.recent)
+        header.first_returns = copy.copy(self.episodes.first)
         return header, learner_tensors(learner) | (
             self.loops[True].tensors() if True in self.loops else self.saved_envs()
         )
@@ -165,7 +170,7 @@ class Run:
     def budget(self) -> int | None:
         """The config's `total_timesteps`, or the preset's."""
         record = self.record
-        preset = {} if record.env_variant else preset_for(record.algorithm, record.env_name)
+        preset = {} if record.env_variant or not record.preset else preset_for(record.algorithm, record.env_name)
         return record.budget or preset.get("total_timesteps")
 
     @property
@@ -305,7 +310,7 @@ class Run:
                 was, now = env_label(record.env_name, record.env_variant), env_label(source.name, source.variant)
                 self._dropped_replay = f"Replay starts empty, since its steps are from {was}, and the env is now {now}."
             record.env_variant, record.env_bare_variant = source.variant, source.bare_variant
-            self.saved_envs, self.episodes = dict, EpisodeLog()
+            self.saved_envs, self.episodes = dict, EpisodeLog(first=None if record.env_name else self.episodes.first)
         if record.env_code not in (None, source.code):  # It may be a mere repair, so the run goes on.
             self.episodes.recent.clear()
         record.env_code = source.code

@@ -48,7 +48,7 @@ class Datasets:
         with FileLock(self._work / "collecting.lock"):
             if not expert.exists():
                 with Trainer("sac", _ENV, seed=1000) as trainer:
-                    trainer.train()
+                    trainer.train(20_000)
                     trainer.save(expert, replay=False)
             if not path.exists():
                 collect(expert, None, path, n_episodes, seed, deterministic=False, epsilon=epsilon)

@@ -106,7 +106,7 @@ def validate_language(name: str, work: Path, report: Callable[[str], None], data
     except ModuleNotFoundError as error:
         raise DatasetError(f'Validating {name} needs {error.name}: pip install ".[llm]"') from error
     contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
-    stamp = records.fingerprint(task.model, config, versions, contents)
+    stamp = records.digest(task.model, config, versions, contents, records.source_code())
     work.mkdir(parents=True, exist_ok=True)
     results: list[Any] = []
     for seed in range(task.n_seeds):

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import json
-import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import version
@@ -20,7 +19,7 @@ from canter.runs.writing import replacing
 
 PACKAGE = Path(__file__).parents[1]
 Result = dict[str, Any]
-"""A seed's `score` and `steps`; and once it is kept, its `seconds` and `commit`."""
+"""A seed's `score` and `steps`; and once it is kept, its `seconds`."""
 
 
 def kept_result(path: Path, run: Callable[[], Result], waits: bool = True) -> Result | None:
@@ -31,22 +30,22 @@ def kept_result(path: Path, run: Callable[[], Result], waits: bool = True) -> Re
         return None
     with lock:
         if not path.exists():
-            made_at, start = commit(), time.monotonic()
-            result = run() | {"seconds": time.monotonic() - start, "commit": made_at}
+            start = time.monotonic()
+            result = run() | {"seconds": time.monotonic() - start}
             with replacing(path) as scratch:
                 scratch.write_text(json.dumps(result), encoding="utf-8")
     return json.loads(path.read_bytes())
 
 
-def fingerprint(*facts: object) -> str:
-    """A kept seed counts only for the same facts and the same code."""
-    return hashlib.sha256(repr(facts).encode() + _source()).hexdigest()[:12]
+def digest(*facts: object) -> str:
+    """A kept seed counts only for the same facts."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
 @functools.cache
-def _source() -> bytes:
-    """Read once, since an edit during a run does not change the code that this process has loaded."""
-    return b"".join(file.read_bytes() for file in sorted(PACKAGE.rglob("*.py")))
+def source_code() -> str:
+    """Its digest. Read once, since an edit during a run does not change the code that this process has loaded."""
+    return digest(*(file.read_bytes() for file in sorted(PACKAGE.rglob("*.py"))))
 
 
 def summarise(results: Sequence[Mapping[str, Any]], **facts: Any) -> TaskRecord:
@@ -59,7 +58,6 @@ def summarise(results: Sequence[Mapping[str, Any]], **facts: Any) -> TaskRecord:
         interval=central_interval(resampled),
         steps=results[0]["steps"],
         seconds=round(sum(result["seconds"] for result in results), 1),
-        commits=sorted({result["commit"] for result in results}),
         **facts,
     )
 
@@ -71,16 +69,3 @@ def write_record(name: str, record: Sequence[TaskRecord]) -> None:
 
 def versions(packages: Iterable[str]) -> dict[str, str]:
     return {package: version(package) for package in ("canter", *packages)}
-
-
-def commit() -> str:
-    """Marked with a plus if the package's code or presets differ from it."""
-
-    def git(*words: str) -> str:
-        return subprocess.run(["git", *words], cwd=PACKAGE, capture_output=True, text=True, check=True).stdout.strip()
-
-    try:
-        changed = git("status", "--porcelain", "--", ".", ":!runs/records")
-        return git("rev-parse", "--short=12", "HEAD") + ("+" if changed else "")
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"

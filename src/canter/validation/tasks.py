@@ -1,17 +1,34 @@
 """What each algorithm must reach to count as validated."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from canter.envs.builtin.simple_spread import SPREAD_ID
 from canter.envs.no_velocity import NO_VELOCITY_ID
 
 
+class Ablation(NamedTuple):
+    """The algorithm with its defining part off: by `config`, or as another `algorithm`. It must miss the score."""
+
+    label: str
+    config: Mapping[str, Any] = {}
+    algorithm: str | None = None
+
+
 class Task(NamedTuple):
-    """`beside` names algorithms that are run on the same task, for comparison. `n_workers` are Ray actors."""
+    """The defaults train for `steps`. A task that has none uses the env's preset, and so cannot validate.
+
+    `raw` puts the env in awkward units. `shrunk` has smaller networks, where two cores cannot afford the default.
+    `beside` names algorithms that are run on the same task, for comparison. `n_workers` are Ray actors.
+    """
 
     env: str
     score: float
+    steps: int | None = None
     episodes: int = 20
+    raw: bool = False
+    ablation: Ablation | None = None
+    shrunk: Mapping[str, Any] = {}
     dataset: str | None = None
     beside: tuple[str, ...] = ()
     seeds: int = 5
@@ -19,46 +36,74 @@ class Task(NamedTuple):
 
     @property
     def title(self) -> str:
-        return f"{self.env} ({self.dataset})" if self.dataset else self.env
+        return f"{self.env} ({self.dataset})" if self.dataset else f"raw {self.env}" if self.raw else self.env
+
+    def but(self, **changes: Any) -> "Task":
+        return self._replace(**changes)
+
+    def against(self, label: str, **config: Any) -> "Task":
+        return self._replace(ablation=Ablation(label, config))
 
 
-# Gymnasium's reward thresholds.
-CARTPOLE = Task("CartPole-v1", 475)
-CARTPOLE_NO_VELOCITY = Task(NO_VELOCITY_ID, 475)
-ACROBOT = Task("Acrobot-v1", -100)
-INVERTED_PENDULUM = Task("InvertedPendulum-v5", 950)
-# A little under RL Zoo's results. Start states vary widely, hence the episodes.
-PENDULUM = Task("Pendulum-v1", -200, episodes=100)
-# A little under CleanRL's PPO at a million steps.
-HALF_CHEETAH = Task("HalfCheetah-v5", 1300)
-HOPPER = Task("Hopper-v5", 2000)
+# Gymnasium's reward thresholds. Where start states vary widely, 100 episodes are played.
+CARTPOLE = Task("CartPole-v1", 475, 100_000, raw=True)
+LONG_CARTPOLE = CARTPOLE.but(steps=500_000)
+CARTPOLE_NO_VELOCITY = Task(NO_VELOCITY_ID, 475, 300_000)
+ACROBOT = Task("Acrobot-v1", -100, 500_000)
+MOUNTAIN_CAR = Task("MountainCar-v0", -110, 1_000_000, episodes=100)
+SPARSE_CAR = Task("MountainCarContinuous-v0", 90, 50_000)
+LUNAR_LANDER = Task("LunarLander-v3", 200, 1_000_000, episodes=100)
+INVERTED_PENDULUM = Task("InvertedPendulum-v5", 950, 500_000)
+# A little under RL Zoo's tuned results, or for 100,000 steps and fewer, those of the papers.
+PENDULUM = Task("Pendulum-v1", -200, 20_000, episodes=100, raw=True)
+HALF_CHEETAH = Task("HalfCheetah-v5", 4500, 100_000)
+HOPPER = Task("Hopper-v5", 2400, 1_000_000)
+SWINGUP = Task("dm_control/cartpole-swingup-v0", 500, 100_000, seeds=3)
 # XuanCe's curves reach -11.5 with MAPPO and -12.9 with VDN, and random play gets -27.
 SIMPLE_SPREAD = Task(SPREAD_ID, -18, episodes=100)
-# The lowest of DreamerV3's published seeds at 100,000 steps.
-CARTPOLE_BALANCE = Task("dm_control/cartpole-balance-v0", 750)
 EXPERT, IMITATION, RANDOM, JOINED = (
-    PENDULUM._replace(score=-250, dataset=name) for name in ("expert", "imitation", "random", "imitation + random")
+    Task("Pendulum-v1", -250, episodes=100, dataset=name)
+    for name in ("expert", "imitation", "random", "imitation + random")
 )
 # Cloning must fail on it, or it would show nothing that the others add.
-MIXED = EXPERT._replace(dataset="mixed", beside=("bc",))
+MIXED = EXPERT.but(dataset="mixed", beside=("bc",))
 
 TASKS: dict[str, tuple[Task, ...]] = {
-    "vpg": (CARTPOLE, INVERTED_PENDULUM),
-    "a2c": (CARTPOLE, ACROBOT),
-    "ppo": (CARTPOLE, ACROBOT, PENDULUM, HALF_CHEETAH, HOPPER),
-    "trpo": (CARTPOLE, HOPPER),
-    "recurrent_ppo": (CARTPOLE_NO_VELOCITY,),
-    "dqn": (CARTPOLE, ACROBOT),
-    "pqn": (CARTPOLE, ACROBOT),
-    "ddpg": (PENDULUM,),
-    "td3": (PENDULUM, INVERTED_PENDULUM),
-    "sac": (PENDULUM, INVERTED_PENDULUM),
-    "crossq": (PENDULUM, INVERTED_PENDULUM),
-    "tqc": (PENDULUM, INVERTED_PENDULUM),
-    "mpo": (PENDULUM, INVERTED_PENDULUM),
-    "awr": (CARTPOLE, INVERTED_PENDULUM),
-    "impala": (CARTPOLE._replace(n_workers=2), ACROBOT._replace(n_workers=2)),
-    "dreamer": (CARTPOLE, CARTPOLE_BALANCE),
+    "vpg": (
+        LONG_CARTPOLE,
+        ACROBOT.against("no baseline", critic_learning_rate=0),
+        INVERTED_PENDULUM,
+    ),
+    "a2c": (LONG_CARTPOLE, ACROBOT.against("no critic", vf_coef=0), INVERTED_PENDULUM),
+    "ppo": (
+        CARTPOLE,
+        PENDULUM.but(steps=300_000).against("no clipping", clip_range=1e9),
+        MOUNTAIN_CAR,
+        SPARSE_CAR.but(steps=300_000),
+        LUNAR_LANDER.but(score=240),
+        HALF_CHEETAH.but(score=5000, steps=1_000_000),
+        HOPPER,
+    ),
+    "trpo": (CARTPOLE, PENDULUM.but(steps=300_000).against("no trust region", target_kl=100), LUNAR_LANDER, HOPPER),
+    "recurrent_ppo": (CARTPOLE, CARTPOLE_NO_VELOCITY.but(ablation=Ablation("no memory", algorithm="ppo"))),
+    "dqn": (
+        CARTPOLE,
+        MOUNTAIN_CAR.but(steps=200_000).against("no replay or target", buffer_size=128, target_update_interval=1),
+        LUNAR_LANDER.but(steps=200_000),
+    ),
+    "pqn": (CARTPOLE, ACROBOT, LUNAR_LANDER.against("one-step returns", q_lambda=0)),
+    "ddpg": (PENDULUM.against("no target networks", tau=1), HALF_CHEETAH.but(score=3000)),
+    "td3": (PENDULUM, SPARSE_CAR, HALF_CHEETAH),
+    "sac": (PENDULUM, SPARSE_CAR, HALF_CHEETAH.against("no entropy", ent_coef=0)),
+    "crossq": (PENDULUM, HALF_CHEETAH),
+    "tqc": (PENDULUM, HALF_CHEETAH),
+    "xqc": (PENDULUM, SPARSE_CAR, HALF_CHEETAH.but(score=6000, steps=50_000), HOPPER.but(score=1800, steps=50_000)),
+    "mpo": (PENDULUM, HALF_CHEETAH.but(score=3000)),
+    "awr": (CARTPOLE.against("no weighting", beta=1e6), ACROBOT, INVERTED_PENDULUM),
+    "impala": tuple(
+        task.but(n_workers=2) for task in (LONG_CARTPOLE, ACROBOT.against("no critic", vf_coef=0), INVERTED_PENDULUM)
+    ),
+    "dreamer": (CARTPOLE, SWINGUP),
     **dict.fromkeys(["mappo", "qmix"], (SIMPLE_SPREAD,)),
     **dict.fromkeys(["bc", "diffusion"], (EXPERT, IMITATION)),
     **dict.fromkeys(["td3_bc", "iql", "cql", "calql"], (MIXED, RANDOM)),

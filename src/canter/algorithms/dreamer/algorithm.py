@@ -2,14 +2,14 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Replay
-from canter.algorithms.dreamer.frames import Frames, decisions
+from canter.algorithms.dreamer.frames import Frames, decisions, frames_of_steps
 from canter.algorithms.dreamer.imagination import LatentActor, dream, imagined_returns, track_spread
 from canter.algorithms.dreamer.laprop import laprop
 from canter.algorithms.dreamer.layers import Stack, drawn
@@ -17,11 +17,12 @@ from canter.algorithms.dreamer.rssm import draw_latents, kl_loss
 from canter.algorithms.dreamer.scalars import binned_loss, binned_mean
 from canter.algorithms.dreamer.sizes import SIZES, SizeName
 from canter.algorithms.dreamer.world import WorldModel
-from canter.algorithms.neural import OWN_OPTIMIZER
+from canter.algorithms.neural import OWN_OPTIMIZER, Auto
 from canter.algorithms.off_policy.base import OffPolicy
 from canter.algorithms.parts.optimize import Optimizer, Trained, descend, polyak
 from canter.arrays import where_leading
 from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Sizes
+from canter.config.schedule import falling
 from canter.errors import InvalidHyperparameter
 from canter.networks import Architecture
 from canter.networks.layers import Activation
@@ -72,6 +73,15 @@ class _Judged(NamedTuple):
     metrics: Metrics
 
 
+def _refreshed(stored: Acted, ended: jax.Array, memories: jax.Array) -> Acted:
+    """With the `memories`, `[n, frames, batch]`, at each decision that had a frame. `ended` is by decision."""
+    decision, columns = jnp.cumsum(~stored.repeated, axis=0) - 1, jnp.arange(ended.shape[1])[None]
+    frame = frames_of_steps(ended)[jnp.clip(decision, 0, len(ended) - 1), columns]
+    was_seen = ~stored.repeated & (decision < len(ended)) & (frame <= len(ended))
+    found = jnp.moveaxis(memories, 0, -1)[jnp.minimum(frame, len(ended)), columns].astype(jnp.float16)
+    return stored._replace(memory=jnp.where(was_seen[..., None], found, stored.memory))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Dreamer(OffPolicy):
     """Learns a model of the env from replay, and an actor and a critic from `horizon` steps of play inside that model.
@@ -79,6 +89,9 @@ class Dreamer(OffPolicy):
     A batch is `batch_size` windows of `n_steps` steps. `hidden_sizes`, if given, replaces the layers that `size` gives
     the encoder, the decoder, the actor and the critic. Each action is held for `action_repeat` env steps, which are
     then one step to the model, and so to `gamma`, `n_steps` and `horizon`.
+
+    A window starts from a stored memory. With `refresh_memory`, each update writes those that it finds back to replay.
+    With `sample_latents`, even the deterministic policy draws its latents, since it was trained on nothing else.
     """
 
     needs_bounded_actions = True
@@ -87,7 +100,9 @@ class Dreamer(OffPolicy):
     hidden_sizes: Sizes | None = None  # type: ignore[assignment]
     activation: Activation = "silu"
     optimizer: Annotated[Literal["laprop", "adam", "rmsprop", "sgd"], OWN_OPTIMIZER] = "laprop"  # type: ignore[assignment]
-    learning_rate: NonNegative = 1e-3
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative | Auto = "auto"  # type: ignore[assignment]
     warmup_updates: Count = 100
     gamma: Fraction = 0.997
     n_envs: Count = 4
@@ -95,7 +110,7 @@ class Dreamer(OffPolicy):
     learning_starts: CountOrZero = 1_000
     train_freq: Count = 4
     batch_size: Count = 16
-    n_steps: Count = 16
+    n_steps: Count = 64
     horizon: Count = 15
     action_repeat: Count = 1
     td_lambda: Fraction = 0.95
@@ -105,6 +120,17 @@ class Dreamer(OffPolicy):
     dynamics_coef: NonNegative = 1.0
     representation_coef: NonNegative = 0.1
     replay_critic_coef: NonNegative = 0.3
+    refresh_memory: bool = True
+    sample_latents: bool = True
+
+    def sized_for(self, spec: Spec) -> Self:
+        rate = falling(SIZES[self.size].learning_rate)
+        return dataclasses.replace(self, learning_rate=rate) if self.learning_rate == "auto" else self
+
+    @property
+    def reward_gain(self) -> float:
+        """Normalized returns are a few units at most, and the bins and the entropy bonus suit returns of hundreds."""
+        return 64.0 if self.normalize_reward and self.normalization == "unit-free" else 1.0
 
     @property
     def architecture(self) -> Architecture:
@@ -115,7 +141,8 @@ class Dreamer(OffPolicy):
     def data(self) -> Replay:
         # A window may open with the repeats of an action that was chosen before it.
         window = (self.n_steps + 1) * self.action_repeat - 1
-        return dataclasses.replace(super().data(), window=window, random_warmup=False, whole_windows=True)
+        needs = {"random_warmup": False, "whole_windows": True, "rewrites_extras": self.refresh_memory}
+        return dataclasses.replace(super().data(), window=window, **needs)  # type: ignore[arg-type]
 
     def init(self, key: jax.Array, spec: Spec) -> DreamerState:
         if self.action_repeat > 1 and spec.action_mask(spec.blank_observation()) is not None:
@@ -140,7 +167,8 @@ class Dreamer(OffPolicy):
         latent_key, action_key = jax.random.split(key)
         world = policy.world
         memory = jnp.where(seen.first[None], 0, carry.memory.T)
-        uniform = None if deterministic else world.rssm.noise(latent_key, 1, len(seen.first))[0]
+        draws = self.sample_latents or not deterministic
+        uniform = world.rssm.noise(latent_key, 1, len(seen.first))[0] if draws else None
         features = jnp.concatenate([memory, draw_latents(world.rssm.posterior(memory, world.embed(seen.obs)), uniform)])
         distribution = policy.actor(features, world.spec.action_mask(seen.obs))
         action = distribution.mode() if deterministic else distribution.sample(action_key)
@@ -161,7 +189,7 @@ class Dreamer(OffPolicy):
         return policy.world.open_loop(obs, actions, noise)
 
     def update(self, state: DreamerState, batch: Batch, key: jax.Array) -> tuple[DreamerState, Feedback, Metrics]:
-        steps = batch.steps
+        steps = batch.steps._replace(reward=self.reward_gain * batch.steps.reward)
         steps = decisions(steps, steps.extras.repeated, self.n_steps) if self.action_repeat > 1 else steps
         observe_key, dream_key = jax.random.split(key)
         frames = Frames.of(steps)
@@ -169,7 +197,7 @@ class Dreamer(OffPolicy):
         # A stored memory was made by older weights, so what the prior makes of it is not worth learning from.
         predictable = frames.arrived | frames.first
 
-        def loss(networks: Networks) -> tuple[jax.Array, _Judged]:
+        def loss(networks: Networks) -> tuple[jax.Array, tuple[_Judged, jax.Array]]:
             observed = networks.world.observe(memory, frames, observe_key)
             coefficients = self.free_nats, self.dynamics_coef, self.representation_coef
             latent_loss, kl = kl_loss(observed.posterior, observed.prior, *coefficients)
@@ -178,13 +206,18 @@ class Dreamer(OffPolicy):
             by_window = jnp.stack([x.mean(axis=0) for x in losses.values()])
             total = (by_window if batch.weights is None else by_window * batch.weights[None]).sum(axis=0).mean()
             metrics = dict(zip(losses, by_window.mean(axis=1), strict=True)) | {"kl": kl.mean(where=predictable)}
-            return total, judged._replace(losses={}, metrics=judged.metrics | metrics)
+            return total, (
+                judged._replace(losses={}, metrics=judged.metrics | metrics),
+                observed.features[: len(memory)],
+            )
 
         warmth = jnp.minimum(state.warmth + 1 / self.warmup_updates, 1)
-        networks, norm, judged = descend(state.networks, loss, warmth * self.learning_rate)
+        rate = SIZES[self.size].learning_rate if isinstance(self.learning_rate, str) else self.learning_rate
+        networks, norm, (judged, memories) = descend(state.networks, loss, warmth * rate)
         slow_critic = polyak(state.slow_critic, networks.model.critic, self.tau)
         state = DreamerState(networks, slow_critic, judged.return_spread, warmth)
-        return state, Feedback(judged.td_errors), judged.metrics | {"grad_norm": norm}
+        extras = _refreshed(batch.steps.extras, steps.ended, memories) if self.refresh_memory else None
+        return state, Feedback(judged.td_errors, extras), judged.metrics | {"grad_norm": norm}
 
     def _judge(
         self, networks: Networks, state: DreamerState, features: jax.Array, frames: Frames, key: jax.Array
@@ -214,5 +247,5 @@ class Dreamer(OffPolicy):
         replayed = binned_loss(networks.critic(features[:, :-1]), targets, slow_values[0].reshape(shape)[:-1])
         losses["replay_critic_loss"] = self.replay_critic_coef * frames.arrived[1:] * replayed
         td_errors = jnp.abs(targets - values[0].reshape(shape)[:-1]).mean(axis=0, where=frames.arrived[1:])
-        metrics = {"entropy": entropy.mean(), "mean_value": values[0].mean(), "return_scale": scale}
+        metrics = {"entropy": entropy.mean(), "mean_value": values[0].mean() / self.reward_gain, "return_scale": scale}
         return _Judged(losses, td_errors, spread, metrics)

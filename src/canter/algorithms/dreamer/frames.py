@@ -27,9 +27,8 @@ class Frames(NamedTuple):
     def of(cls, steps: Steps) -> "Frames":
         """One frame more than there are steps. Each episode's end pushes a step off the window's far end."""
         time, batch = steps.reward.shape
-        ended = steps.ended.astype(jnp.int32)
         frame, column = jnp.arange(time + 1)[:, None], jnp.arange(batch)[None]
-        arrivals = frame[1:] + jnp.cumsum(ended, axis=0) - ended
+        arrivals = frames_of_steps(steps.ended) + 1
         step = (arrivals[None] < frame[:, None]).sum(axis=1)
         arrived = arrivals[step, column] == frame
 
@@ -45,6 +44,12 @@ class Frames(NamedTuple):
             arrived & steps.terminated[step, column],
             arrived & steps.ended[step, column],
         )
+
+
+def frames_of_steps(ended: jax.Array) -> jax.Array:
+    """The frame that shows each step's `obs`, `[time, batch]`. One past the last frame was pushed off the window."""
+    counts = ended.astype(jnp.int32)
+    return jnp.arange(len(ended))[:, None] + jnp.cumsum(counts, axis=0) - counts
 
 
 def decisions(steps: Steps, repeated: jax.Array, n: int) -> Steps:

@@ -19,6 +19,7 @@ class Size(NamedTuple):
     blocks: int = 8
     layers: int = 3
     bins: int = 255
+    learning_rate: float = 4e-5
 
     @property
     def features(self) -> int:
@@ -26,10 +27,20 @@ class Size(NamedTuple):
 
 
 SIZES: dict[str, Size] = {
-    "tiny": Size(width=32, memory=32, classes=4, channels=4, latents=8, blocks=1, layers=1, bins=41),
-    "small": Size(width=64, memory=64, classes=8, channels=4, latents=8, blocks=1, layers=2, bins=63),
+    "tiny": Size(
+        width=32, memory=32, classes=4, channels=4, latents=8, blocks=1, layers=1, bins=41, learning_rate=4e-3
+    ),
+    "small": Size(
+        width=64, memory=64, classes=8, channels=4, latents=8, blocks=1, layers=2, bins=63, learning_rate=2e-3
+    ),
     **{
-        name: Size(width, memory=8 * width, classes=width // 16, channels=width // 16)
+        name: Size(
+            width,
+            memory=8 * width,
+            classes=width // 16,
+            channels=width // 16,
+            learning_rate=4e-4 if width == 64 else 4e-5,
+        )
         for name, width in {
             "1m": 64,
             "12m": 256,

@@ -8,12 +8,15 @@ import jax
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Replay
+from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import OffPolicy
 from canter.algorithms.parts.advantages import advantage_weights, clone_weighted, scaled_advantages
 from canter.algorithms.parts.critics import CriticLoss, fit_critic, squared_errors
 from canter.algorithms.parts.optimize import Trained
 from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, Sizes
+from canter.config.schedule import falling
 from canter.networks import Actor, ActorCritic, Critic, choose
+from canter.networks.layers import Activation
 from canter.primitives.estimators import compute_td_lambda
 from canter.steps import Seen, Spec, Tree
 
@@ -35,8 +38,11 @@ class AWR(OffPolicy):
     """
 
     starts_offline = True
+    widths = (64, 64, 256)
 
-    learning_rate: NonNegative = 1e-3
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(1e-3)
     n_envs: Count = 4
     buffer_size: LargeCount = 20_000
     learning_starts: CountOrZero = 1_000
@@ -47,7 +53,8 @@ class AWR(OffPolicy):
     beta: Positive = 1.0
     max_weight: Positive = 20.0
     normalize_advantage: bool = True
-    hidden_sizes: Sizes = (64, 64)
+    hidden_sizes: Sizes | Auto = "auto"
+    activation: Activation | Auto = "auto"
     log_std_init: float = -0.5
 
     def data(self) -> Replay:

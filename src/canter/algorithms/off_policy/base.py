@@ -1,6 +1,7 @@
 """The config keys of every algorithm that learns from replay."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from canter.algorithms.data import Replay, Storage
 from canter.algorithms.neural import NeuralAlgorithm
@@ -8,6 +9,8 @@ from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNeg
 from canter.config.schedule import Schedule
 
 _ANNEALED_BETA = Schedule(0.4, 1.0)
+EARLY_EPISODES: Any = Schedule(0.4, 0.0, fraction=0.5)
+"""The default of `held_noise_share`, a key of the algorithms that have it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,7 @@ class OffPolicy(NeuralAlgorithm):
             gradient_steps=self.gradient_steps,
             learning_starts=self.learning_starts,
             random_warmup=not self.starts_offline,
+            held_noise_share=getattr(self, "held_noise_share", None),
             prioritized=self.prioritized,
             alpha=self.priority_alpha,
             beta=self.priority_beta,

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.neural import Auto
+from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
 from canter.algorithms.parts.critics import CriticLoss, fit_actor, fit_critic, squared_errors
 from canter.algorithms.parts.exploration import NoiseType, noisy_action
 from canter.algorithms.parts.optimize import Trained, polyak
 from canter.algorithms.parts.transitions import n_step_transitions
-from canter.config.kinds import Count, Fraction, NonNegative, PositiveFraction, Sizes
+from canter.config.kinds import Count, CountOrZero, Fraction, NonNegative, PositiveFraction, Sizes
+from canter.config.schedule import falling
 from canter.networks import Critic, DeterministicActor
 from canter.primitives.losses import td3_actor_loss
 from canter.steps import Seen, Spec, Tree
@@ -40,11 +42,15 @@ class DDPG(OffPolicy):
     needs_bounded_actions = True
     carries_only_noise = True
 
-    learning_rate: NonNegative = 1e-3
-    hidden_sizes: Sizes = (256, 256)
-    batch_size: Count = 256
-    tau: PositiveFraction = 0.005
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(2e-3)
+    hidden_sizes: Sizes | Auto = "auto"
+    learning_starts: CountOrZero = 1_000
+    batch_size: Count = 128
+    tau: PositiveFraction = 0.01
     noise_type: NoiseType = "normal"
+    held_noise_share: Fraction | None = EARLY_EPISODES
     noise_std: NonNegative = 0.1
     noise_theta: Fraction = 0.15
 

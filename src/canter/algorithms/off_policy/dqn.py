@@ -9,13 +9,14 @@ import jax.numpy as jnp
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
+from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import OffPolicy
 from canter.algorithms.parts.exploration import EpsilonGreedy, epsilon_greedy
 from canter.algorithms.parts.optimize import Trained, descend, polyak
 from canter.algorithms.parts.transitions import n_step_transitions
 from canter.arrays import pick
-from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
-from canter.config.schedule import Schedule
+from canter.config.kinds import Count, CountOrZero, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.schedule import Schedule, falling
 from canter.networks import QNetwork
 from canter.primitives.losses import TdLoss, double_dqn_loss, dqn_loss
 from canter.steps import Seen, Spec, Tree
@@ -41,17 +42,22 @@ class DQN(OffPolicy):
     """
 
     action_kinds = ("discrete",)
+    widths = (128, 128, 256)
 
-    learning_rate: NonNegative = 5e-4
-    hidden_sizes: Sizes = (64, 64)
-    batch_size: Count = 64
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(1e-3)
+    hidden_sizes: Sizes | Auto = "auto"
+    learning_starts: CountOrZero = 1_000
+    batch_size: Count = 128
+    n_steps: Count = 3
     train_freq: Count = 4
     target_update_interval: Count = 500
     tau: PositiveFraction = 1.0
     max_grad_norm: Positive | None = 10.0
-    huber_delta: Positive | None = 1.0
-    double: bool = False
-    dueling: bool = False
+    huber_delta: Positive | None = None
+    double: bool = True
+    dueling: bool = True
     exploration_initial_eps: Fraction = 1.0
     exploration_final_eps: Fraction = 0.05
     exploration_fraction: PositiveFraction = 0.1

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Replay
+from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import OffPolicy
 from canter.algorithms.parts.critics import CriticLoss, fit_critic, squared_errors
 from canter.algorithms.parts.delay import Delay
 from canter.algorithms.parts.optimize import Optimizer, Trained, descend, polyak
 from canter.algorithms.parts.transitions import n_step_transitions
 from canter.arrays import Scalar
-from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.kinds import Count, CountOrZero, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.schedule import falling
 from canter.errors import InvalidHyperparameter
 from canter.networks import Critic, GaussianActor, choose
 from canter.primitives.distributions import GaussianPolicy
@@ -25,10 +27,11 @@ from canter.steps import Seen, Spec, Steps, Tree
 
 # While a bound is slack its multiplier falls, and without a floor it would be slow to come back.
 _LOG_MULTIPLIER_RANGE = (-4.0, 12.0)
+_FIRST_MULTIPLIERS = (10.0, 1000.0)
 
 
 class MpoState(NamedTuple):
-    """`log_multipliers` are those of the KL bounds on the mean and on the spread."""
+    """`log_multipliers` are those of the KL bounds on the mean and on the spread: `[2, entries]`, or `[2]`."""
 
     actor: Trained[GaussianActor]
     old_actor: GaussianActor
@@ -70,6 +73,10 @@ def _repeated(mean: jax.Array, log_std: jax.Array, count: int) -> GaussianPolicy
     return GaussianPolicy(*(jnp.broadcast_to(x, (count, *x.shape)) for x in (mean, log_std)))
 
 
+def _by_entry(mean: jax.Array, log_std: jax.Array) -> GaussianPolicy:
+    return GaussianPolicy(mean[..., None], log_std[..., None])
+
+
 def _value(critic: Critic, obs: Tree, action: jax.Array) -> jax.Array:
     """Of the action as the env gets it."""
     return critic(obs, jnp.clip(action, -1, 1))
@@ -80,21 +87,30 @@ class MPO(OffPolicy):
     """An actor-critic that reweights sampled actions by their value, within `epsilon`, and fits a Gaussian to them.
 
     The fit keeps within `epsilon_mean` and `epsilon_std` of an older policy, which catches up once in `policy_period`
-    updates. With `retrace`, targets are Retrace's over windows of `n_steps`, in place of plain n-step returns.
+    updates; with `per_entry_bounds`, each entry of the action does. `epsilon_penalty` bounds a second reweighting,
+    against actions outside their bounds.
+    With `retrace`, targets are Retrace's over windows of `n_steps`, in place of plain n-step returns.
     """
 
     action_kinds = ("continuous",)
     needs_bounded_actions = True
 
-    learning_rate: NonNegative = 1e-3
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(1e-3)
     dual_learning_rate: NonNegative = 1e-2
-    hidden_sizes: Sizes = (256, 256)
-    batch_size: Count = 256
+    hidden_sizes: Sizes | Auto = "auto"
+    learning_starts: CountOrZero = 1_000
+    batch_size: Count = 128
+    n_steps: Count = 3
     tau: PositiveFraction = 0.01
     epsilon: Positive = 0.1
-    epsilon_mean: Positive = 1e-2
-    epsilon_std: Positive = 1e-4
-    policy_period: Count = 25
+    epsilon_mean: Positive = 2.5e-3
+    epsilon_std: Positive = 1e-6
+    epsilon_penalty: Positive | None = 1e-3
+    per_entry_bounds: bool = True
+    layer_norm: bool = True
+    policy_period: Count = 100
     n_action_samples: Count = 20
     n_value_samples: Count = 2
     retrace: bool = False
@@ -113,9 +129,13 @@ class MPO(OffPolicy):
 
     def init(self, key: jax.Array, spec: Spec) -> MpoState:
         actor_key, critic_key = jax.random.split(key)
-        actor = GaussianActor(actor_key, spec, self.architecture)
-        critic = Critic(critic_key, spec, self.architecture, of_action=True)
-        multipliers = Optimizer().start(jnp.zeros(2, jnp.float32))
+        architecture = self.architecture._replace(layer_norm=self.layer_norm)
+        actor = GaussianActor(actor_key, spec, architecture)
+        critic = Critic(critic_key, spec, architecture, of_action=True)
+        shape = (spec.action_size,) if self.per_entry_bounds else ()
+        multipliers = Optimizer().start(
+            jnp.stack([jnp.full(shape, math.log(x), jnp.float32) for x in _FIRST_MULTIPLIERS])
+        )
         return MpoState(self.trained(actor), actor, multipliers, self.trained(critic), critic, Delay.start())
 
     def act(self, policy: GaussianActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
@@ -166,6 +186,8 @@ class MPO(OffPolicy):
         old = GaussianPolicy(old_mean, old_log_std)
         actions = _sample(old_mean, old_log_std, key, count)
         weights, temperature = e_step(_value(state.target, obs, actions), self.epsilon)
+        if self.epsilon_penalty is not None:
+            weights += e_step(-jnp.linalg.norm(actions - jnp.clip(actions, -1, 1), axis=-1), self.epsilon_penalty)[0]
         multipliers = jnp.exp(state.log_multipliers.model)
 
         def loss(actor: GaussianActor) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -175,12 +197,13 @@ class MPO(OffPolicy):
             misfit = (
                 -jnp.stack([weights * _repeated(*half, count).log_prob(actions) for half in halves]).sum((0, 1)).mean()
             )
-            kls = jnp.stack([old.kl(GaussianPolicy(*half)).mean() for half in halves])
-            return misfit + multipliers @ kls, (misfit, kls)
+            kls = jnp.stack([_by_entry(old_mean, old_log_std).kl(_by_entry(*half)).mean(axis=0) for half in halves])
+            kls = kls if self.per_entry_bounds else kls.sum(axis=1)
+            return misfit + (multipliers * kls).sum(), (misfit, kls)
 
         actor, _, (misfit, kls) = descend(state.actor, loss, self.learning_rate)
-        slack = 1 - kls / jnp.stack([self.epsilon_mean, self.epsilon_std])
-        duals, _, _ = descend(state.log_multipliers, lambda logs: (logs @ slack, None), self.dual_learning_rate)
+        slack = 1 - jnp.stack([kls[0] / self.epsilon_mean, kls[1] / self.epsilon_std])
+        duals, _, _ = descend(state.log_multipliers, lambda logs: ((logs * slack).sum(), None), self.dual_learning_rate)
         duals = dataclasses.replace(duals, model=jnp.clip(duals.model, *_LOG_MULTIPLIER_RANGE))
-        metrics = {"actor_loss": misfit, "temperature": temperature, "kl_mean": kls[0], "kl_std": kls[1]}
+        metrics = {"actor_loss": misfit, "temperature": temperature, "kl_mean": kls[0].mean(), "kl_std": kls[1].mean()}
         return actor, duals, metrics | {"entropy": old.entropy().mean()}

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
-from canter.algorithms.off_policy.base import OffPolicy
+from canter.algorithms.neural import Auto
+from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
 from canter.algorithms.parts.critics import CriticLoss, fit_critic, weighted_mean
-from canter.algorithms.parts.entropy import SoftActor, fit_soft_actor
+from canter.algorithms.parts.entropy import SoftActor, fit_soft_actor, in_batch_units
 from canter.algorithms.parts.optimize import Trained, polyak
 from canter.algorithms.parts.transitions import n_step_transitions
-from canter.config.kinds import Count, CountOrZero, NonNegative, PositiveFraction, Sizes
+from canter.config.kinds import Count, CountOrZero, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.schedule import falling
 from canter.errors import InvalidHyperparameter
 from canter.networks import Network, SquashedActor
 from canter.primitives.estimators import one_step_target
@@ -75,12 +77,17 @@ class TQC(OffPolicy):
     action_kinds = ("continuous",)
     needs_bounded_actions = True
 
-    learning_rate: NonNegative = 3e-4
-    hidden_sizes: Sizes = (256, 256)
-    batch_size: Count = 256
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(2e-3)
+    hidden_sizes: Sizes | Auto = "auto"
+    learning_starts: CountOrZero = 1_000
+    batch_size: Count = 128
     ent_coef: NonNegative | Literal["auto"] = "auto"
+    ent_coef_init: Positive = 0.01
+    held_noise_share: Fraction | None = EARLY_EPISODES
     target_entropy: float | Literal["auto"] = "auto"
-    tau: PositiveFraction = 0.005
+    tau: PositiveFraction = 0.01
     n_critics: Count = 2
     n_quantiles: Count = 25
     top_quantiles_to_drop_per_net: CountOrZero = 2
@@ -99,7 +106,7 @@ class TQC(OffPolicy):
         critic = QuantileCritics(
             tuple(Network(key, spec, self.n_quantiles, self.architecture, n_extra=spec.action_size) for key in keys)
         )
-        return TqcState(SoftActor.start(self.trained(actor)), self.trained(critic), critic)
+        return TqcState(SoftActor.start(self.trained(actor), self.ent_coef_init), self.trained(critic), critic)
 
     def act(self, policy: SquashedActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         distribution = policy(seen.obs)
@@ -108,7 +115,8 @@ class TQC(OffPolicy):
     def update(self, state: TqcState, batch: Batch, key: jax.Array) -> tuple[TqcState, Feedback, Metrics]:
         next_key, actor_key = jax.random.split(key)
         data = n_step_transitions(batch.steps, self.gamma)
-        alpha = state.actor.temperature(self.ent_coef)
+        ent_coef = in_batch_units(self.ent_coef, batch)
+        alpha = state.actor.temperature(ent_coef)
         next_action, next_log_probs = state.policy(data.next_obs).sample_and_log_prob(next_key)
         next_atoms = state.target(data.next_obs, next_action)
         kept = kept_atoms(next_atoms, self.n_critics * self.top_quantiles_to_drop_per_net)
@@ -128,5 +136,5 @@ class TQC(OffPolicy):
             action, log_probs = model(data.obs).sample_and_log_prob(actor_key)
             return sac_actor_loss(log_probs, critic.model(data.obs, action).mean(axis=0), alpha=alpha), log_probs
 
-        actor, fit = fit_soft_actor(state.actor, actor_loss, self.learning_rate, self.ent_coef, self.target_entropy)
+        actor, fit = fit_soft_actor(state.actor, actor_loss, self.learning_rate, ent_coef, self.target_entropy)
         return TqcState(actor, critic, polyak(state.target, critic.model, self.tau)), feedback, metrics | fit

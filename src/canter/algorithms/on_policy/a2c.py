@@ -8,10 +8,11 @@ import jax.numpy as jnp
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
-from canter.algorithms.neural import NeuralAlgorithm, OptimizerChoice
+from canter.algorithms.neural import Auto, NeuralAlgorithm, OptimizerChoice
 from canter.algorithms.parts.advantages import estimate_advantages, scaled_advantages
 from canter.algorithms.parts.optimize import Trained, descend
 from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
+from canter.config.schedule import falling
 from canter.networks import Actor, ActorCritic, choose
 from canter.networks.layers import Activation
 from canter.steps import Seen, Spec, Tree
@@ -29,10 +30,14 @@ class A2cState(NamedTuple):
 class A2C(NeuralAlgorithm):
     """An actor-critic that takes one step on each short rollout of many envs, from n-step returns."""
 
-    learning_rate: NonNegative = 7e-4
+    widths = (64, 64, 256)
+
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(1e-3)
     optimizer: OptimizerChoice = "rmsprop"
-    hidden_sizes: Sizes = (64, 64)
-    activation: Activation = "tanh"
+    hidden_sizes: Sizes | Auto = "auto"
+    activation: Activation | Auto = "auto"
     n_envs: Count = 16
     n_steps: Count = 5
     gae_lambda: Fraction = 1.0
@@ -66,5 +71,5 @@ class A2C(NeuralAlgorithm):
             return total, {"policy_loss": policy_loss, "entropy": entropy, "value_loss": value_loss}
 
         networks, grad_norm, metrics = descend(state.networks, loss, self.learning_rate, self.max_grad_norm)
-        metrics |= {"grad_norm": grad_norm, "explained_variance": samples.explained_variance}
+        metrics |= samples.metrics | {"grad_norm": grad_norm}
         return A2cState(networks), Feedback(), metrics

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
-from canter.algorithms.neural import NeuralAlgorithm, OptimizerChoice
+from canter.algorithms.neural import Auto, NeuralAlgorithm, OptimizerChoice
 from canter.algorithms.parts.optimize import Trained, descend
 from canter.config.kinds import Count, CountOrZero, NonNegative, Positive, Sizes
+from canter.config.schedule import falling
 from canter.networks import Actor, ActorCritic, choose
 from canter.networks.layers import Activation
 from canter.primitives.estimators import compute_vtrace
@@ -29,10 +30,14 @@ class ImpalaState(NamedTuple):
 class IMPALA(NeuralAlgorithm):
     """An actor-critic whose rollouts may come from an older policy, which V-trace corrects for."""
 
-    learning_rate: NonNegative = 7e-4
+    widths = (64, 64, 256)
+
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(3e-3)
     optimizer: OptimizerChoice = "rmsprop"
-    hidden_sizes: Sizes = (64, 64)
-    activation: Activation = "tanh"
+    hidden_sizes: Sizes | Auto = "auto"
+    activation: Activation | Auto = "auto"
     n_envs: Count = 16
     n_steps: Count = 20
     queue_size: CountOrZero = 1
@@ -70,6 +75,7 @@ class IMPALA(NeuralAlgorithm):
             value_loss = jnp.square(values - targets).mean()
             entropy = distribution.entropy().mean()
             metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+            metrics["mean_value"] = values.mean()
             metrics["mean_rho"] = jnp.minimum(jnp.exp(log_ratios), self.rho_bar).mean()
             return policy_loss + self.vf_coef * value_loss - self.ent_coef * entropy, metrics
 

@@ -1,20 +1,24 @@
 """Proximal policy optimization (arXiv:1707.06347)."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
-from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.neural import Auto, NeuralAlgorithm
 from canter.algorithms.parts.advantages import Samples, estimate_advantages, ppo_epochs, scaled_advantages
 from canter.algorithms.parts.optimize import Trained
 from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
+from canter.config.schedule import Schedule, falling
 from canter.networks import Actor, ActorCritic, choose
 from canter.networks.layers import Activation
 from canter.primitives.losses import PpoLoss, ppo_loss
 from canter.steps import Seen, Spec, Tree
+
+_EARLY_EPISODES: Any = Schedule(0.25, 0.0, fraction=0.2)
 
 
 class PpoState(NamedTuple):
@@ -30,17 +34,26 @@ class PPO(NeuralAlgorithm):
     """An on-policy actor-critic, with a clipped probability ratio and several shuffled epochs over each rollout.
 
     With `target_kl`, an update stops at the first minibatch whose KL estimate exceeds 1.5 times it.
+    Advantages are normalized over the whole rollout, since within each minibatch a rare large loss would count for
+    little beside the small gains of all the others.
     """
 
-    learning_rate: NonNegative = 3e-4
-    hidden_sizes: Sizes = (64, 64)
-    activation: Activation = "tanh"
+    widths = (64, 64, 256)
+
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(1e-3)
+    hidden_sizes: Sizes | Auto = "auto"
+    activation: Activation | Auto = "auto"
+    gamma: Fraction = 0.995
     n_envs: Count = 8
     n_steps: Count = 256
     gae_lambda: Fraction = 0.95
     normalize_advantage: bool = True
-    log_std_init: float = 0.0
-    batch_size: Count = 64
+    advantage_scope: Literal["rollout", "minibatch"] = "rollout"
+    log_std_init: float | Auto = "auto"
+    held_noise_share: Fraction | None = _EARLY_EPISODES
+    batch_size: Count = 256
     n_epochs: Count = 10
     clip_range: NonNegative = 0.2
     clip_range_vf: NonNegative | None = None
@@ -49,11 +62,19 @@ class PPO(NeuralAlgorithm):
     max_grad_norm: Positive | None = 0.5
     target_kl: Positive | None = None
 
+    def sized_for(self, spec: Spec) -> Self:
+        return replace(super().sized_for(spec), log_std_init=self._log_std(spec))
+
+    def _log_std(self, spec: Spec) -> float:
+        """With "auto", the noise on the whole action has a norm of 1, however many entries that has."""
+        is_auto = isinstance(self.log_std_init, str)
+        return round(math.log(max(1, spec.action_size) ** -0.5), 2) if is_auto else self.log_std_init  # type: ignore[return-value]
+
     def data(self) -> Rollouts:
-        return Rollouts(self.n_steps)
+        return Rollouts(self.n_steps, held_noise_share=self.held_noise_share)
 
     def init(self, key: jax.Array, spec: Spec) -> PpoState:
-        networks = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self.log_std_init)
+        networks = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self._log_std(spec))
         return PpoState(self.trained(networks, eps=1e-5))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
@@ -65,7 +86,7 @@ class PPO(NeuralAlgorithm):
         return ppo_loss(
             distribution.log_prob(samples.action),
             samples.log_prob,
-            scaled_advantages(samples.advantage, self.normalize_advantage),
+            scaled_advantages(samples.advantage, self.normalize_advantage and self.advantage_scope == "minibatch"),
             values,
             samples.target,
             distribution.entropy(),
@@ -78,8 +99,11 @@ class PPO(NeuralAlgorithm):
 
     def update(self, state: PpoState, batch: Batch, key: jax.Array) -> tuple[PpoState, Feedback, Metrics]:
         samples = estimate_advantages(state.networks.model.critic, batch.steps, self.gamma, self.gae_lambda)
+        metrics = samples.metrics
+        if self.advantage_scope == "rollout":
+            samples = samples._replace(advantage=scaled_advantages(samples.advantage, self.normalize_advantage))
         limits = self.max_grad_norm, self.target_kl
-        networks, metrics = ppo_epochs(
+        networks, fit = ppo_epochs(
             state.networks, self.loss, samples, key, self.n_epochs, self.batch_size, self.learning_rate, *limits
         )
-        return PpoState(networks), Feedback(), metrics | {"explained_variance": samples.explained_variance}
+        return PpoState(networks), Feedback(), fit | metrics

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
-from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.neural import Auto, NeuralAlgorithm, OptimizerChoice
 from canter.algorithms.parts.exploration import EpsilonGreedy, epsilon_greedy
 from canter.algorithms.parts.minibatches import merge_leading_axes, minibatch_epochs
 from canter.algorithms.parts.optimize import Trained, descend
 from canter.arrays import pick
 from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
-from canter.config.schedule import Schedule
+from canter.config.schedule import Schedule, falling
 from canter.networks import QNetwork
 from canter.primitives.estimators import compute_td_lambda
 from canter.steps import Seen, Spec, Steps, Tree
@@ -34,9 +34,13 @@ class PQN(NeuralAlgorithm):
     """Q(lambda) on fresh rollouts of many envs. Layer normalisation stands in for replay and a target network."""
 
     action_kinds = ("discrete",)
+    widths = (128, 128, 256)
 
-    learning_rate: NonNegative = 1e-3
-    hidden_sizes: Sizes = (64, 64)
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(1e-3)
+    optimizer: OptimizerChoice = "radam"
+    hidden_sizes: Sizes | Auto = "auto"
     n_envs: Count = 32
     n_steps: Count = 32
     batch_size: Count = 128

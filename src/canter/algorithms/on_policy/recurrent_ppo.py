@@ -1,7 +1,7 @@
 """PPO with an LSTM in the actor and another in the critic."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -10,15 +10,17 @@ import numpy as np
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
-from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.neural import Auto, NeuralAlgorithm
 from canter.algorithms.parts.advantages import Samples, ppo_epochs, scaled_advantages
 from canter.algorithms.parts.minibatches import merge_leading_axes, swap_leading_axes
 from canter.algorithms.parts.optimize import Trained
 from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
+from canter.config.schedule import falling
 from canter.errors import InvalidHyperparameter
 from canter.networks.heads import ActionParameters, ActorCritic, Distribution, choose, initial_log_std
 from canter.networks.layers import Activation
 from canter.networks.recurrent import Memory, RecurrentNetwork
+from canter.networks.sizes import width_for
 from canter.primitives.losses import PpoLoss, ppo_loss
 from canter.steps import Seen, Spec, Steps, Tree
 from canter.stored import stored_as
@@ -62,20 +64,23 @@ class RecurrentPPO(NeuralAlgorithm):
     """PPO with recurrent networks, for envs that one observation does not describe.
 
     A minibatch holds `batch_size` steps, as sequences of `sequence_length` that start from the memory stored there.
-    Gradients reach back no further than a sequence.
+    Gradients reach back no further than a sequence, which by default is the whole rollout.
     """
 
     name = "recurrent_ppo"
 
-    learning_rate: NonNegative = 3e-4
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes = (64,)
-    activation: Activation = "tanh"
+    activation: Activation | Auto = "auto"
     n_envs: Count = 8
     n_steps: Count = 128
     gae_lambda: Fraction = 0.95
     normalize_advantage: bool = True
+    advantage_scope: Literal["rollout", "minibatch"] = "rollout"
     log_std_init: float = 0.0
-    batch_size: Count = 256
+    batch_size: Count = 512
     n_epochs: Count = 10
     clip_range: NonNegative = 0.2
     clip_range_vf: NonNegative | None = None
@@ -83,16 +88,26 @@ class RecurrentPPO(NeuralAlgorithm):
     vf_coef: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
     target_kl: Positive | None = None
-    sequence_length: Count = 16
-    lstm_hidden_size: Count = 64
+    sequence_length: Count | None = None
+    lstm_hidden_size: Count | Auto = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.sequence_length > self.n_steps:
+        if (self.sequence_length or 0) > self.n_steps:
             raise InvalidHyperparameter(
                 f"sequence_length ({self.sequence_length}) must be at most n_steps ({self.n_steps}), since sequences "
                 "are cut from one rollout."
             )
+
+    def sized_for(self, spec: Spec) -> Self:
+        sized = super().sized_for(spec)
+        return (
+            replace(sized, lstm_hidden_size=width_for(spec, self.widths)) if self.lstm_hidden_size == "auto" else sized
+        )
+
+    @property
+    def _memory_size(self) -> int:
+        return self.widths[0] if self.lstm_hidden_size == "auto" else self.lstm_hidden_size
 
     def data(self) -> Rollouts:
         return Rollouts(self.n_steps)
@@ -100,14 +115,14 @@ class RecurrentPPO(NeuralAlgorithm):
     def init(self, key: jax.Array, spec: Spec) -> RecurrentState:
         actor_key, critic_key = jax.random.split(key)
         architecture = self.architecture._replace(orthogonal=True)
-        size = self.lstm_hidden_size
+        size = self._memory_size
         network = RecurrentNetwork(actor_key, spec, spec.n_action_features, architecture, size, gain=0.01)
         actor = RecurrentActor(network, initial_log_std(spec, self.log_std_init))
         critic = RecurrentNetwork(critic_key, spec, 1, architecture, size)
         return RecurrentState(self.trained(ActorCritic(actor, critic), eps=1e-5), Memory.blank(self.n_envs, size))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Memory:
-        return Memory.blank(n_envs, self.lstm_hidden_size)
+        return Memory.blank(n_envs, self._memory_size)
 
     def act(self, policy: RecurrentActor, carry: Memory, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         outputs, memory = policy.network.step(carry, seen.obs, seen.first)
@@ -122,7 +137,7 @@ class RecurrentPPO(NeuralAlgorithm):
         return ppo_loss(
             distribution.log_prob(samples.action),
             samples.log_prob,
-            scaled_advantages(samples.advantage, self.normalize_advantage),
+            scaled_advantages(samples.advantage, self.normalize_advantage and self.advantage_scope == "minibatch"),
             values[..., 0],
             samples.target,
             distribution.entropy(),
@@ -141,20 +156,23 @@ class RecurrentPPO(NeuralAlgorithm):
         next_values, _ = critic.step(*merge_leading_axes((after, steps.next_obs, jnp.zeros_like(steps.first))))
         next_values = next_values.reshape(steps.first.shape)
         samples = Samples.of(steps, steps.extras.log_prob, values[..., 0], next_values, self.gamma, self.gae_lambda)
+        metrics = samples.metrics
+        if self.advantage_scope == "rollout":
+            samples = samples._replace(advantage=scaled_advantages(samples.advantage, self.normalize_advantage))
 
         before = jax.tree.map(lambda start, x: jnp.concatenate([start[None], x[:-1]]), state.critic_memory, after)
         sequences = self._cut(samples, steps, before)
         per_minibatch = max(1, self.batch_size // sequences.first.shape[1])
         limits = self.max_grad_norm, self.target_kl
-        networks, metrics = ppo_epochs(
+        networks, fit = ppo_epochs(
             state.networks, self.loss, sequences, key, self.n_epochs, per_minibatch, self.learning_rate, *limits
         )
         state = RecurrentState(networks, jax.tree.map(lambda x: x[-1], after))
-        return state, Feedback(), metrics | {"explained_variance": samples.explained_variance}
+        return state, Feedback(), fit | metrics
 
     def _cut(self, samples: Samples, steps: Steps, critic_memories: Memory) -> Sequences:
         """If their length does not divide the rollout's, the sequences overlap a little."""
-        length = self.sequence_length
+        length = self.sequence_length or self.n_steps
         starts = np.linspace(0, self.n_steps - length, -(-self.n_steps // length)).round().astype(int)
         times = starts[:, None] + np.arange(length)
         samples, first = jax.tree.map(lambda x: x[times].swapaxes(1, 2), (samples, steps.first))

@@ -11,10 +11,11 @@ from jax.scipy.sparse.linalg import cg
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
-from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.neural import Auto, NeuralAlgorithm
 from canter.algorithms.parts.advantages import Samples, estimate_advantages, fit_baseline, scaled_advantages
 from canter.algorithms.parts.optimize import Trained
 from canter.config.kinds import Count, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.schedule import falling
 from canter.kernels.xla.one_core import on_one_core
 from canter.networks import Actor, ActorCritic, Critic, choose
 from canter.networks.heads import ActionParameters
@@ -60,9 +61,13 @@ class TRPO(NeuralAlgorithm):
     `n_epochs` and `batch_size` are the critic's. The Fisher matrix uses one sample in `sub_sampling_factor`.
     """
 
-    learning_rate: NonNegative = 1e-3
-    hidden_sizes: Sizes = (64, 64)
-    activation: Activation = "tanh"
+    widths = (64, 64, 256)
+
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(1e-3)
+    hidden_sizes: Sizes | Auto = "auto"
+    activation: Activation | Auto = "auto"
     n_envs: Count = 8
     n_steps: Count = 256
     gae_lambda: Fraction = 0.95

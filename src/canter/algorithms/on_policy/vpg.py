@@ -7,10 +7,11 @@ import jax
 
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
-from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.neural import Auto, NeuralAlgorithm
 from canter.algorithms.parts.advantages import estimate_advantages, fit_baseline, scaled_advantages
 from canter.algorithms.parts.optimize import Trained, descend
 from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
+from canter.config.schedule import falling
 from canter.networks import Actor, ActorCritic, Critic, choose
 from canter.networks.layers import Activation
 from canter.steps import Seen, Spec, Tree
@@ -32,10 +33,14 @@ class VPG(NeuralAlgorithm):
     With `gae_lambda=1`, the advantage is the reward-to-go less the baseline.
     """
 
-    learning_rate: NonNegative = 3e-3
+    widths = (64, 64, 256)
+
+    normalize_obs: bool = True
+    normalize_reward: bool = True
+    learning_rate: NonNegative = falling(1e-2)
     critic_learning_rate: NonNegative = 1e-3
-    hidden_sizes: Sizes = (64, 64)
-    activation: Activation = "tanh"
+    hidden_sizes: Sizes | Auto = "auto"
+    activation: Activation | Auto = "auto"
     n_envs: Count = 8
     n_steps: Count = 128
     gae_lambda: Fraction = 0.97

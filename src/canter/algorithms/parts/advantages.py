@@ -44,6 +44,10 @@ class Samples(NamedTuple):
         """`1 - var(target - value) / var(target)`."""
         return 1 - jnp.var(self.advantage) / (jnp.var(self.target) + 1e-8)
 
+    @property
+    def metrics(self) -> Metrics:
+        return {"mean_value": self.value.mean(), "explained_variance": self.explained_variance}
+
 
 def estimate_advantages(critic: Critic, steps: Steps, gamma: Scalar, lam: Scalar) -> Samples:
     """GAE(`lam`) samples `[time * env, ...]` of a rollout `[time, env, ...]` whose `extras` are log-probabilities."""
@@ -89,7 +93,7 @@ def fit_baseline(
         return critic, metrics
 
     critic, metrics = minibatch_epochs(step, critic, (samples.obs, samples.target), key, n_epochs, batch_size)
-    return critic, metrics | {"explained_variance": samples.explained_variance}
+    return critic, metrics | samples.metrics
 
 
 def ppo_epochs(

@@ -1,15 +1,15 @@
 """A maximum-entropy actor and its temperature (arXiv:1812.05905)."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from canter.algorithms.base import Metrics
+from canter.algorithms.data import Batch
 from canter.algorithms.parts.optimize import Optimizer, Trained, descend
 from canter.arrays import Scalar
-from canter.networks import SquashedActor
 from canter.primitives.losses import sac_temperature_loss
 
 SOFT_ACTOR_METRICS = ("actor_loss", "actor_grad_norm", "entropy", "ent_coef")
@@ -18,22 +18,27 @@ SOFT_ACTOR_METRICS = ("actor_loss", "actor_grad_norm", "entropy", "ent_coef")
 class SoftActor(NamedTuple):
     """An actor, and the log of the temperature alpha that weighs its entropy."""
 
-    network: Trained[SquashedActor]
+    network: Trained[Any]
     log_alpha: Trained[jax.Array]
 
     @classmethod
-    def start(cls, network: Trained[SquashedActor]) -> "SoftActor":
-        """With a temperature of 1, which Adam trains."""
-        return cls(network, Optimizer().start(jnp.zeros((), jnp.float32)))
+    def start(cls, network: Trained[Any], temperature: Scalar = 1.0) -> "SoftActor":
+        """With that temperature, which Adam trains."""
+        return cls(network, Optimizer().start(jnp.log(jnp.float32(temperature))))
 
     def temperature(self, ent_coef: Scalar | Literal["auto"]) -> jax.Array:
         """`ent_coef`, or for "auto" the learned one."""
         return jnp.exp(self.log_alpha.model) if isinstance(ent_coef, str) else jnp.asarray(ent_coef)
 
 
+def in_batch_units(ent_coef: Scalar | Literal["auto"], batch: Batch) -> Scalar | Literal["auto"]:
+    """A fixed temperature is given in the env's units of reward, and must be scaled as those are."""
+    return ent_coef if isinstance(ent_coef, str) else ent_coef / batch.reward_scale
+
+
 def fit_soft_actor(
     actor: SoftActor,
-    loss: Callable[[SquashedActor], tuple[jax.Array, jax.Array]],
+    loss: Callable[[Any], tuple[jax.Array, jax.Array]],
     learning_rate: Scalar,
     ent_coef: Scalar | Literal["auto"],
     target_entropy: Scalar | Literal["auto"],
@@ -44,7 +49,7 @@ def fit_soft_actor(
     `target_entropy` of "auto" is minus the action's size. The metrics are named in `SOFT_ACTOR_METRICS`.
     """
 
-    def with_value(model: SquashedActor) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def with_value(model: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         value, log_probs = loss(model)
         return value, (value, log_probs)
 

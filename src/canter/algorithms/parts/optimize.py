@@ -37,6 +37,8 @@ class Optimizer:
         match self.choice:
             case "adam":
                 return optax.adam(learning_rate, b1=self.momentum, b2=_SECOND_DECAY, eps=self.eps)
+            case "radam":
+                return optax.radam(learning_rate, b1=self.momentum, b2=_SECOND_DECAY, eps=self.eps)
             case "rmsprop":
                 return optax.rmsprop(learning_rate, decay=0.99, eps=self.eps, eps_in_sqrt=False)
             case "sgd":

@@ -336,10 +336,17 @@ class UniformReplayBuffer:
             raise InsufficientTransitions(f"window is {span}, but the buffer holds {held} steps for each env.")
         return batch_size, span
 
+    def _rewrite_actions(self, rows: np.ndarray, values: list[np.ndarray]) -> None:
+        """For the Trainer, on NumPy: replace the action's last leaves at `rows`, such as the `_sampled_rows`."""
+        packed = np.concatenate([np.ascontiguousarray(x).reshape(rows.size, -1).view(np.uint8) for x in values], axis=1)
+        end = self._packing.starts[-4]
+        self._rows[rows.ravel(), end - packed.shape[1] : end] = packed
+
     def _read(self, rows: Array, window: int | None) -> tuple[Any, ...]:
         """The fields of a `Transition`, for the steps or the windows that begin at `rows`."""
         if window is not None:
             rows = (rows + self._n_envs * self._backend.arange(0, int(window))[:, None]) % self._capacity
+            self._sampled_rows = rows
         values = self._packing.read(self._rows, rows)
         if self._frames:
             values[:2] = [*self._frames.stacks(rows, values[0]), *self._frames.stacks(rows, values[1])]

@@ -7,6 +7,7 @@ from typing import Any
 from canter.algorithms import Algorithm
 from canter.algorithms.registry import algorithm_class, algorithm_named
 from canter.config.hints import refuse_other_meanings
+from canter.config.implied import with_implied
 from canter.config.kinds import check_keys, field_kinds, holds_own_code, own_keys, own_name
 from canter.config.schedule import Schedule
 from canter.errors import CheckpointError, InvalidHyperparameter, RlError
@@ -43,8 +44,7 @@ def stored_algorithm(header: Header, given: Any, config: Mapping[str, Any]) -> A
             raise InvalidHyperparameter(f"it was made by {header.algorithm}, not {cls.name}.")
         check_keys(header.config, field_kinds(cls), cls.name)
         own = {key: _own_code(key, header.config[key]["own"], given, cls, config) for key in own_keys(header.config)}
-        implied = {key: value for key, value in header.implied_config.items() if key in field_kinds(cls)}
-        keys = {**implied, **header.config, **own}
+        keys = with_implied(header.config, field_kinds(cls)) | own
         if not header.own_algorithm and (missing := sorted(field_kinds(cls).keys() - keys.keys())):
             raise InvalidHyperparameter(f"its config has no {', '.join(missing)}.")
         rebuilt = dataclasses.replace(given, **keys) if isinstance(given, Algorithm) else cls(**keys)

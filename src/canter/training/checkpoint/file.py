@@ -28,7 +28,7 @@ class Header(msgspec.Struct, kw_only=True):
     `on_cluster` says that the Ray actors were at an address, which is not stored: no file chooses where to connect.
     `origins` are subtracted from each observation leaf, in float64. A discrete one above `max_one_hot` is embedded.
     With `env_as_given`, the env's normalising wrappers keep running, and only masks in `info` are read.
-    `implied_config` comes from migrations, with values for keys that did not exist when the file was written.
+    `preset` says whether the env's preset applies. `first_returns` are of the earliest episodes, if those were untrained.
     """
 
     canter_version: str
@@ -41,7 +41,7 @@ class Header(msgspec.Struct, kw_only=True):
     seed: int
     split_seed: int
     config: dict[str, Any] = {}
-    implied_config: dict[str, Any] = {}
+    preset: bool = True
     env_name: str = ""
     env_id: str | None = None
     env_variant: str | None = None
@@ -63,6 +63,7 @@ class Header(msgspec.Struct, kw_only=True):
     seconds: float = 0.0
     episodes: int = 0
     recent_episodes: list[tuple[float, int]] = []
+    first_returns: list[float] | None = None
     score: float | None = None
     score_env: str | None = None
     host_replay: bool = False

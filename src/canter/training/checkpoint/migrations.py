@@ -1,12 +1,11 @@
 """The steps from each version of the checkpoint to the next. Once released, a step is never changed.
 
-A step renames tensors and config keys as the code has. For a new config key it adds to `implied_config` the value with
-which older runs trained, so that a default can change and they go on as they were.
+A step renames tensors and config keys as the code has. A new config key needs none: `config/implied.py` gives the
+value with which older runs trained.
 """
 
 from typing import Any
 
-from canter.config.implied import IMPLIED_CONFIG
 from canter.runs.tensor_file import Migration, Tensors
 from canter.training.checkpoint.names import without_chain_positions
 
@@ -18,7 +17,6 @@ def _from_version_1(header: dict[str, Any], tensors: Tensors) -> tuple[dict[str,
     header = optional | {"on_cluster": False, "data_fingerprint": None, "replay_rings": {}} | header
     if header.get("split_seed") is None:
         header["split_seed"] = header["seed"]
-    header["implied_config"] = dict(IMPLIED_CONFIG[2])
     return header, {name: tensors[old] for old, name in without_chain_positions(tensors).items()}
 
 

@@ -39,9 +39,9 @@ class HostLearning:
         """
         report, store, shares = self._learn(steps, memory), self._learner.store, []
         for drawing in store.rounds(steps, report.updated, self._batch_size):
-            metrics, priorities = self._learn_round(drawing)
+            metrics, changes = self._learn_round(drawing)
             shares.append(np.asarray(metrics))  # Waiting here keeps calls from queueing up, each with its batches.
-            store.settle(priorities)
+            store.settle(changes)
         self._learner.iterations += 1
         self._report = Report(np.sum(shares, axis=0), np.bool_(bool(shares))) if store.is_on_host else report
 

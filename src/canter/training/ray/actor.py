@@ -62,13 +62,15 @@ class _Player:
         self._device, self._episodes = fastest_for(find_device("cpu"), 0), EpisodeLog()
         self.collector = HostCollector(open_envs(envs), spec, self._episodes, seed, envs.start)
         self._player = player_on(self._device, self._traced_act, self.collector)
-        self._start = jit_for(self._device, lambda given: self._with(given).algorithm.initial_carry(spec, len(envs)))
+        self._start = jit_for(
+            self._device, lambda words, given: Memory.start(words, self._with(given).algorithm, spec, len(envs))
+        )
         self._words = jax.device_put(seed_words(seed, 1), self._device)
         self._memory: Memory | None = None
 
     def play(self, weights: list[np.ndarray], steps_before: int) -> Played:
         started, held = time.perf_counter(), jax.device_put(weights, self._device)
-        self._memory = self._memory or Memory(self._words, self._start(held))
+        self._memory = self._memory or self._start(self._words, held)
         self.collector.begin(self._briefing.n_steps, steps_before, lambda: False)
         self._memory = self._player.play(held, self._memory)
         steps = self.collector.finish()

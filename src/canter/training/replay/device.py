@@ -9,8 +9,9 @@ import numpy as np
 
 from canter.algorithms import Algorithm
 from canter.primitives.buffers.jax_replay import JaxReplay, ReplayState
+from canter.primitives.buffers.jax_rows import RowLayout
 from canter.runs.tensor_file import Tensors
-from canter.steps import Steps
+from canter.steps import Steps, Tree
 from canter.training.checkpoint.replay import Ring, SavedReplay
 from canter.training.checkpoint.tensors import from_tensors, to_tensors
 from canter.training.replay.store import Round, Sample, Store, flag_resets, steps_before_updates
@@ -30,7 +31,8 @@ class DeviceStore(Store):
     def add(self, algorithm: Algorithm, held: ReplayState, steps: Steps, started: jax.Array) -> Round:
         held, data = _replay(algorithm).add(held, steps), _data(algorithm)
         ready = started & (held.length >= steps_before_updates(algorithm))
-        return Round(held, jnp.where(ready, data.gradient_steps, 0), steps.reward.size, _priorities(held), ready)
+        changes = _priorities(held) | ({"blocks": held.blocks} if data.rewrites_extras else {})
+        return Round(held, jnp.where(ready, data.gradient_steps, 0), steps.reward.size, changes, ready)
 
     def sample(self, algorithm: Algorithm, drawing: Round, index: Any, key: jax.Array, size: int) -> Sample:
         data, (key, sample_key, update_key) = _data(algorithm), jax.random.split(key, 3)
@@ -39,10 +41,19 @@ class DeviceStore(Store):
         return Sample(flag_resets(drawn.steps), key, update_key, weights, places=drawn.indices)
 
     def write_back(self, algorithm: Algorithm, drawing: Round, sample: Sample, td_errors: jax.Array) -> Any:
-        return _priorities(_replay(algorithm).update_priorities(self.held_after(drawing), sample.places, td_errors))
+        held = _replay(algorithm).update_priorities(self.held_after(drawing), sample.places, td_errors)
+        return drawing.changes | _priorities(held)
+
+    def rewrite(self, algorithm: Algorithm, drawing: Round, sample: Sample, extras: Tree) -> Any:
+        blocks, shape = dict(drawing.changes["blocks"]), sample.steps.reward.shape
+        rows = (sample.places[None] + self._n_envs * jnp.arange(shape[0], dtype=jnp.int32)[:, None]).ravel()
+        # Extras are a step's last fields, and so each block's last columns.
+        for name, columns in RowLayout.of(jax.tree.map(lambda x: x[0, 0], extras)).pack(extras, shape).items():
+            blocks[name] = blocks[name].at[rows % len(blocks[name]), -columns.shape[1] :].set(columns)
+        return drawing.changes | {"blocks": blocks}
 
     def held_after(self, drawing: Round) -> ReplayState:
-        return drawing.contents._replace(**drawing.priorities)
+        return drawing.contents._replace(**drawing.changes)
 
     def open(self, held: ReplayState, saved: SavedReplay | None, seed: int) -> ReplayState | None:
         if saved is None:

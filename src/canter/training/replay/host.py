@@ -51,6 +51,7 @@ class HostStore(Store):
     is_on_host = keeps_steps = True
     _buffer: Any = None
     _drawn: list[Any]
+    _rows: list[Any]
 
     def __init__(self, algorithm: Algorithm, step: Steps, frame_stack: int) -> None:
         data: Any = algorithm.data()
@@ -71,7 +72,12 @@ class HostStore(Store):
 
     def write_back(self, algorithm: Algorithm, drawing: Round, sample: Sample, td_errors: jax.Array) -> Any:
         data: Any = algorithm.data()
-        return drawing.priorities.at[sample.places].set((jnp.abs(td_errors) + data.eps) ** data.alpha)
+        priorities, extras = drawing.changes
+        return priorities.at[sample.places].set((jnp.abs(td_errors) + data.eps) ** data.alpha), extras
+
+    def rewrite(self, algorithm: Algorithm, drawing: Round, sample: Sample, extras: Tree) -> Any:
+        priorities, drawn = drawing.changes
+        return priorities, jax.tree.map(lambda old, new: old.at[sample.places].set(new), drawn, extras)
 
     def open(self, held: None, saved: SavedReplay | None, seed: int) -> None:
         """A capacity that cannot fit is refused here. The system hands out the memory only as it is filled."""
@@ -100,13 +106,20 @@ class HostStore(Store):
             return
         for done in range(0, data.gradient_steps, self.batches_per_draw):
             count = min(self.batches_per_draw, data.gradient_steps - done)
-            self._drawn = [self._buffer.sample(size, window=data.window, allow_fewer=True) for _ in range(count)]
+            self._drawn, self._rows = [], []
+            for _ in range(count):
+                self._drawn.append(self._buffer.sample(size, window=data.window, allow_fewer=True))
+                self._rows.append(self._buffer._sampled_rows)
             parts = [(self._steps(batch), batch.weights if data.prioritized else None) for batch in self._drawn]
             contents = jax.tree.map(_stack, *parts, *parts[:1] * (self.batches_per_draw - count))
-            yield Round(contents, np.int32(count), np.int32(0 if done else steps.reward.size), contents[1])
+            changes = contents[1], contents[0].extras if data.rewrites_extras else None
+            yield Round(contents, np.int32(count), np.int32(0 if done else steps.reward.size), changes)
 
-    def settle(self, priorities: Any) -> None:
-        """One that is not finite is skipped, as on the device: its loss is what stops training, and is named."""
+    def settle(self, changes: Any) -> None:
+        """A priority that is not finite is skipped, as on the device: its loss is what stops training, and is named."""
+        priorities, extras = jax.device_get(changes)
+        for index, rows in enumerate(self._rows if self._data.rewrites_extras else ()):
+            self._buffer._rewrite_actions(rows, [x[index] for x in jax.tree.leaves(extras)])
         if self._data.prioritized:
             indices = np.concatenate([batch.indices for batch in self._drawn])
             found = np.asarray(priorities).ravel()[: len(indices)]

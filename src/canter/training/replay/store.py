@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from canter.algorithms import Algorithm, Hindsight
 from canter.errors import InvalidHyperparameter
 from canter.runs.tensor_file import Tensors
-from canter.steps import Steps
+from canter.steps import Steps, Tree
 from canter.training.checkpoint.replay import Ring, SavedReplay
 
 
 class Round(NamedTuple):
-    """A run of `count` updates. They draw on `contents`, and may change `priorities`.
+    """A run of `count` updates. They draw on `contents`, and write back to `changes`, whose form is the store's own.
 
     `new_steps` have been collected since the round before. Unless it `is_ready`, `count` is 0.
     """
@@ -23,7 +23,7 @@ class Round(NamedTuple):
     contents: Any
     count: Any
     new_steps: Any
-    priorities: Any = None
+    changes: Any = None
     is_ready: Any = True
 
 
@@ -58,8 +58,12 @@ class Store(ABC):
         """The batch of that update of the round."""
 
     def write_back(self, algorithm: Algorithm, drawing: Round, sample: Sample, td_errors: jax.Array) -> Any:
-        """The round's priorities after an update."""
-        return drawing.priorities
+        """The round's `changes`, with the sample's new priorities."""
+        return drawing.changes
+
+    def rewrite(self, algorithm: Algorithm, drawing: Round, sample: Sample, extras: Tree) -> Any:
+        """The round's `changes`, with the sample's new extras."""
+        return drawing.changes
 
     def held_after(self, drawing: Round) -> Any:
         return None
@@ -77,8 +81,8 @@ class Store(ABC):
         """On the host: take in the steps, and draw for their updates. After each round, call `settle`."""
         return iter(())
 
-    def settle(self, priorities: Any) -> None:  # noqa: B027
-        """Take back the priorities of the latest of `rounds`."""
+    def settle(self, changes: Any) -> None:  # noqa: B027
+        """Take back the `changes` of the latest of `rounds`."""
 
     def tensors(self, held: Any, n_added: int) -> tuple[Tensors, dict[str, Ring]]:
         """What a checkpoint must hold. `n_added` steps have been collected since the run began."""

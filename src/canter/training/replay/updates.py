@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms import Algorithm, Batch, Feedback, Hindsight
+from canter.algorithms.base import VALUE_METRICS, Metrics
+from canter.arrays import Scalar
 from canter.errors import DimensionMismatch
 from canter.networks.batch_axis import split_along, unsplit
 from canter.steps import Steps
@@ -29,8 +31,8 @@ def run_updates(
     n_recorded, size = batch_shares(data, dataset)
 
     def update(index: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        agent, priorities, key, total = carry
-        current = drawing._replace(priorities=priorities)
+        agent, changes, key, total = carry
+        current = drawing._replace(changes=changes)
         sample = store.sample(algorithm, current, index, key, size)
         key, steps, weights, hindsight = sample.update_key, sample.steps, sample.weights, sample.hindsight
         new_steps = jnp.where(index == 0, drawing.new_steps, 0).astype(jnp.int32)
@@ -44,17 +46,18 @@ def run_updates(
         steps = split_along(batch.steps, 0 if data.on_policy else 1)
         batch = batch._replace(steps=steps, weights=weights, new_steps=new_steps)
         agent, feedback, metrics = algorithm.update(agent, batch, key)
+        metrics = in_env_units(metrics, batch.reward_scale)
         if sample.weights is not None:
             td_errors = _td_errors(unsplit(feedback), data.batch_size)[n_recorded:]
-            priorities = store.write_back(algorithm, current, sample, td_errors)
-        return agent, priorities, sample.key, total + slots.pack(metrics)
+            changes = store.write_back(algorithm, current, sample, td_errors)
+        if getattr(data, "rewrites_extras", False):
+            changes = store.rewrite(algorithm, drawing._replace(changes=changes), sample, unsplit(feedback.extras))
+        return agent, changes, sample.key, total + slots.pack(metrics)
 
-    start = learning.agent, drawing.priorities, learning.key, jnp.zeros(MAX_METRICS, jnp.float32)
+    start = learning.agent, drawing.changes, learning.key, jnp.zeros(MAX_METRICS, jnp.float32)
     is_single = type(drawing.count) is int and drawing.count == 1
-    agent, priorities, key, total = (
-        update(0, start) if is_single else jax.lax.fori_loop(0, drawing.count, update, start)
-    )
-    return learning._replace(agent=agent, key=key), drawing._replace(priorities=priorities), total
+    agent, changes, key, total = update(0, start) if is_single else jax.lax.fori_loop(0, drawing.count, update, start)
+    return learning._replace(agent=agent, key=key), drawing._replace(changes=changes), total
 
 
 def batch_shares(data: Any, dataset: DatasetArrays | None) -> tuple[int, int]:
@@ -69,10 +72,16 @@ def prepared(
 ) -> Batch:
     """Raw steps as an update takes them: relabelled, clipped, then normalized. `key` is the update's."""
     if hindsight:
-        hindsight = hindsight._replace(values=scaling.scale_values(hindsight.values))
+        hindsight = hindsight._replace(values=scaling.scale_rewards(hindsight.values))
     if type(algorithm).relabel is not Algorithm.relabel:  # Even an unused key takes long to trace.
         steps = algorithm.relabel(steps, jax.random.fold_in(key, 2**31 - 1))
-    return Batch(scaling.scale(clipped(algorithm, steps)), None, jnp.int32(1), progress, hindsight)
+    return Batch(
+        scaling.scale(clipped(algorithm, steps)), None, jnp.int32(1), progress, hindsight, scaling.reward_scale
+    )
+
+
+def in_env_units(metrics: Metrics, reward_scale: Scalar) -> Metrics:
+    return {name: value * reward_scale if name in VALUE_METRICS else value for name, value in metrics.items()}
 
 
 def clipped(algorithm: Algorithm, steps: Steps) -> Steps:

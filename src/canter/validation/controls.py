@@ -1,0 +1,36 @@
+"""The scores of play that has learned nothing."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from canter.envs.source import EnvSource
+from canter.inference.evaluation import evaluate
+from canter.inference.playing import Player
+from canter.inference.recording import Recorder
+from canter.steps import Spec, Tree
+
+RANDOM, IDLE = "random play", "doing nothing"
+
+
+class _Constant:
+    def __init__(self, spec: Spec, action: np.ndarray) -> None:
+        self._spec, self._action = spec, action
+
+    def reset(self) -> None: ...
+
+    def act_on_whole(self, obs: Tree, reward: np.ndarray) -> Tree:
+        return self._spec.decode_action(np.repeat(self._action[None], len(reward), axis=0))
+
+
+def untrained_scores(env: Any, n_episodes: int, seed: int) -> dict[str, float]:
+    """To do nothing is to hold the middle of a continuous action's range, or whichever choice then does best."""
+    with contextlib.closing(EnvSource(env)) as source, source.for_evaluation(min(n_episodes, 10), None) as envs:
+        spec = source.spec
+
+        def score(player: Player) -> float:
+            return evaluate(player, None, envs, n_episodes, seed, None, False).mean_reward
+
+        held = np.arange(spec.action_choices[0]) if spec.action_choices else np.zeros((1, spec.action_size))
+        return {RANDOM: score(Recorder(spec, None, 1, seed)), IDLE: max(score(_Constant(spec, x)) for x in held)}
