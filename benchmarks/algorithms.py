@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.harness import Figure, number, print_table, take_turns
-from benchmarks.workloads import Passes
+from benchmarks.workloads import AS_THE_PEERS, Passes
 
 TURN_SECONDS = 0.3
 
@@ -36,6 +36,7 @@ def rollout_rows() -> dict[str, Row]:
     }
     epochs = {"n_epochs": 4, "batch_size": 256}
     keys = {"a2c": {}, "impala": {}, "trpo": epochs | {"cg_max_steps": 10}}
+    keys |= {"pqn": epochs | {"hidden_sizes": (64, 64)}, "recurrent_ppo": epochs | {"sequence_length": 16}}
     shape = {"n_envs": 8, "n_steps": 128}
     return {name: Row("ppo", "CartPole-v1", shape | keys.get(name, epochs), count) for name, count in flops.items()}
 
@@ -61,11 +62,16 @@ def replay_rows() -> dict[str, Row]:
         "awr": critic.forward + critic.learning + actor.learning,
     }
     shape = {"n_envs": 1, "train_freq": 1, "learning_starts": 16, "hidden_sizes": (256, 256)}
+    keys = {
+        "awr": {"batch_size": 16, "n_steps": 16},
+        "dqn": AS_THE_PEERS["dqn"],
+        "crossq": {"critic_hidden_sizes": None},
+    }
     return {
         name: Row(
             "sac",
             "CartPole-v1" if name == "dqn" else "Pendulum-v1",
-            shape | ({"batch_size": 16, "n_steps": 16} if name == "awr" else {"batch_size": 256}),
+            shape | {"batch_size": 256} | keys.get(name, {}),
             actor.forward + 256 * count,
         )
         for name, count in flops.items()

@@ -15,7 +15,7 @@ CASES = {
     "mappo, simple_spread preset": ("mappo", SPREAD, {}, 160_000),
     "qmix, simple_spread preset": ("qmix", SPREAD, FULL, 32_000),
     "dreamer, CartPole preset": ("dreamer", "CartPole-v1", FULL, 1_600),
-    'dreamer, "small", 64x64x3 images': ("dreamer", None, FULL, 64),
+    'dreamer, "small", 64x64x3 images': ("dreamer", None, FULL | {"n_steps": 16}, 64),
 }
 
 

@@ -50,8 +50,8 @@ def seconds(command: list[str], folder: str) -> float:
 
 
 def main(rounds: int = 3) -> None:
-    preset = [CANTER, "train", "ppo", "CartPole-v1"]
-    variants = {"its preset": preset, "RL Zoo's settings": [*preset, *(f"--set={key}" for key in ZOO_SETTINGS)]}
+    defaults = [CANTER, "train", "ppo", "CartPole-v1"]
+    variants = {"its defaults": defaults, "RL Zoo's settings": [*defaults, *(f"--set={key}" for key in ZOO_SETTINGS)]}
     taken: dict[object, list[float]] = {}
     for _ in range(rounds):
         for name, command in variants.items():
@@ -65,7 +65,7 @@ def main(rounds: int = 3) -> None:
         importing = min(seconds([sys.executable, "-c", "import jax"], folder) for _ in range(rounds))
     work, flops, rows = WORKLOADS["ppo"], matmul_flops(), []
     for (name, cache), values in taken.items():
-        epochs = 10 if name == "its preset" else 20
+        epochs = 10 if name == "its defaults" else 20
         floor = importing + 100_000 * replace(work, config={"n_epochs": epochs}).flops_per_step() / flops
         ratio = times(sb3.median / Figure(values).median)
         rows.append([f"{name}, {cache} cache", Figure(values), sb3, ratio, f"{floor / Figure(values).median:.0%}"])

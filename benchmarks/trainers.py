@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.harness import keep_to
-from benchmarks.workloads import SLOW_ENV, WORKLOADS, Workload
+from benchmarks.workloads import AS_THE_PEERS, SLOW_ENV, WORKLOADS, Workload
 
 TRIALS = 2
 Train = Callable[[int], object]
@@ -22,7 +22,8 @@ def canter(work: Workload, folder: str) -> Train:
     from canter.algorithms.registry import ALGORITHMS
 
     # An algorithm object takes no preset.
-    algorithm = ALGORITHMS[work.algorithm](n_envs=work.n_envs, hidden_sizes=work.hidden_sizes, **work.config)
+    config = AS_THE_PEERS[work.algorithm] | work.config
+    algorithm = ALGORITHMS[work.algorithm](n_envs=work.n_envs, hidden_sizes=work.hidden_sizes, **config)
     return Trainer(algorithm, work.env, log_dir=folder, progress=False).train
 
 

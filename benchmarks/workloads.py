@@ -53,6 +53,13 @@ class Workload:
         return policy.forward + rows * (policy.forward + policy.learning + 2 * (q.forward + q.learning + q.to_input))
 
 
+_UNSCALED = {"normalize_obs": False, "normalize_reward": False}
+AS_THE_PEERS = {
+    "ppo": _UNSCALED | {"advantage_scope": "minibatch", "held_noise_share": None, "log_std_init": 0.0},
+    "dqn": _UNSCALED | {"double": False, "dueling": False, "n_steps": 1, "huber_delta": 1.0},
+    "sac": _UNSCALED | {"held_noise_share": None, "ent_coef_init": 1.0, "tau": 0.005},
+}
+"""Canter's keys that turn off what its defaults do and the peers' do not."""
 _PPO = {"learning_rate": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "ent_coef": 0.01}
 _REPLAY = {"learning_rate": 3e-4, "gamma": 0.99, "buffer_size": 1_000_000, "learning_starts": 256, "gradient_steps": 1}
 _TAKE_FUNCTIONS = ("SB3", "SBX")
@@ -151,12 +158,12 @@ WORKLOADS = {
     "python_dqn": replace(_DQN_CARTPOLE, title="DQN, Python CartPole", **_IN_PYTHON),
 }
 
-# These settings are the defaults of Canter's SAC, and of its peers'.
+# These settings are the defaults of the peers' SAC.
 SLOW_ENV = replace(
     _SAC_PENDULUM,
     title="SAC, Pendulum that waits 5 ms a step",
     env=slow_pendulum,
-    config={"learning_starts": 100},
+    config={"learning_starts": 100, "batch_size": 256, "learning_rate": 3e-4},
     peers=_TAKE_FUNCTIONS,
     turn_steps=2000,
 )

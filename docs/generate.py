@@ -71,7 +71,7 @@ def overview() -> str:
         kinds = ", ".join({"discrete": "Discrete"}.get(kind, box) for kind in cls.action_kinds)
         kinds = "any" + ", if bounded" * cls.needs_bounded_actions if "composite" in cls.action_kinds else kinds
         record = read_record(name)
-        scores = "; ".join(f"{short_name(task)} {task.iqm:,.0f}" for task in record)
+        scores = "; ".join(f"{short_name(task)} {task.mean:,.0f}" for task in record)
         data = "a dataset" if cls.needs_dataset else type(cls().data()).__name__.lower()
         rows.append([f"`{name}`", family, data, kinds, policy, *judgements, status_of(record), scores])
     header = ["Name", "Family", "Learns from", "Actions", "Policy", "Data efficiency", "Stability", "Complexity"]
@@ -87,25 +87,48 @@ def families() -> str:
     return "\n".join([*lines, "```"])
 
 
+def scores_of(task: TaskRecord) -> list[str]:
+    seeds = ", ".join(str(round(score)) for score in task.scores)
+    return [
+        f"{task.steps:,}",
+        f"{task.score_to_reach:.0f}",
+        f"{task.mean:.0f}{'' if task.passes else ' (missed)'}",
+        seeds,
+    ]
+
+
+def listed(scores: dict[str, float]) -> str:
+    return "; ".join(f"{label} {round(score)}" for label, score in scores.items())
+
+
 def evidence() -> str:
     rows = [
         [
             name,
-            f"{task.env}, {short_name(task)} data" if task.dataset else task.env,
-            f"{task.steps:,}",
-            f"{task.score_to_reach:.0f}",
-            f"{task.iqm:.0f}{'' if task.passes else ' (missed)'}"
-            + "".join(f"; {other} gets {score:.0f}" for other, score in task.beside.items()),
-            ", ".join(f"{score:.0f}" for score in task.scores),
+            "raw " * task.raw + task.env + "".join(f", `{key}={task.config[key]}`" for key in task.shrunk),
+            *scores_of(task),
+            *(str(round(score)) for score in task.controls.values()),
+            listed(task.ablations),
         ]
         for name in ALGORITHMS
         for task in read_record(name)
+        if task.behaviour
     ]
-    return table(["Algorithm", "Env", "Steps", "To reach", "IQM", "Seeds"], rows)
+    return table(["Algorithm", "Env", "Steps", "To reach", "Mean", "Seeds", "Random", "Idle", "Ablation"], rows)
+
+
+def with_presets() -> str:
+    rows = [
+        [name, task.env + f", {short_name(task)} data" * bool(task.dataset), *scores_of(task), listed(task.beside)]
+        for name in ALGORITHMS
+        for task in read_record(name)
+        if not task.behaviour
+    ]
+    return table(["Algorithm", "Env", "Steps", "To reach", "Mean", "Seeds", "Beside"], rows)
 
 
 def generated(page: str) -> str:
-    for part in (overview, families, evidence):
+    for part in (overview, families, evidence, with_presets):
         start, end = f"<!-- {part.__name__} -->\n", f"\n<!-- /{part.__name__} -->"
         page = page[: page.index(start)] + start + part() + page[page.index(end) :]
     return page

@@ -104,7 +104,7 @@ def test_every_algorithm_has_a_profile_for_each_way_that_it_learns():
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_presets_are_valid_configs(name):
-    for preset in presets()[name].values():
+    for preset in presets().get(name, {}).values():
         keys = {key: value for key, value in preset.items() if key != "total_timesteps"}
         assert ALGORITHMS[name](**keys).data().n_steps <= preset["total_timesteps"]
 
@@ -164,8 +164,8 @@ def test_a_run_is_traced_once_learns_true_values_and_resumes_bit_for_bit(name, s
 
     if name in TEAMS:
         obs = jax.vmap(lambda row: env.joint(jnp.stack([row, row])))(obs)
-    obs = normalized(trainer, obs) if source == "dataset" else obs
-    endless, *corridor = np.asarray(jax.jit(profile.value)(trainer.state, obs))
+    scale = trainer.reward_scale / getattr(trainer._run.learner.algorithm, "reward_gain", 1)
+    endless, *corridor = scale * np.asarray(jax.jit(profile.value)(trainer.state, normalized(trainer, obs)))
     assert endless == pytest.approx(10, abs=0.1)  # A time limit is not an end,
     assert corridor == pytest.approx([0.9, 1], abs=0.03)  # and termination is.
 

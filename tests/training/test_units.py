@@ -108,7 +108,9 @@ class Gamble(JaxEnv):
         return (), jnp.zeros(1), action.sum() * jnp.where(jax.random.uniform(key) < 1 / 250, -1500.0, 2.0), True, False
 
 
-@pytest.mark.parametrize(("name", "steps"), [("ppo", 60_000), ("dqn", 60_000), slow("sac", 30_000), slow("a2c", 200_000)])
+@pytest.mark.parametrize(
+    ("name", "steps"), [("ppo", 60_000), ("dqn", 60_000), slow("sac", 30_000), slow("a2c", 200_000)]
+)
 def test_an_action_that_rarely_loses_a_fortune_is_not_preferred(name, steps):
     trainer = Trainer(name, Gamble(ALGORITHMS[name].action_kinds[0]), {"hidden_sizes": [8]})
     trainer.train(steps)

@@ -1,23 +1,32 @@
 import re
 import sys
+from importlib.metadata import version
 
+import gymnasium
 import pytest
+from gymnasium import spaces
+from msgspec.structs import replace
 from scipy.stats import trim_mean
 
-from canter import InvalidHyperparameter, Trainer, trainer
-from canter.algorithms import registry
+from canter import InvalidHyperparameter, Trainer, compute_gae, trainer
+from canter.algorithms.parts import advantages
 from canter.algorithms.registry import ALGORITHMS, preset_timesteps
 from canter.cli import main
 from canter.config.kinds import as_plain
 from canter.llm.config import CONFIGS
 from canter.runs import status
-from canter.runs.status import interquartile_mean, read_record, status_of
+from canter.runs.status import TaskRecord, interquartile_mean, read_record, status_of
+from canter.steps import Spec
 from canter.trainer import ALGORITHM_STATUS, algorithm_status
 from canter.validation import runner
+from canter.validation.behaviour import behaves_alike, behaviour_of
+from canter.validation.controls import IDLE, RANDOM, untrained_scores
 from canter.validation.datasets import ORIGINS
 from canter.validation.language import LANGUAGE_TASKS
+from canter.validation.raw import RawUnits
 from canter.validation.tasks import TASKS, Task
 from docs.generate import PAGE, generated
+from tests.probe_envs import FollowTheCue
 from tests.support import TINY_PPO
 
 
@@ -26,17 +35,95 @@ def test_iqm_is_the_quarter_trimmed_mean(scores):
     assert interquartile_mean(scores) == pytest.approx(trim_mean(scores, 0.25))
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_shipped_records_are_of_todays_tasks_and_presets(name):
-    record = read_record(name)
-    for recorded, task in zip(record, TASKS[name], strict=True):
-        assert (recorded.env, recorded.score_to_reach, recorded.episodes) == (task.env, task.score, task.episodes)
+RECORDED = [name for name in ALGORITHMS if read_record(name)]
+
+
+def spec_of(task):
+    """One of the same sizes, since not every env is installed."""
+    n_obs, n_actions = task.sizes or (1, 1)
+    is_discrete = any(name in task.env for name in ("CartPole", "Acrobot", "MountainCar-", "LunarLander"))
+    return Spec(
+        spaces.Box(-1, 1, (n_obs,)), spaces.Discrete(n_actions) if is_discrete else spaces.Box(-1, 1, (n_actions,))
+    )
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_shipped_records_are_of_todays_tasks_and_settings(name):
+    for recorded, task in zip(read_record(name), TASKS[name], strict=True):
+        assert (recorded.env, recorded.raw, recorded.score_to_reach) == (task.env, task.raw, task.score)
+        assert (recorded.episodes, len(recorded.scores)) == (task.episodes, task.seeds)
         assert recorded.dataset == (task.dataset and f"{task.dataset}: {ORIGINS[task.dataset]}")
         assert recorded.beside.keys() == set(task.beside) and all(score < -500 for score in recorded.beside.values())
-        assert as_plain(ALGORITHMS[name](**recorded.config)) == runner.preset_config(name, task)
-        assert recorded.steps == pytest.approx(preset_timesteps(name, task.env), rel=0.03)
-        assert len(recorded.scores) == task.seeds
-    assert algorithm_status(name.upper()) == ALGORITHM_STATUS[name] == status_of(record)
+        assert list(recorded.ablations) == ([task.ablation.label] if task.ablation else [])
+        today = runner.resolved_config(name, task, task.shrunk, spec_of(recorded))
+        assert (recorded.config if task.steps else as_plain(ALGORITHMS[name](**recorded.config))) == today
+        assert recorded.steps == pytest.approx(task.steps or preset_timesteps(name, task.env), rel=0.03)
+        assert bool(recorded.behaviour) == bool(task.steps)
+
+
+@pytest.mark.parametrize("name", [name for name in RECORDED if read_record(name)[0].behaviour])
+def test_the_code_behaves_as_it_did_for_its_record(name):
+    for is_discrete, task in {spec_of(task).action_kind == "discrete": task for task in read_record(name)}.items():
+        if any(version(package) != task.versions[package] for package in ("jax", "optax")):
+            pytest.skip("The record is of other versions of JAX or Optax.")
+        found = behaviour_of(name, is_discrete)
+        assert behaves_alike(task.behaviour, found), f"Run `canter validate {name}`: {task.behaviour} is now {found}."
+
+
+def test_a_change_of_maths_changes_the_fingerprint(monkeypatch):
+    before = behaviour_of("a2c", True)
+    monkeypatch.setattr(advantages, "compute_gae", lambda *given, **options: compute_gae(*given[:4], **options))
+    assert not behaves_alike(before, behaviour_of("a2c", True))
+
+
+def test_every_status_is_its_records():
+    for name in ALGORITHMS:
+        assert algorithm_status(name.upper()) == ALGORITHM_STATUS[name] == status_of(read_record(name))
+
+
+SOUND = TaskRecord(
+    env="",
+    score_to_reach=90,
+    scores=[95] * 5,
+    iqm=95,
+    interval=(95, 95),
+    episodes=1,
+    steps=1,
+    seconds=1,
+    config={},
+    versions={},
+    behaviour={"loss": 1},
+    controls={"random play": 0},
+    ablations={"no critic": 80},
+)
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        {"scores": [95, 95, 95, 95, 0]},
+        {"scores": [89, 89, 89, 89, 200]},
+        {"controls": {"random play": 0, "doing nothing": 90}},
+        {"controls": {}},
+        {"ablations": {"no critic": 91}},
+        {"ablations": {}},
+        {"behaviour": {}},
+    ],
+)
+def test_a_record_validates_only_if_every_rule_holds(flaw):
+    assert (status_of([SOUND]), status_of([replace(SOUND, **flaw)])) == ("validated", "experimental")
+
+
+def test_controls_are_random_play_and_the_best_idling():
+    assert untrained_scores(FollowTheCue("discrete"), 1000, 0) == pytest.approx({RANDOM: -5 / 3, IDLE: -1}, abs=0.15)
+    assert untrained_scores(FollowTheCue("continuous"), 1000, 0) == pytest.approx({RANDOM: -7 / 3, IDLE: -1}, abs=0.2)
+
+
+def test_raw_units_scale_and_shift_observations_and_scale_rewards():
+    raw, plain = RawUnits("Pendulum-v1"), gymnasium.make("Pendulum-v1")
+    raw.reset(seed=0), plain.reset(seed=0)
+    (obs, reward, *_), (plain_obs, plain_reward, *_) = raw.step([1.0]), plain.step([1.0])
+    assert [*obs, reward] == pytest.approx([*(plain_obs + 5) * [1000, 10**0.5, 0.01], 1000 * plain_reward])
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -63,10 +150,14 @@ def test_an_experimental_algorithm_warns_and_lists_the_validated(monkeypatch):
 
 
 def test_validate_records_a_miss_and_reruns_only_what_changed(in_tmp_path, monkeypatch, capsys):
-    preset = TINY_PPO | {"total_timesteps": 16}
-    monkeypatch.setattr(registry, "presets", lambda: {"ppo": {"CartPole-v1": preset}})
+    shrunk, behaviour = dict(TINY_PPO), {"loss": 1.0}
+    monkeypatch.setattr(runner, "behaviour_of", lambda *_: behaviour)
     monkeypatch.setattr(status, "RECORDS", in_tmp_path)
-    monkeypatch.setitem(TASKS, "ppo", [Task("CartPole-v1", 501, episodes=2, seeds=2)])
+    monkeypatch.setitem(
+        TASKS,
+        "ppo",
+        [Task("CartPole-v1", 501, 16, 2, raw=True, shrunk=shrunk, seeds=2).against("no clipping", clip_range=9)],
+    )
     monkeypatch.setattr(sys, "argv", ["canter", "validate", "ppo"])
 
     def kept_after_validating():
@@ -77,10 +168,11 @@ def test_validate_records_a_miss_and_reruns_only_what_changed(in_tmp_path, monke
     kept = kept_after_validating()
     (task,) = read_record("ppo")
     assert "Status: experimental" in capsys.readouterr().out
-    assert (len(kept), task.steps) == (2, 16) and task.interval[0] <= task.iqm <= task.interval[1] <= 500
+    assert (len(kept), task.steps) == (4, 16) and task.interval[0] <= task.iqm <= task.interval[1] <= 500
     assert kept_after_validating() == kept
-    preset["gamma"] = 0.5
-    assert len(kept_after_validating()) == 4
+    assert [*task.controls, *task.ablations] == [RANDOM, IDLE, "no clipping"]
+    behaviour["loss"] = 2.0
+    assert len(kept_after_validating()) == 8
 
 
 def test_the_manual_shows_the_records():

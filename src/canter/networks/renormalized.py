@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from canter.arrays import Scalar
 from canter.networks.encoders import Encoder, joined, make_encoder
-from canter.networks.layers import MLP, Architecture, activate
+from canter.networks.layers import MLP, Architecture, activate, product
 from canter.primitives.distributions import GaussianPolicy
 from canter.steps import Spec, Tree
 from canter.stored import stored_as
@@ -101,8 +101,10 @@ class RenormalizedNetwork(eqx.Module):
         x = joined(self.encoder(obs), *action).T
         for layer, norm, running in zip(self.mlp.layers, self.norms, statistics, strict=True):
             x, moved = norm(activate(self.mlp.activation, x) if after and not self.norm_first else x, running, learning)
-            x = layer(activate(self.mlp.activation, x) if after and self.norm_first else x)
+            x = activate(self.mlp.activation, x) if after and self.norm_first else x
             after.append(moved)
+            # A norm cancels a bias before it, whose gradient is then rounding noise that Adam would follow.
+            x = product(layer.weight, x) if self.norm_first and len(after) < len(self.norms) else layer(x)
         return x.T, tuple(after)
 
 

@@ -2,12 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 from scipy.special import logsumexp, softmax, xlogy
 
 from canter import InvalidHyperparameter
 from canter.algorithms import MPO
 from canter.algorithms.off_policy.mpo import e_step
+from canter.steps import Spec
 from tests.algorithms.batches import CONTINUOUS, constant, started, steps_of, updated
+from tests.probe_envs import NUMBER
 
 
 @pytest.mark.parametrize("scale", [0.01, 1, 100])
@@ -26,18 +29,32 @@ def test_tied_values_give_uniform_weights():
     np.testing.assert_allclose(e_step(jnp.full((4, 3), 7.0), 0.1)[0], 0.25)
 
 
-def test_the_mean_and_the_spread_each_keep_to_their_own_bound():
-    """The critic prefers ever larger actions, and the older policy never catches up."""
+def test_each_entrys_mean_and_spread_keep_to_their_own_bound():
+    """The critic prefers ever larger actions, and the older policy never catches up. The metrics are entries' means."""
     bounds = {"epsilon_mean": 0.02, "epsilon_std": 1e-4}
-    algorithm = MPO(hidden_sizes=(), tau=1e-9, policy_period=10**6, n_action_samples=16, **bounds)
-    state = started(algorithm, CONTINUOUS)
+    algorithm = MPO(hidden_sizes=(), tau=1e-9, policy_period=10**6, n_action_samples=16, learning_rate=1e-3, **bounds)
+    state = started(algorithm, Spec(NUMBER, spaces.Box(-1, 1, (3,))))
     state = state._replace(target=jax.tree.map(jnp.ones_like, state.target))
-    steps, kls = steps_of(np.zeros((1, 32)), action=jnp.zeros((1, 32, 1)), extras=jnp.zeros((1, 32))), []
+    steps, kls = steps_of(np.zeros((1, 32)), action=jnp.zeros((1, 32, 3)), extras=jnp.zeros((1, 32))), []
     for seed in range(1500):
         state, _, metrics = updated(algorithm, state, steps, seed=seed)
         kls.append([metrics["kl_mean"], metrics["kl_std"]])
     np.testing.assert_allclose(np.mean(kls[-700:], axis=0), list(bounds.values()), rtol=0.15)
-    assert state.policy(jnp.zeros(1)).mode() > 0.1
+    assert (state.policy(jnp.zeros(1)).mode() > 0.1).all()
+
+
+def test_the_penalty_narrows_a_policy_that_leaves_its_bounds_where_values_are_tied():
+    def spread_after(**config):
+        algorithm = MPO(hidden_sizes=(), tau=1e-9, policy_period=1, epsilon_std=1e-2, learning_rate=1e-2, **config)
+        state = started(algorithm, CONTINUOUS)
+        state = state._replace(target=constant(state.target, [0]))
+        for seed in range(300):
+            state, _, _ = updated(
+                algorithm, state, steps_of(np.zeros((1, 64)), action=jnp.zeros((1, 64, 1))), seed=seed
+            )
+        return np.exp(state.policy.parameters(jnp.zeros(1))[1][0])
+
+    assert spread_after(epsilon_penalty=0.01) < 0.5 < 0.6 < spread_after(epsilon_penalty=None)
 
 
 @pytest.mark.parametrize(("ratio", "first_target"), [(0.25, 1 + 0.5 * (8 + 0.25 * (7 - 8))), (4, 1 + 0.5 * 7)])

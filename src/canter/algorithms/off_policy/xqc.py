@@ -171,7 +171,9 @@ class XQC(OffPolicy):
 
         critic, feedback, metrics, statistics = fit_critic(state.critic, critic_loss, self.learning_rate)
         critic = replace(critic, model=_on_sphere(critic.model))
-        metrics["clipped_share"] = (next_probs * (jnp.abs(returns) > self.max_value)).sum(axis=0).mean()
+        # The best returns lie at the very edge, so only those count that lead to values a fifth beyond it.
+        beyond = jnp.abs(returns) > self.max_value * (1 + 0.2 * (1 - data.discount[None]))
+        metrics["clipped_share"] = (next_probs * beyond).sum(axis=0).mean()
 
         def actor_loss(model: RenormalizedActor) -> tuple[jax.Array, jax.Array]:
             action, log_probs = model(state.actor_statistics, data.obs, learning)[0].sample_and_log_prob(actor_key)

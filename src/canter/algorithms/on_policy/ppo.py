@@ -66,9 +66,9 @@ class PPO(NeuralAlgorithm):
         return replace(super().sized_for(spec), log_std_init=self._log_std(spec))
 
     def _log_std(self, spec: Spec) -> float:
-        """With "auto", the noise on the whole action has a norm of 1, however many entries that has."""
+        """With "auto", an action of many entries gets less noise on each, or its every move would be drowned."""
         is_auto = isinstance(self.log_std_init, str)
-        return round(math.log(max(1, spec.action_size) ** -0.5), 2) if is_auto else self.log_std_init  # type: ignore[return-value]
+        return round(math.log(min(1, max(0.2, 2.5 / max(1, spec.action_size)))), 2) if is_auto else self.log_std_init  # type: ignore[return-value]
 
     def data(self) -> Rollouts:
         return Rollouts(self.n_steps, held_noise_share=self.held_noise_share)
