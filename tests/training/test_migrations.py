@@ -64,6 +64,8 @@ def test_stored_runs_train_on_with_their_own_settings(sample, tmp_path):
 def test_a_stored_sweep_is_finished(canter, in_tmp_path):
     shutil.copytree(SAMPLES / "v2" / "sweep", in_tmp_path / "sweep")
     assert canter("resume", "sweep").count("trained for 64 steps") == 2
+    configs = [json.loads(path.read_text()) for path in in_tmp_path.glob("sweep/*/config.json")]
+    assert [config["normalization"] for config in configs] == ["clipped"] * 2
 
 
 def test_a_key_that_an_old_run_lacks_keeps_its_old_value_when_the_default_changes():
