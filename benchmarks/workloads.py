@@ -56,7 +56,7 @@ class Workload:
 _UNSCALED = {"normalize_obs": False, "normalize_reward": False}
 AS_THE_PEERS = {
     "ppo": _UNSCALED | {"advantage_scope": "minibatch", "held_noise_share": None, "log_std_init": 0.0},
-    "dqn": _UNSCALED | {"double": False, "dueling": False, "n_steps": 1, "huber_delta": 1.0},
+    "dqn": _UNSCALED | {"double": False, "dueling": False, "n_steps": 1, "huber_delta": 1.0, "held_noise_share": None},
     "sac": _UNSCALED | {"held_noise_share": None, "ent_coef_init": 1.0, "tau": 0.005},
 }
 """Canter's keys that turn off what its defaults do and the peers' do not."""

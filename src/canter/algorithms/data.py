@@ -17,7 +17,7 @@ class Rollouts:
 
     With a `queue_size`, each Ray actor may play that many rollouts ahead of the learner. The steps then come from an
     older policy, and a column need not go on from that of the update before. In `held_noise_share` of the episodes,
-    continuous actions are sampled with a key that is held for several steps.
+    actions are sampled with a key that is held for several steps.
     """
 
     learns_online: ClassVar[bool] = True
@@ -37,8 +37,8 @@ class Replay:
     """After every `n_steps` of each env come `gradient_steps` updates, each on `[window, batch_size, ...]` from replay.
 
     They begin once `learning_starts` env steps are done. Until then, with `random_warmup`, continuous actions are
-    uniform, unless `act` keeps a record of its own action, in `extras` or a recurrent carry. Afterwards, on
-    the same terms, `held_noise_share` of the episodes have noise added that is held over time.
+    uniform, unless `act` keeps a record of its own action, in `extras` or a recurrent carry. On the same terms,
+    `held_noise_share` of the episodes have slow noise added to those. For other actions it is as in `Rollouts`.
     `alpha`, `beta` and `eps` are those of `JaxReplay`. `storage` says in whose memory the steps are kept.
     `whole_windows` says that networks are run on every step of a window, which decides how many threads pay.
     With `rewrites_extras`, each update gives `Feedback.extras`.

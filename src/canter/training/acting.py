@@ -27,12 +27,11 @@ class Memory(NamedTuple):
     def start(cls, key: Array, algorithm: Algorithm, spec: Spec, n_envs: int) -> "Memory":
         """For collecting. A policy in use holds no noise."""
         memory, data = cls(key, algorithm.initial_carry(spec, n_envs)), algorithm.data()
-        if data.held_noise_share is None or spec.action_kind != "continuous":
+        if data.held_noise_share is None:
             return memory
+        adds = spec.action_kind == "continuous" and not data.on_policy
         tickets, noise = first_tickets(n_envs), jnp.zeros((n_envs, spec.action_size), jnp.float32)
-        held = (
-            HeldKey(tickets, jnp.zeros(2, jnp.uint32), jnp.int32(0)) if data.on_policy else AddedNoise(tickets, noise)
-        )
+        held = AddedNoise(tickets, noise) if adds else HeldKey(tickets, jnp.zeros(2, jnp.uint32), jnp.int32(0))
         return memory._replace(held_noise=held)
 
 

@@ -1,4 +1,4 @@
-"""Exploring episodes, in which the noise on continuous actions is held for some 16 steps.
+"""Exploring episodes, in which the noise on actions is held for some 16 steps.
 
 White noise averages out before it has moved a body anywhere, so it seldom finds a distant reward. Held noise in every
 episode does, but teaches a robot to move on its back. So only a share of the episodes have it.
@@ -32,7 +32,7 @@ def _next_tickets(tickets: jax.Array, first: jax.Array) -> jax.Array:
 
 @stored_as("tickets", "noise")
 class AddedNoise(NamedTuple):
-    """For replay, which learns from any action: `noise`, `[env, n]`, is N(0, 1), drifts, and is added to the action."""
+    """For continuous actions and replay: `noise`, `[env, n]`, is N(0, 1), drifts, and is added to the action."""
 
     tickets: jax.Array
     noise: jax.Array
@@ -45,7 +45,7 @@ class AddedNoise(NamedTuple):
 
 @stored_as("tickets", "key", "age")
 class HeldKey(NamedTuple):
-    """For rollouts: the policy samples with the same key again, so that each action has the probability that it says."""
+    """The policy samples with the same key again, so each action still has the probability that the policy says."""
 
     tickets: jax.Array
     key: jax.Array

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from canter.config.schedule import Schedule, falling
 from canter.networks import QNetwork
 from canter.primitives.losses import TdLoss, double_dqn_loss, dqn_loss
 from canter.steps import Seen, Spec, Tree
+
+_FEWER_EPISODES: Any = Schedule(0.5, 0.0)
 
 
 class DqnState(NamedTuple):
@@ -58,9 +60,10 @@ class DQN(OffPolicy):
     huber_delta: Positive | None = None
     double: bool = True
     dueling: bool = True
+    held_noise_share: Fraction | None = _FEWER_EPISODES
     exploration_initial_eps: Fraction = 1.0
     exploration_final_eps: Fraction = 0.05
-    exploration_fraction: PositiveFraction = 0.1
+    exploration_fraction: PositiveFraction = 0.2
 
     def init(self, key: jax.Array, spec: Spec) -> DqnState:
         q = QNetwork(key, spec, self.architecture, dueling=self.dueling)
