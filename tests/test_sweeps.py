@@ -197,7 +197,7 @@ def test_the_command_trains_a_grid_and_overwrites_nothing_unasked(canter, in_tmp
     assert json.loads((folder / "config.json").read_text())["gamma"] == 0.9
     assert json.loads((folder / "run.json").read_text())["seed"] == 2
     assert "n_steps" not in json.loads((folder / "config.json").read_text())
-    assert RunFolder(folder).facts().inferred["n_steps"] == 16 * 16
+    assert RunFolder(folder).facts().inferred["n_steps"] == 16 * 5
     row = RunFolder(folder).read_metrics()[-1]
     assert f"gamma=0.9,seed=2  evaluated return {row['final_mean_reward']:.1f}" in output and row["final_episodes"] == 1
     with pytest.raises(CheckpointError, match="already holds"):
@@ -234,8 +234,8 @@ def test_one_command_finishes_a_sweep_whose_members_are_at_any_stage(canter, in_
         found, expected = (Trainer.from_checkpoint(in_tmp_path / x / name) for x in ("cut", "whole"))
         np.testing.assert_allclose(weights(found), weights(expected), rtol=1e-4, atol=1e-5)
         assert [row["step"] for row in RunFolder(found.log_dir).read_metrics()] == list(range(8, 81, 8))
-    assert "whose gamma is 0.98, not 0.5" in canter(*command, "cut", "--resume", "--set", "gamma=0.5", status=2)
-    assert json.loads((in_tmp_path / "cut" / "sweep.json").read_text())["members"][0]["config"]["gamma"] == 0.98
+    assert "whose gamma is 0.99, not 0.5" in canter(*command, "cut", "--resume", "--set", "gamma=0.5", status=2)
+    assert json.loads((in_tmp_path / "cut" / "sweep.json").read_text())["members"][0]["config"]["gamma"] == 0.99
 
 
 def test_an_interrupted_sweep_with_no_folder_saves_its_finished_members_too(in_tmp_path):

@@ -89,7 +89,9 @@ def test_a_policy_refuses_what_a_cast_would_change(space, good, bad):
             trainer.predict(obs)
 
 
-def test_the_users_keys_lie_over_the_preset_which_lies_over_the_defaults():
+def test_the_users_keys_lie_over_the_preset_which_lies_over_the_defaults(monkeypatch):
+    presets = {"ppo": {"CartPole-v1": {"gamma": 0.9, "gae_lambda": 0.8}}}
+    monkeypatch.setattr("canter.algorithms.registry.presets", lambda: presets)
     config = Trainer("PPO", "CartPole-v1", {"gamma": 0.5}).config
     assert (config["gamma"], config["gae_lambda"], config["vf_coef"]) == (0.5, 0.8, 0.5)
     assert Trainer(PPO(gamma=0.5), "CartPole-v1").config["gae_lambda"] == 0.95
@@ -125,7 +127,7 @@ def test_train_rounds_up_to_whole_iterations_and_adds_on():
     assert trainer.train()["step"] == 136
 
 
-def test_the_preset_solves_cartpole():
+def test_the_defaults_solve_cartpole():
     code = "import canter; t = canter.Trainer('ppo', 'CartPole-v1'); t.train(); print(t.evaluate(20).mean_reward, t)"
     score, shown = run_python(code, optimized=True).strip().split(" ", 1)
     assert float(score) >= 475

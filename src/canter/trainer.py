@@ -65,7 +65,8 @@ class Trainer:
 
     `env` is a Gymnasium id, `"file.py:Name"`, an env or vector env, a `JaxEnv`, or a function that makes one. A JAX
     env, or an id that has a JAX port, trains compiled unless `loop="host"`. `config` overrides the preset for the env,
-    which `preset=False` turns off.    `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm needs `env` only to be evaluated.
+    which `preset=False` turns off.
+    `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm needs `env` only to be evaluated.
     If `device` is a list, or "all", each batch is split among those.
 
     With `log_dir`, metrics and a curve are written there, and a checkpoint every `checkpoint_seconds` and at the end.
@@ -119,7 +120,7 @@ class Trainer:
             on_error.pop_all()
         if not run.record.own_algorithm and self.status != "validated":
             validated = ", ".join(name for name, status in ALGORITHM_STATUS.items() if status == "validated")
-            message = f"{cls.name} is experimental: no record shows that its defaults reach every score. Validated: {validated}."
+            message = f"{cls.name} is experimental: no record proves its defaults. Validated: {validated}."
             warnings.warn(message, stacklevel=2)
 
     @classmethod

@@ -145,13 +145,14 @@ PROFILES = {
     ),
     "xqc": off_policy(
         {"n_atoms": 11},
-        QUICK_TARGETS | {"n_atoms": 21, "gradient_steps": 1, "batch_norm_momentum": 0.998},
+        QUICK_TARGETS | {"n_atoms": 21, "gradient_steps": 1},
         categorical_critic,
-        NO_ENTROPY,
+        NO_ENTROPY | {"batch_norm_momentum": 0.998},
     ),
     "mpo": off_policy(
         {"retrace": True, "n_action_samples": 4, "policy_period": 3},
-        QUICK_TARGETS | {"n_action_samples": 4, "n_value_samples": 1},
+        QUICK_TARGETS
+        | {"n_action_samples": 4, "n_value_samples": 1, "policy_period": 25, "epsilon_mean": 1e-2, "epsilon_std": 1e-4},
         mean_critic,
         longer={"retrace": True, "batch_size": 16},
     ),

@@ -172,7 +172,7 @@ class MixesEnvs(PPO):
 @pytest.mark.parametrize(("algorithm", "cause"), [(CallsPython, "pure_callback"), (MixesEnvs, "act differently")])
 def test_what_would_not_match_is_refused(algorithm, cause, tmp_path):
     with pytest.raises(RlError, match=f"cannot be exported.*{cause}"):
-        Trainer(algorithm, "Pendulum-v1", TINY_PPO).export(tmp_path / "policy.onnx")
+        Trainer(algorithm, "Pendulum-v1", TINY_PPO | {"normalize_obs": False}).export(tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
 
 

@@ -26,7 +26,9 @@ def test_updates_see_clipped_rewards_and_reports_the_envs_own(window):
 @pytest.mark.parametrize("name", ["dqn", "ppo"])
 def test_every_atari_id_gets_the_atari_preset(name):
     for env in ("ALE/Pong-v5", "ALE/Seaquest-v5"):
-        algorithm = configure(name, {}, env, None)
+        algorithm = configure(name, {}, env, None).sized_for(
+            Spec(spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(4))
+        )
         assert algorithm.clip_reward and algorithm.hidden_sizes == (512,) and preset_timesteps(name, env) == 10**7
     assert not configure(name, {}, "SCALE/Pong-v5", None).clip_reward
 

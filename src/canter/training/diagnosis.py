@@ -97,10 +97,12 @@ def _no_reward(episodes: EpisodeLog, largest: float | None, is_final: bool) -> s
 
 
 def _collapsed(learner: Learner) -> str:
-    spec, entropy = learner.spec.team or learner.spec, learner.metrics.get("entropy")
+    spec, entropy = learner.spec, learner.metrics.get("entropy")
     of_choices = 0.01 * sum(map(math.log, spec.action_choices))
-    if entropy is None or entropy >= of_choices + spec.action_size * math.log(
-        _COLLAPSED_STD * (math.tau * math.e) ** 0.5
+    if (
+        spec.team
+        or entropy is None
+        or entropy >= of_choices + spec.action_size * math.log(_COLLAPSED_STD * (math.tau * math.e) ** 0.5)
     ):
         return ""
     return (

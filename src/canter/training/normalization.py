@@ -128,7 +128,7 @@ class Scaling(eqx.Module):
             return replace(self, obs=[None if m is None else update_moments(m, x) for m, x in pairs])
 
     def with_rewards(self, steps: Steps, gamma: jax.Array) -> "Scaling":
-        """The statistics are those of each env's running discounted sum. Like a value, that runs on past a time limit."""
+        """The statistics are those of each env's running discounted sum. Like a value, it passes a time limit."""
         if self.reward is None:
             return self
 

@@ -79,7 +79,7 @@ class Rolling(JaxEnv):
 
 @pytest.mark.extended
 def test_open_loop_prediction_beats_repeating_the_last_frame(tmp_path):
-    config = QUICK | {"n_steps": 8, "horizon": 1, "learning_rate": FADING, "free_nats": 0.1}
+    config = QUICK | {"n_steps": 8, "horizon": 1, "learning_rate": FADING, "free_nats": 0.1, "normalize_obs": False}
     env, trainer = Rolling(), Trainer(Dreamer, Rolling(), config)
     trainer.train(24_000)
     actions = np.int32([1, 1, 0, 1, 0, 0, 0, 1, 1, 1])

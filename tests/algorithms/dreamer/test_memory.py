@@ -10,6 +10,7 @@ import pytest
 from canter import Trainer
 from canter.algorithms import Dreamer, Feedback
 from canter.algorithms.dreamer.algorithm import Acted, _refreshed
+from canter.algorithms.dreamer.rssm import RSSM
 from canter.steps import Seen
 from tests.algorithms.batches import CONTINUOUS, started
 from tests.probe_envs import OneState
@@ -59,10 +60,12 @@ def test_extras_are_written_back_to_their_own_steps(storage, prioritized):
     assert (batch.obs == 1).all() and (batch.reward == 1).all()
 
 
-@pytest.mark.parametrize("sample_latents", [True, False])
-def test_the_deterministic_policy_draws_its_latents(sample_latents):
-    algorithm = Dreamer(size="tiny", sample_latents=sample_latents)
-    policy, seen = started(algorithm, CONTINUOUS).policy, Seen(jnp.zeros((8, 1)), jnp.ones(8, bool), jnp.zeros(8))
-    act = jax.jit(algorithm.act, static_argnums=4)
-    action, _, _ = act(policy, algorithm.initial_carry(CONTINUOUS, 8), seen, jax.random.key(0), True)
-    assert (np.ptp(action) > 1e-6) == sample_latents
+@pytest.mark.parametrize(("sample_latents", "expected"), [(True, {0, 1}), (False, {0.25})])
+def test_the_deterministic_policy_draws_its_latents(sample_latents, expected, monkeypatch):
+    algorithm, seen = Dreamer(size="tiny", sample_latents=sample_latents), []
+    monkeypatch.setattr(RSSM, "posterior", lambda *_: jnp.full((4, 8, 1), 0.25))
+    monkeypatch.setattr(RSSM, "next_memory", lambda _, features, action: seen.append(features[32:]) or features[:32])
+    given = Seen(jnp.zeros((1, 1)), jnp.ones(1, bool), jnp.zeros(1))
+    policy, carry = started(algorithm, CONTINUOUS).policy, algorithm.initial_carry(CONTINUOUS, 1)
+    algorithm.act(policy, carry, given, jax.random.key(0), True)
+    assert set(seen[0].ravel().tolist()) == expected and seen[0].reshape(4, 8).sum(axis=1).tolist() == [2] * 4

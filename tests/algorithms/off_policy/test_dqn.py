@@ -27,16 +27,16 @@ class Chain(JaxEnv):
         return state, jnp.clip(state, 0, 4), reward, reward > 0, False
 
 
-@pytest.mark.parametrize("variant", [{}, {"double": True, "dueling": True, "prioritized": True}])
+@pytest.mark.parametrize("variant", [{"double": False, "dueling": False}, {"prioritized": True}])
 def test_dqn_from_random_play_equals_value_iteration(variant):
     expected = np.zeros((5, 2))
     for _ in range(100):
         values = 0.8 * expected.max(axis=1)
         expected = np.stack([np.r_[0.5, values[:-1]], np.r_[values[1:], 1.0]], axis=1)
     config = {"gamma": 0.8, "exploration_final_eps": 1, "learning_rate": FADING, "target_update_interval": 200}
-    trainer = Trainer("dqn", Chain(), config | variant)
+    trainer = Trainer("dqn", Chain(), config | variant | {"n_steps": 1, "hidden_sizes": [64, 64]})
     trainer.train(20_000)
-    np.testing.assert_allclose(trainer.state.q.model(jnp.arange(5)), expected, atol=0.01)
+    np.testing.assert_allclose(trainer.reward_scale * trainer.state.q.model(jnp.arange(5)), expected, atol=0.01)
 
 
 @pytest.mark.parametrize("loop", ["compiled", "host"])
@@ -74,7 +74,7 @@ def test_n_step_targets_stop_at_an_episode_end(terminated, truncated, target, di
 
 @pytest.mark.parametrize(("double", "td_error"), [(False, 0.5 * 20 - 2), (True, 0.5 * 10 - 2)])
 def test_double_dqn_lets_the_online_network_choose(double, td_error):
-    algorithm = DQN(gamma=0.5, double=double, hidden_sizes=())
+    algorithm = DQN(gamma=0.5, double=double, dueling=False, hidden_sizes=())
     state = started(algorithm)
     state = state._replace(q=constant(state.q, [2, 1]), target=constant(state.target, [10, 20]))
     assert updated(algorithm, state, steps_of([[0]]))[1].td_errors.item() == td_error
@@ -83,7 +83,7 @@ def test_double_dqn_lets_the_online_network_choose(double, td_error):
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.parametrize(("next_mask", "target"), [([1, 0], 0.9), ([0, 0], 90)])
 def test_the_target_ignores_masked_actions_unless_a_time_limit_has_masked_them_all(double, next_mask, target):
-    algorithm = DQN(gamma=0.9, double=double, hidden_sizes=())
+    algorithm = DQN(gamma=0.9, double=double, dueling=False, hidden_sizes=())
     state = started(algorithm, MASKED)
     state = state._replace(q=constant(state.q, [0, 100]), target=constant(state.target, [1, 100]))
     assert updated(algorithm, state, masked_step(next_mask))[1].td_errors.item() == pytest.approx(target)

@@ -30,11 +30,14 @@ def test_tied_values_give_uniform_weights():
 
 
 def test_each_entrys_mean_and_spread_keep_to_their_own_bound():
-    """The critic prefers ever larger actions, and the older policy never catches up. The metrics are entries' means."""
+    """The critic prefers ever larger actions, and the older policy never catches up."""
     bounds = {"epsilon_mean": 0.02, "epsilon_std": 1e-4}
     algorithm = MPO(hidden_sizes=(), tau=1e-9, policy_period=10**6, n_action_samples=16, learning_rate=1e-3, **bounds)
     state = started(algorithm, Spec(NUMBER, spaces.Box(-1, 1, (3,))))
-    state = state._replace(target=jax.tree.map(jnp.ones_like, state.target))
+    state = state._replace(
+        target=jax.tree.map(jnp.ones_like, state.target),
+        log_multipliers=jax.tree.map(jnp.zeros_like, state.log_multipliers),
+    )
     steps, kls = steps_of(np.zeros((1, 32)), action=jnp.zeros((1, 32, 3)), extras=jnp.zeros((1, 32))), []
     for seed in range(1500):
         state, _, metrics = updated(algorithm, state, steps, seed=seed)
@@ -47,7 +50,7 @@ def test_the_penalty_narrows_a_policy_that_leaves_its_bounds_where_values_are_ti
     def spread_after(**config):
         algorithm = MPO(hidden_sizes=(), tau=1e-9, policy_period=1, epsilon_std=1e-2, learning_rate=1e-2, **config)
         state = started(algorithm, CONTINUOUS)
-        state = state._replace(target=constant(state.target, [0]))
+        state = state._replace(target=constant(state.target, [0]), critic=constant(state.critic, [0]))
         for seed in range(300):
             state, _, _ = updated(
                 algorithm, state, steps_of(np.zeros((1, 64)), action=jnp.zeros((1, 64, 1))), seed=seed

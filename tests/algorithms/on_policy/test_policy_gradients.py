@@ -28,7 +28,7 @@ class Fork(JaxEnv):
 def test_vpgs_mean_gradient_equals_the_enumerated_one():
     config = {"n_envs": 100_000, "n_steps": 2, "gamma": 1, "gae_lambda": 1, "normalize_advantage": False}
     config |= {"hidden_sizes": [], "optimizer": "sgd", "learning_rate": 1, "n_epochs": 1, "batch_size": 200_000}
-    trainer = Trainer("vpg", Fork(), config)
+    trainer = Trainer("vpg", Fork(), config | {"normalize_reward": False})
     before = trainer.state.policy.network.mlp.layers[0]
     trainer.train(1)
 

@@ -37,12 +37,17 @@ class Networks(NamedTuple):
 
 
 class DreamerState(NamedTuple):
-    """`warmth` is the share of the learning rate that the warm-up has reached."""
+    """`warmth` is the share of the learning rate that the warm-up has reached.
+
+    With `normalize_reward`, the model's rewards are in units of the `largest_reward` yet drawn, since its bins and its
+    entropy bonus suit rewards of about 1.
+    """
 
     networks: Trained[Networks]
     slow_critic: Stack
     return_spread: jax.Array
     warmth: jax.Array
+    largest_reward: jax.Array | None
 
     @property
     def policy(self) -> Networks:
@@ -91,7 +96,7 @@ class Dreamer(OffPolicy):
     then one step to the model, and so to `gamma`, `n_steps` and `horizon`.
 
     A window starts from a stored memory. With `refresh_memory`, each update writes those that it finds back to replay.
-    With `sample_latents`, even the deterministic policy draws its latents, since it was trained on nothing else.
+    With `sample_latents`, the deterministic policy draws its latents too, from fixed noise, as in training.
     """
 
     needs_bounded_actions = True
@@ -128,11 +133,6 @@ class Dreamer(OffPolicy):
         return dataclasses.replace(self, learning_rate=rate) if self.learning_rate == "auto" else self
 
     @property
-    def reward_gain(self) -> float:
-        """Normalized returns are a few units at most, and the bins and the entropy bonus suit returns of hundreds."""
-        return 64.0 if self.normalize_reward and self.normalization == "unit-free" else 1.0
-
-    @property
     def architecture(self) -> Architecture:
         size = SIZES[self.size]
         hidden = (size.width,) * size.layers if self.hidden_sizes is None else self.hidden_sizes
@@ -154,7 +154,8 @@ class Dreamer(OffPolicy):
         actor, critic = drawn((LatentActor(spec, size.features, architecture), critic), key)
         networks = Networks(WorldModel(world_key, spec, size, architecture), actor, critic)
         optimizer = Optimizer(laprop if self.optimizer == "laprop" else self.optimizer)
-        return DreamerState(optimizer.start(networks), critic, jnp.float32(0), jnp.float32(0))
+        largest = jnp.float32(0) if self.normalize_reward and self.normalization == "unit-free" else None
+        return DreamerState(optimizer.start(networks), critic, jnp.float32(0), jnp.float32(0), largest)
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Carry:
         choices = jnp.zeros((n_envs, len(spec.action_choices)), jnp.int32)
@@ -167,8 +168,10 @@ class Dreamer(OffPolicy):
         latent_key, action_key = jax.random.split(key)
         world = policy.world
         memory = jnp.where(seen.first[None], 0, carry.memory.T)
-        draws = self.sample_latents or not deterministic
-        uniform = world.rssm.noise(latent_key, 1, len(seen.first))[0] if draws else None
+        if deterministic:
+            uniform = world.rssm.fixed_noise(len(seen.first)) if self.sample_latents else None
+        else:
+            uniform = world.rssm.noise(latent_key, 1, len(seen.first))[0]
         features = jnp.concatenate([memory, draw_latents(world.rssm.posterior(memory, world.embed(seen.obs)), uniform)])
         distribution = policy.actor(features, world.spec.action_mask(seen.obs))
         action = distribution.mode() if deterministic else distribution.sample(action_key)
@@ -189,7 +192,11 @@ class Dreamer(OffPolicy):
         return policy.world.open_loop(obs, actions, noise)
 
     def update(self, state: DreamerState, batch: Batch, key: jax.Array) -> tuple[DreamerState, Feedback, Metrics]:
-        steps = batch.steps._replace(reward=self.reward_gain * batch.steps.reward)
+        largest, unit = state.largest_reward, jnp.float32(1)
+        if largest is not None:
+            largest = jnp.maximum(largest, batch.reward_scale * jnp.abs(batch.steps.reward).max())
+            unit = jnp.where(largest > 0, largest / batch.reward_scale, 1)
+        steps = batch.steps._replace(reward=batch.steps.reward / unit)
         steps = decisions(steps, steps.extras.repeated, self.n_steps) if self.action_repeat > 1 else steps
         observe_key, dream_key = jax.random.split(key)
         frames = Frames.of(steps)
@@ -215,9 +222,13 @@ class Dreamer(OffPolicy):
         rate = SIZES[self.size].learning_rate if isinstance(self.learning_rate, str) else self.learning_rate
         networks, norm, (judged, memories) = descend(state.networks, loss, warmth * rate)
         slow_critic = polyak(state.slow_critic, networks.model.critic, self.tau)
-        state = DreamerState(networks, slow_critic, judged.return_spread, warmth)
+        state = DreamerState(networks, slow_critic, judged.return_spread, warmth, largest)
         extras = _refreshed(batch.steps.extras, steps.ended, memories) if self.refresh_memory else None
-        return state, Feedback(judged.td_errors, extras), judged.metrics | {"grad_norm": norm}
+        return (
+            state,
+            Feedback(judged.td_errors, extras),
+            judged.metrics | {"mean_value": unit * judged.metrics["mean_value"], "grad_norm": norm},
+        )
 
     def _judge(
         self, networks: Networks, state: DreamerState, features: jax.Array, frames: Frames, key: jax.Array
@@ -247,5 +258,5 @@ class Dreamer(OffPolicy):
         replayed = binned_loss(networks.critic(features[:, :-1]), targets, slow_values[0].reshape(shape)[:-1])
         losses["replay_critic_loss"] = self.replay_critic_coef * frames.arrived[1:] * replayed
         td_errors = jnp.abs(targets - values[0].reshape(shape)[:-1]).mean(axis=0, where=frames.arrived[1:])
-        metrics = {"entropy": entropy.mean(), "mean_value": values[0].mean() / self.reward_gain, "return_scale": scale}
+        metrics = {"entropy": entropy.mean(), "mean_value": values[0].mean(), "return_scale": scale}
         return _Judged(losses, td_errors, spread, metrics)

@@ -112,6 +112,11 @@ class RSSM(eqx.Module):
         """What `draw_latents` needs at each step."""
         return jax.random.uniform(key, (steps, self.size.latents, batch), jnp.float32)
 
+    def fixed_noise(self, batch: int) -> jax.Array:
+        """One step's, spread evenly over the latents."""
+        count = self.size.latents
+        return jnp.broadcast_to((jnp.arange(count, dtype=jnp.float32)[:, None] + 0.5) / count, (count, batch))
+
     def next_memory(self, features: jax.Array, action: jax.Array) -> jax.Array:
         return self.advance(features[: self.size.memory], features[self.size.memory :], action)
 

@@ -79,7 +79,8 @@ class AWR(OffPolicy):
             return CriticLoss(values, squared_errors(values, returns, batch.weights), returns - values)
 
         critic, feedback, metrics, advantages = fit_critic(state.critic, critic_loss, self.learning_rate)
-        advantages = scaled_advantages(advantages, self.normalize_advantage)
+        unit = 1 if self.normalize_advantage else batch.reward_scale  # Otherwise beta is in the env's units.
+        advantages = unit * scaled_advantages(advantages, self.normalize_advantage)
         weights = advantage_weights(advantages / self.beta, self.max_weight)
         actor, fit = clone_weighted(state.actor, steps.obs, steps.action, weights, batch.weights, self.learning_rate)
         return AwrState(actor, critic), feedback, metrics | fit

@@ -102,7 +102,6 @@ class MPO(OffPolicy):
     hidden_sizes: Sizes | Auto = "auto"
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
-    n_steps: Count = 3
     tau: PositiveFraction = 0.01
     epsilon: Positive = 0.1
     epsilon_mean: Positive = 2.5e-3

@@ -73,8 +73,8 @@ class XQC(OffPolicy):
     """SAC made well-conditioned, so that it learns much from few env steps, at a high cost for each.
 
     Batch normalisation comes before each activation, each unit's weights keep a norm of 1, and the critics give a
-    distribution over `n_atoms` normalized returns on ±`max_value`. "auto" gives the actor four layers, the critics twice
-    its widths, and a `target_entropy` of minus half the action's size.
+    distribution over `n_atoms` normalized returns on ±`max_value`. "auto" gives the actor four layers, the critics
+    twice its widths, and a `target_entropy` of minus half the action's size.
     """
 
     action_kinds = ("continuous",)

@@ -28,7 +28,8 @@ class Header(msgspec.Struct, kw_only=True):
     `on_cluster` says that the Ray actors were at an address, which is not stored: no file chooses where to connect.
     `origins` are subtracted from each observation leaf, in float64. A discrete one above `max_one_hot` is embedded.
     With `env_as_given`, the env's normalising wrappers keep running, and only masks in `info` are read.
-    `preset` says whether the env's preset applies. `first_returns` are of the earliest episodes, if those were untrained.
+    `preset` says whether the env's preset applies.
+    `first_returns` are of the earliest episodes, if those were untrained.
     """
 
     canter_version: str
