@@ -39,7 +39,7 @@ def masked_step(next_mask):
 
 @jax.jit
 def updated(algorithm, state, steps, new_steps=0, seed=0):
-    return algorithm.at(0.0).update(
+    return algorithm.at(jnp.float32(0)).update(
         state, Batch(steps, None, jnp.int32(new_steps), jnp.float32(0)), jax.random.key(seed)
     )
 

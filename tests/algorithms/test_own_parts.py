@@ -93,7 +93,7 @@ def test_an_optimizers_first_step(choice, step):
         ({"encoder": eqx.nn.Identity()}, "must be what makes one"),
         ({"encoder": lambda key, space: jnp.tanh}, "must give an Equinox module"),
         ({"encoder": lambda key, space: eqx.nn.Linear(4, "scalar", key=key)}, "into a vector"),
-        ({"optimizer": "lion"}, "optimizer must be 'adam' or 'rmsprop' or 'sgd', or an Optax optimizer"),
+        ({"optimizer": "lion"}, "optimizer must be 'adam' or 'radam' or 'rmsprop' or 'sgd', or an Optax optimizer"),
         ({"optimizer": lambda rate: rate}, "must turn a learning rate into an Optax optimizer"),
     ],
 )
@@ -117,7 +117,7 @@ class Shaped(PPO):
 def test_functions_in_fields_are_used_and_resume_bit_for_bit(tmp_path):
     own, file = {"activation": jnp.sin, "shape_reward": jnp.negative}, tmp_path / "half.safetensors"
     trainer = Trainer(Shaped, "CartPole-v1", TINY_PPO | own | {"hidden_sizes": [3], "schedule_steps": 64})
-    assert trainer.train(32)["shaped"] == -1
+    assert trainer.train(32)["shaped"] == pytest.approx(-1 / trainer.reward_scale)
     mlp, x = trainer.state.policy.network.mlp, np.arange(4.0)
     first, last = mlp.layers
     np.testing.assert_allclose(mlp(x), last.weight @ np.sin(first.weight @ x + first.bias) + last.bias, atol=1e-6)

@@ -79,7 +79,14 @@ def test_dqns_target_moves_once_in_its_interval_on_many_envs():
         def on_step(self, trainer, metrics):
             targets.append(np.array(trainer.state.target.network.mlp.layers[-1].bias))
 
-    config = {"n_envs": 125, "hidden_sizes": [], "batch_size": 4, "buffer_size": 2000}
+    config = {
+        "n_envs": 125,
+        "hidden_sizes": [],
+        "batch_size": 4,
+        "buffer_size": 2000,
+        "learning_starts": 100,
+        "n_steps": 1,
+    }
     trainer, targets = Trainer("dqn", OneState("discrete"), config, callbacks=[Watch()]), []
     trainer.train(2000)
     assert np.diff(targets, axis=0).any(axis=1).nonzero()[0].tolist() == [2, 6, 10, 14]
@@ -87,7 +94,7 @@ def test_dqns_target_moves_once_in_its_interval_on_many_envs():
 
 @pytest.mark.extended
 def test_a_vector_env_trains_to_the_same_weights_as_the_key():
-    config = {"hidden_sizes": [4], "batch_size": 4, "buffer_size": 400}
+    config = {"hidden_sizes": [4], "batch_size": 4, "buffer_size": 400, "learning_starts": 100}
     by_key = Trainer("sac", "Pendulum-v1", config | {"n_envs": 8}, loop="host")
     by_object = Trainer("sac", gymnasium.make_vec("Pendulum-v1", 8, "sync"), config)
     assert by_key.train(200)["critic_loss"] == by_object.train(200)["critic_loss"]

@@ -77,7 +77,7 @@ def test_the_trainer_finds_the_riccati_optimum():
     config = {"n_envs": 64, "n_steps": 20, "batch_size": 320, "n_epochs": 4, "hidden_sizes": [32, 32]}
     # Entropy keeps the states near 0 explored, and leaves the best mean action as it is.
     config |= {"gamma": gamma, "gae_lambda": 0.5, "ent_coef": 0.05, "learning_rate": Schedule(1e-2, 0)}
-    trainer = Trainer("ppo", env.jax_twin(), config)
+    trainer = Trainer("ppo", env.jax_twin(), config | {"held_noise_share": None})
     trainer.train(300_000)
     assert 1.02 * best < play(trainer.predict) < 0.9999 * best
 

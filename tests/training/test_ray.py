@@ -130,6 +130,7 @@ def test_impala_learns_from_lagging_actors_on_two_nodes_though_one_is_killed(two
             assert any(trainer.train(64)["actor_restarts"] for _ in range(10_000))
         assert trainer.train(64)["mean_reward"] < 0.6
         wait_for(3)
+        assert any(trainer.train(64)["policy_lag"] for _ in range(10_000))  # One actor alone has none.
         metrics = trainer.train(6_400)
         assert metrics["mean_reward"] > 0.9 and trainer.evaluate(20).mean_reward == 1
         trainer.save(tmp_path / "saved.safetensors")

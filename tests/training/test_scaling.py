@@ -29,10 +29,12 @@ def test_a_constant_feature_maps_to_zero():
     assert (last_batch(trainer).obs == 0).all()
 
 
-def test_rewards_are_scaled_by_the_spread_of_discounted_sums_and_reported_raw():
-    trainer = Trainer(Recorder(n_steps=4, gamma=0.5, normalize_reward=True), Counter(3, reward=100.0))
+@pytest.mark.parametrize(("normalization", "scale"), [("unit-free", 175 / 5), ("clipped", np.std([100, 150, 175]))])
+def test_rewards_are_scaled_by_their_discounted_sums_and_reported_raw(normalization, scale):
+    algorithm = Recorder(n_steps=4, gamma=0.5, normalize_reward=True, normalization=normalization)
+    trainer = Trainer(algorithm, Counter(3, reward=100.0))
     metrics = trainer.train(12)
-    assert last_batch(trainer).reward == pytest.approx(100 / np.std([100, 150, 175]), rel=1e-5)
+    assert last_batch(trainer).reward == pytest.approx(100 / scale, rel=1e-5)
     assert metrics["mean_reward"] == trainer.evaluate(1).mean_reward == 300
 
 

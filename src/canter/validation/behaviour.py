@@ -41,7 +41,9 @@ def behaviour_of(name: str, is_discrete: bool) -> dict[str, float]:
     """The metrics after a few updates with the defaults, from a fixed seed."""
     algorithm = algorithm_named(name)()
     data: Any = algorithm.data()
-    iterations = _ROLLOUTS if data.on_policy else _UPDATES.get(name, _REPLAYED)
+    iterations = (
+        max(_ROLLOUTS, 2 * Cart.max_episode_steps // data.n_steps) if data.on_policy else _UPDATES.get(name, _REPLAYED)
+    )
     with warnings.catch_warnings(action="ignore"), Trainer(algorithm, Cart(is_discrete), progress=False) as trainer:
         metrics = trainer.train(data.learning_starts + iterations * data.n_steps * algorithm.n_envs)
     return {key: float(f"{value:.6g}") for key, value in sorted(metrics.items()) if "second" not in key}

@@ -27,7 +27,9 @@ class MovingTarget(JaxEnv):
 
 def test_ddpg_reaches_a_target_that_moves_with_the_state():
     config = {"hidden_sizes": [32, 32], "batch_size": 32, "learning_rate": FADING, "noise_type": "ornstein-uhlenbeck"}
-    trainer = Trainer("ddpg", MovingTarget(), config | {"noise_std": 0.3, "learning_starts": 100})
+    trainer = Trainer(
+        "ddpg", MovingTarget(), config | {"noise_std": 0.3, "learning_starts": 100, "held_noise_share": None}
+    )
     trainer.train(4000)
     states = np.linspace(-0.9, 0.9, 7)[:, None]
     np.testing.assert_allclose(trainer.predict(states), 2 + states, atol=0.1)
