@@ -10,10 +10,8 @@ from canter.algorithms.registry import ALGORITHMS
 from canter.envs import JaxEnv
 from tests.algorithms.profiles import ONE_AGENT
 
-# An update for each step, on 256x256 networks, needs far fewer than the default 100,000. A temperature that starts at 1
-# takes a few thousand to fall.
-STEPS = dict.fromkeys(["ddpg", "td3", "mpo"], 2_000) | dict.fromkeys(["sac", "crossq", "tqc"], 6_000)
-STEPS["dreamer"] = 20_000
+# An update for each step needs far fewer than the default 100,000.
+STEPS = dict.fromkeys(["ddpg", "td3", "mpo", "sac", "crossq", "tqc", "xqc"], 6_000) | {"dreamer": 20_000}
 
 
 class WalkHome(JaxEnv):

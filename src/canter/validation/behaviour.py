@@ -12,7 +12,7 @@ from canter.algorithms.registry import algorithm_named
 from canter.envs.jax_env import JaxEnv
 from canter.trainer import Trainer
 
-_UNITS = np.float32([300, 0.02])
+_UNITS = np.array([300, 0.02], np.float32)
 # Enough for a delayed step or a target's move, and too few for rounding to grow.
 _UPDATES = {"dqn": 130, "mpo": 104, "dreamer": 3}
 _ROLLOUTS, _REPLAYED = 3, 12

@@ -15,7 +15,7 @@ RANDOM, IDLE = "random play", "doing nothing"
 
 
 class _Constant:
-    def __init__(self, spec: Spec, action: np.ndarray) -> None:
+    def __init__(self, spec: Spec, action: Any) -> None:
         self._spec, self._action = spec, action
 
     def reset(self) -> None: ...

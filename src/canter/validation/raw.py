@@ -18,7 +18,7 @@ class RawUnits(gymnasium.Wrapper):
         self._factors = np.geomspace(1000, 0.01, plain.shape[0], dtype=np.float32)
         self.observation_space = spaces.Box(-np.inf, np.inf, plain.shape, np.float32)
 
-    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:  # type: ignore[override]
+    def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**arguments)
         return (obs + 5) * self._factors, info
 

@@ -157,7 +157,7 @@ class XQC(OffPolicy):
 
         next_logits = each_output(state.target, state.statistics, both[0], both[1], learning)[0][..., size:]
         first, second = self.expected(next_logits)
-        next_probs = jax.nn.softmax(jnp.where((first < second)[None], *next_logits), axis=0)
+        next_probs = jax.nn.softmax(jnp.where((first < second)[None], next_logits[0], next_logits[1]), axis=0)
         soft_atoms = self.atoms - alpha * next_log_probs[None]
         returns = one_step_target(data.reward[None], soft_atoms, data.terminated[None], data.discount[None])
         targets = project(returns, next_probs, self.max_value)

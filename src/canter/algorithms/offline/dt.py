@@ -50,12 +50,14 @@ class DecisionNetwork(eqx.Module):
     def __init__(self, key: jax.Array, spec: Spec, config: "DT") -> None:
         keys = jax.random.split(key, 6)
         width = config.embedding_size
-        linear = Architecture((), config.activation)
+        linear = Architecture((), config.architecture.activation)
         self.of_return = MLP(keys[0], 1, width, linear)
         self.of_action = MLP(keys[1], spec.n_action_features, width, linear)
         self.of_obs = Network(keys[2], spec, width, config.architecture)
         self.of_timestep = 0.02 * jax.random.normal(keys[3], (config.max_timesteps, width), jnp.float32)
-        self.transformer = CausalTransformer(keys[4], width, config.n_layers, config.n_heads, config.activation)
+        self.transformer = CausalTransformer(
+            keys[4], width, config.n_layers, config.n_heads, config.architecture.activation
+        )
         self.head = MLP(keys[5], width, spec.n_action_features, linear)
         self.log_std = initial_log_std(spec, 0.0)
 
