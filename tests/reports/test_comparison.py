@@ -161,7 +161,7 @@ def test_the_stored_folders_are_read(version):
     tasks = {task.name: task for task in tasks_in(ROOT / "tests/samples" / version, ROOT / "tests/llm/samples")}
     assert tasks["dpo of a model"].standings[0].iqm.value == 1
     assert tasks["grpo of a model"].measure == "mean_reward"
-    assert {"ppo", "sac"} < {group.label for group in tasks["Pendulum-v1"].groups}
+    assert {"ppo", "sac"} < {group.label.split()[0] for group in tasks["Pendulum-v1"].groups}
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,16 @@ def test_tied_values_give_uniform_weights():
 def test_each_entrys_mean_and_spread_keep_to_their_own_bound():
     """The critic prefers ever larger actions, and the older policy never catches up."""
     bounds = {"epsilon_mean": 0.02, "epsilon_std": 1e-4}
-    algorithm = MPO(hidden_sizes=(), tau=1e-9, policy_period=10**6, n_action_samples=16, learning_rate=1e-3, **bounds)
+    algorithm = MPO(
+        hidden_sizes=(),
+        tau=1e-9,
+        policy_period=10**6,
+        n_action_samples=16,
+        learning_rate=1e-3,
+        epsilon=0.3,
+        epsilon_penalty=None,
+        **bounds,
+    )
     state = started(algorithm, Spec(NUMBER, spaces.Box(-1, 1, (3,))))
     state = state._replace(
         target=jax.tree.map(jnp.ones_like, state.target),
