@@ -41,7 +41,7 @@ def main(rounds: int = 3) -> None:
     KEPT.mkdir(parents=True, exist_ok=True)
     environment, rows = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(BOX2D)]))}, []
     for name, tuned in ZOO.items():
-        for task, record in zip(TASKS[name], read_record(name), strict=True):
+        for task, record in zip(TASKS[name], read_record(name), strict=False):
             if not (path := KEPT / f"{name}-{task.env}.json").exists():
                 arguments = [json.dumps([name, task.env, task.raw, task.steps, task.episodes, 0])]
                 with Contender("benchmarks.defaults", arguments, True, environment).running() as (found, _):
