@@ -18,7 +18,6 @@ from canter.training.checkpoint.file import CHECKPOINT_FILE
 
 ROOT = Path(__file__).resolve().parent.parent
 FADING = {"start": 1e-2, "end": 0}
-UNSCALED = {"normalize_obs": False, "normalize_reward": False}
 TINY_PPO = {"n_envs": 2, "n_steps": 8, "batch_size": 8, "n_epochs": 1, "hidden_sizes": [8]}
 TINY_REPLAY = {
     "n_envs": 2,

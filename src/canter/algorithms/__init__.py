@@ -52,11 +52,7 @@ from canter.algorithms.parts.critics import (
 )
 from canter.algorithms.parts.delay import Delay
 from canter.algorithms.parts.entropy import SOFT_ACTOR_METRICS, SoftActor, fit_soft_actor, in_batch_units
-from canter.algorithms.parts.exploration import (
-    EpsilonGreedy,
-    epsilon_greedy,
-    noisy_action,
-)
+from canter.algorithms.parts.exploration import EpsilonGreedy, epsilon_greedy, noisy_action
 from canter.algorithms.parts.history import return_to_go, shift_in
 from canter.algorithms.parts.minibatches import merge_leading_axes, minibatch_epochs, swap_leading_axes
 from canter.algorithms.parts.optimize import Optimizer, Trained, descend, polyak

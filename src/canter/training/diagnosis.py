@@ -34,7 +34,7 @@ class Diagnosis:
         largest, stalled = _largest_return(learner, episodes), _no_gain(episodes)
         causes = {
             "values": _exploded(learner, largest),
-            "reward": _no_reward(episodes, largest, is_final),
+            "reward": _no_reward(episodes, largest, is_final and bool(stalled)),
             "entropy": stalled and _collapsed(learner),
         }
         if is_final and stalled and not any(causes.values()):
@@ -86,12 +86,12 @@ def _exploded(learner: Learner, largest: float | None) -> str:
     )
 
 
-def _no_reward(episodes: EpisodeLog, largest: float | None, is_final: bool) -> str:
+def _no_reward(episodes: EpisodeLog, largest: float | None, ended_stalled: bool) -> str:
     totals = {*(episodes.first or ()), *(total for total, _ in episodes.recent)}
     advice = "Check the env's reward. If it is that rare, also reward progress, or start some episodes near the goal."
     if largest == 0 and totals <= {0}:
         return f"It has never seen a reward. {advice}"
-    if is_final and len(totals) == 1 and _no_gain(episodes):
+    if ended_stalled and len(totals) == 1:
         return f"Every episode has had the same return, so nothing tells actions apart. {advice}"
     return ""
 

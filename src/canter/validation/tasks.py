@@ -38,16 +38,13 @@ class Task(NamedTuple):
     def title(self) -> str:
         return f"{self.env} ({self.dataset})" if self.dataset else f"raw {self.env}" if self.raw else self.env
 
-    def but(self, **changes: Any) -> "Task":
-        return self._replace(**changes)
-
     def against(self, label: str, **config: Any) -> "Task":
         return self._replace(ablation=Ablation(label, config))
 
 
 # Gymnasium's reward thresholds. Where start states vary widely, 100 episodes are played.
 CARTPOLE = Task("CartPole-v1", 475, 100_000, raw=True)
-LONG_CARTPOLE = CARTPOLE.but(steps=500_000)
+LONG_CARTPOLE = CARTPOLE._replace(steps=500_000)
 CARTPOLE_NO_VELOCITY = Task(NO_VELOCITY_ID, 475, 300_000)
 ACROBOT = Task("Acrobot-v1", -100, 500_000)
 MOUNTAIN_CAR = Task("MountainCar-v0", -110, 1_000_000, episodes=100)
@@ -66,7 +63,7 @@ EXPERT, IMITATION, RANDOM, JOINED = (
     for name in ("expert", "imitation", "random", "imitation + random")
 )
 # Cloning must fail on it, or it would show nothing that the others add.
-MIXED = EXPERT.but(dataset="mixed", beside=("bc",))
+MIXED = EXPERT._replace(dataset="mixed", beside=("bc",))
 
 TASKS: dict[str, tuple[Task, ...]] = {
     "vpg": (
@@ -77,31 +74,42 @@ TASKS: dict[str, tuple[Task, ...]] = {
     "a2c": (LONG_CARTPOLE, ACROBOT.against("no critic", vf_coef=0), INVERTED_PENDULUM),
     "ppo": (
         CARTPOLE,
-        PENDULUM.but(steps=300_000).against("no clipping", clip_range=1e9),
+        PENDULUM._replace(steps=300_000).against("no clipping", clip_range=1e9),
         MOUNTAIN_CAR,
-        SPARSE_CAR.but(steps=300_000),
-        LUNAR_LANDER.but(score=240),
-        HALF_CHEETAH.but(score=5000, steps=1_000_000),
+        SPARSE_CAR._replace(steps=300_000),
+        LUNAR_LANDER._replace(score=240),
+        HALF_CHEETAH._replace(score=5000, steps=1_000_000),
         HOPPER,
     ),
-    "trpo": (CARTPOLE, PENDULUM.but(steps=300_000).against("no trust region", target_kl=100), LUNAR_LANDER, HOPPER),
-    "recurrent_ppo": (CARTPOLE, CARTPOLE_NO_VELOCITY.but(ablation=Ablation("no memory", algorithm="ppo"))),
+    "trpo": (
+        CARTPOLE,
+        PENDULUM._replace(steps=300_000).against("no trust region", target_kl=100),
+        LUNAR_LANDER,
+        HOPPER,
+    ),
+    "recurrent_ppo": (CARTPOLE, CARTPOLE_NO_VELOCITY._replace(ablation=Ablation("no memory", algorithm="ppo"))),
     "dqn": (
         CARTPOLE,
-        MOUNTAIN_CAR.but(steps=200_000).against("no replay or target", buffer_size=128, target_update_interval=1),
-        LUNAR_LANDER.but(steps=200_000),
+        MOUNTAIN_CAR._replace(steps=200_000).against("no replay or target", buffer_size=128, target_update_interval=1),
+        LUNAR_LANDER._replace(steps=200_000),
     ),
     "pqn": (CARTPOLE, ACROBOT, LUNAR_LANDER.against("one-step returns", q_lambda=0)),
-    "ddpg": (PENDULUM.against("no target networks", tau=1), HALF_CHEETAH.but(score=3000)),
+    "ddpg": (PENDULUM.against("no target networks", tau=1), HALF_CHEETAH._replace(score=3000)),
     "td3": (PENDULUM, SPARSE_CAR, HALF_CHEETAH),
     "sac": (PENDULUM, SPARSE_CAR, HALF_CHEETAH.against("no entropy", ent_coef=0)),
     "crossq": (PENDULUM, HALF_CHEETAH),
     "tqc": (PENDULUM, HALF_CHEETAH),
-    "xqc": (PENDULUM, SPARSE_CAR, HALF_CHEETAH.but(score=6000, steps=50_000), HOPPER.but(score=1800, steps=50_000)),
-    "mpo": (PENDULUM, HALF_CHEETAH.but(score=3000)),
+    "xqc": (
+        PENDULUM,
+        SPARSE_CAR,
+        HALF_CHEETAH._replace(score=6000, steps=50_000),
+        HOPPER._replace(score=1800, steps=50_000),
+    ),
+    "mpo": (PENDULUM, HALF_CHEETAH._replace(score=3000)),
     "awr": (CARTPOLE.against("no weighting", beta=1e6), ACROBOT, INVERTED_PENDULUM),
     "impala": tuple(
-        task.but(n_workers=2) for task in (LONG_CARTPOLE, ACROBOT.against("no critic", vf_coef=0), INVERTED_PENDULUM)
+        task._replace(n_workers=2)
+        for task in (LONG_CARTPOLE, ACROBOT.against("no critic", vf_coef=0), INVERTED_PENDULUM)
     ),
     "dreamer": (CARTPOLE, SWINGUP),
     **dict.fromkeys(["mappo", "qmix"], (SIMPLE_SPREAD,)),
