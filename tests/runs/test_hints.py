@@ -108,9 +108,10 @@ def test_a_stored_run_keeps_a_value_that_is_now_refused():
     assert retuned(stored_algorithm(header, None, {}), {"gamma": 0.5}).batch_norm_momentum == 0.01
 
 
-def test_a_schedule_that_would_never_be_followed_is_refused():
-    with pytest.raises(InvalidHyperparameter, match=r"log_std_init .* not a schedule"):
-        configure("ppo", {"log_std_init": Schedule(0, -2)}, "", None)
+@pytest.mark.parametrize(("name", "key"), [("ppo", "log_std_init"), ("sac", "ent_coef_init")])
+def test_a_schedule_that_would_never_be_followed_is_refused(name, key):
+    with pytest.raises(InvalidHyperparameter, match=rf"{key} .* not a schedule"):
+        configure(name, {key: Schedule(2, 1)}, "", None)
 
 
 @pytest.mark.parametrize("key", ["vf_learning_rate", "qf_learning_rate", "q_learning_rate", "pi_learning_rate"])

@@ -124,6 +124,9 @@ def test_a_resume_may_retune_real_valued_keys_only(tmp_path):
         Trainer.from_checkpoint(tmp_path, config={"n_steps": 16})
     with pytest.raises(InvalidHyperparameter, match="log_std_init cannot change"):
         Trainer.from_checkpoint(tmp_path, config={"log_std_init": -1.0})
+    Trainer.from_checkpoint(tmp_path, config={"held_noise_share": None}).train(16)
+    with pytest.raises(InvalidHyperparameter, match="held_noise_share cannot be turned on"):
+        Trainer.from_checkpoint(tmp_path, config={"held_noise_share": 0.2})
 
 
 def test_what_was_the_users_own_must_be_passed_again(tmp_path):

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from canter import LearningWarning, Trainer
+from canter import LearningWarning, Trainer, sweep
 from canter.algorithms import PPO
+from canter.training.diagnosis import _no_gain
+from canter.training.episodes import EpisodeLog
 from tests.probe_envs import FollowTheCue
 
 SMALL = {"hidden_sizes": [8], "n_steps": 32, "n_epochs": 2, "learning_rate": 0.01}
@@ -65,6 +68,44 @@ def test_a_resumed_run_is_judged_against_its_first_episodes(tmp_path):
     trainer.save(tmp_path / "half")
     (message,) = warned(Trainer.from_checkpoint(tmp_path / "half", env), 6_000)
     assert "no better than random play's" in message
+
+
+def log_of(returns):
+    log = EpisodeLog(first=[])
+    log.extend(returns, np.ones(len(returns), int))
+    return log
+
+
+def test_a_gain_that_is_small_beside_the_noise_is_seen_and_none_is_too():
+    noise = np.random.default_rng(0).normal(size=(100, 4000))
+    # Blackjack's best play gains about a third of its returns' spread.
+    assert not any(_no_gain(log_of(x + 0.35 * (np.arange(4000) > 1000))) for x in noise)
+    assert sum(bool(_no_gain(log_of(x))) for x in noise) >= 85
+
+
+def test_a_rare_reward_that_dwarfs_the_rest_is_named():
+    env = Paying(lambda key: jnp.where(jax.random.uniform(key) < 0.002, -1e4, 1.0))
+    assert re.search(r"usual returns, of size 1, .* rare one of 1e\+04", warned(Trainer("ppo", env, SMALL), 12_000)[-1])
+
+
+def test_clipped_values_are_not_compared_with_raw_returns():
+    algorithm = Reporting(value=50.0, normalization="clipped")
+    (message,) = warned(Trainer(algorithm, Paying(lambda key: 1e-3 * jax.random.normal(key)), SMALL), 24_000)
+    assert "exploded" not in message
+
+
+def test_returns_from_before_an_edit_to_the_env_are_no_baseline(tmp_path):
+    trainer = Trainer("ppo", env := Paying(jax.random.normal), SMALL | {"total_timesteps": 12_000})
+    trainer.train(6_000)
+    trainer._run.record.env_code = "before the edit"
+    trainer.save(tmp_path / "half")
+    assert warned(Trainer.from_checkpoint(tmp_path / "half", env), 6_000) == []
+
+
+def test_a_sweep_names_the_member():
+    with pytest.warns(LearningWarning) as said:
+        sweep("dqn", FollowTheCue("discrete"), seeds=[3, 4], config={"hidden_sizes": [8]}, total_timesteps=400)
+    assert re.findall(r"the run with seed (\d)", "".join(sorted(str(x.message) for x in said))) == ["3", "4"]
 
 
 def test_a_run_that_ends_before_its_first_update_says_so():

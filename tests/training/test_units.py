@@ -49,14 +49,21 @@ def test_other_units_change_nothing_but_rounding(name):
     np.testing.assert_allclose(found[1:], [found[0]] * 2, rtol=5e-3, atol=1e-4)
 
 
-def fitted(obs, rewards=None, terminated=False, **config):
+@pytest.mark.parametrize("name", ["sac", *map(slow, ["tqc", "crossq", "xqc"])])
+def test_a_fixed_temperature_is_reported_as_it_was_given(name):
+    trainer = Trainer(name, Drift("continuous", reward=1e3), PROFILES[name].tiny | {"ent_coef": 20.0})
+    assert trainer.train(64)["ent_coef"] == pytest.approx(20)
+    assert trainer.reward_scale > 100
+
+
+def fitted(obs, rewards=None, terminated=False, gamma=0.5, **config):
     """The statistics of one env's steps."""
     obs = jnp.float32(obs)[:, None]
     rewards = jnp.zeros((len(obs), 1)) if rewards is None else jnp.float32(rewards)[:, None]
     ends = jnp.full(rewards.shape, terminated)
     steps = Steps(obs, None, rewards, ends, ~ends, obs, ends, ())
     spec = Spec(spaces.Box(-np.inf, np.inf, obs.shape[2:]), spaces.Discrete(2))
-    return Scaling.create(PPO(n_envs=1, **config), spec).with_obs(steps).with_rewards(steps, 0.5)
+    return Scaling.create(PPO(n_envs=1, **config), spec).with_obs(steps).with_rewards(steps, gamma)
 
 
 def test_a_constant_entry_stays_0_and_outliers_keep_their_order():
@@ -85,6 +92,26 @@ def test_an_images_pixels_share_the_statistics_of_their_channel():
 def test_rewards_are_divided_by_the_spread_of_returns_or_a_fifth_of_the_largest(rewards, terminated, scale):
     scaling = fitted(np.zeros((len(rewards), 1)), rewards, terminated)
     assert scaling.scale_rewards(jnp.float32(1000)) == pytest.approx(1000 / scale)
+
+
+def test_an_undiscounted_sum_ends_at_a_time_limit():
+    assert fitted(np.zeros((50, 1)), np.ones(50), gamma=1.0).peak_return == 1
+
+
+def test_another_env_starts_with_a_fresh_scale_of_rewards(tmp_path):
+    class Small(Drift):
+        pass
+
+    trainer = Trainer("ppo", large := Drift("discrete", reward=1e4), PROFILES["ppo"].tiny)
+    trainer.train(64)
+    trainer.save(path := tmp_path / "large")
+    assert Trainer.from_checkpoint(path, large).reward_scale == trainer.reward_scale > 1000
+    moved = Trainer.from_checkpoint(path, Small("discrete"))
+    np.testing.assert_array_equal(
+        moved._run.learner.state.learning.scaling.obs[0].mean, trainer._run.learner.state.learning.scaling.obs[0].mean
+    )
+    moved.train(64)
+    assert 0.1 < moved.reward_scale < 10
 
 
 def test_clipped_normalization_is_vec_normalizes():

@@ -28,6 +28,8 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     cls.name: cls for cls in (getattr(algorithms, name) for name in _IN_ORDER.split())
 }
 DEFAULT_TIMESTEPS = 100_000
+STARTING_KEYS = ("log_std_init", "ent_coef_init")
+"""Only `init` reads them."""
 
 
 def algorithm_named(name: str) -> type[Algorithm]:
@@ -97,10 +99,8 @@ def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs:
         configured = keep_pace(configured, SimpleNamespace(**defaults | preset), config)
     refuse_other_meanings(vars(configured))
     check_target_lags(configured)
-    if isinstance(getattr(configured, "log_std_init", None), Schedule):
-        raise InvalidHyperparameter(
-            "log_std_init is where a learned spread starts, so it takes a number, not a schedule."
-        )
+    for key in (key for key in STARTING_KEYS if isinstance(getattr(configured, key, None), Schedule)):
+        raise InvalidHyperparameter(f"{key} is where a learned value starts, so it takes a number, not a schedule.")
     return configured
 
 

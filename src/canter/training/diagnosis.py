@@ -2,10 +2,8 @@
 
 import math
 import statistics
-import warnings
 
 from canter.algorithms.base import VALUE_METRICS
-from canter.errors import LearningWarning
 from canter.training.episodes import EpisodeLog
 from canter.training.learner import Learner
 
@@ -13,43 +11,44 @@ LEAST_STEPS = 10_000
 """A shorter run is taken for a trial, and is not judged."""
 _LEAST_EPISODES = 5
 _COLLAPSED_STD = 0.02
+_MOST_DWARFED = 500
 
 
 class Diagnosis:
-    """Warns of each finding once."""
-
     def __init__(self) -> None:
         self._told: set[str] = set()
         self._checked_at = 0
 
-    def check(self, learner: Learner, episodes: EpisodeLog, horizon: int, is_last: bool) -> None:
-        """Looks from an eighth of the `horizon` on, whenever the steps have doubled, and at the horizon's end."""
-        step = learner.num_timesteps
+    def findings(self, learner: Learner, episodes: EpisodeLog, horizon: int, is_last: bool) -> list[str]:
+        """Those not yet told, as what follows "this run".
+
+        Looks from an eighth of the `horizon` on, whenever the steps have doubled, and at the horizon's end.
+        """
+        step, found = learner.num_timesteps, {}
         is_final = is_last and step >= horizon
         if is_final and step < (start := learner.rule.data.learning_starts):
-            self._tell("start", step, f"It has had no update, since learning_starts is {start:,}. Train for longer.")
-        if step < LEAST_STEPS or not (is_final or step >= max(2 * self._checked_at, horizon // 8)):
-            return
-        self._checked_at = step
-        largest, stalled = _largest_return(learner, episodes), _no_gain(episodes)
-        causes = {
-            "values": _exploded(learner, largest),
-            "reward": _no_reward(episodes, largest, is_final and bool(stalled)),
-            "entropy": stalled and _collapsed(learner),
-        }
-        if is_final and stalled and not any(causes.values()):
-            causes["score"] = (
-                "Check that the observation shows what the best action depends on, and that the reward follows from "
-                "the action. If both hold, train for longer, or try another algorithm."
-            )
-        for kind, cause in causes.items():
-            if cause:
-                self._tell(kind, step, f"{stalled} {cause}".strip())
+            found["start"] = f"has had no update, since learning_starts is {start:,}."
+        elif step >= LEAST_STEPS and (is_final or step >= max(2 * self._checked_at, horizon // 8)):
+            self._checked_at, found = step, _judged(learner, episodes, is_final)
+        new = [text for kind, text in found.items() if kind not in self._told]
+        self._told |= found.keys()
+        return new
 
-    def _tell(self, kind: str, step: int, text: str) -> None:
-        if kind not in self._told:
-            self._told.add(kind)
-            warnings.warn(f"At step {step:,}, this run is not learning. {text}", LearningWarning, stacklevel=2)
+
+def _judged(learner: Learner, episodes: EpisodeLog, is_final: bool) -> dict[str, str]:
+    largest, stalled = _largest_return(learner, episodes), _no_gain(episodes)
+    causes = {
+        "values": _exploded(learner, largest),
+        "reward": _no_reward(episodes, largest, is_final and bool(stalled)),
+        "entropy": stalled and _collapsed(learner),
+    }
+    if is_final and stalled and not any(causes.values()):
+        causes["score"] = (
+            "Check that the observation shows what the best action depends on, and that the reward follows from "
+            "the action. If both hold, train for longer, or try another algorithm."
+        )
+    found = {kind: f"is not learning. {f'{stalled} {cause}'.strip()}" for kind, cause in causes.items() if cause}
+    return found | ({"scale": text} if is_final and (text := _dwarfed(learner, episodes)) else {})
 
 
 def _largest_return(learner: Learner, episodes: EpisodeLog) -> float | None:
@@ -60,21 +59,44 @@ def _largest_return(learner: Learner, episodes: EpisodeLog) -> float | None:
 
 
 def _no_gain(episodes: EpisodeLog) -> str:
-    """If nothing was learned, the latest returns and the first have one spread, and means within its error."""
+    """If nothing was learned, the latest returns and the first have one spread, and means within its error.
+
+    A quick gain shows against the very first episodes, and one that is small beside the noise against many.
+    """
     first = (episodes.first or [])[: episodes.count // 4]
-    latest = [total for total, _ in episodes.recent][-(episodes.count // 4) :]
+    latest = list(episodes.latest)[-(episodes.count // 4) :]
     if min(len(first), len(latest)) < _LEAST_EPISODES:
         return ""
-    before, now = statistics.fmean(first), statistics.fmean(latest)
-    if now - before > 2 * statistics.stdev(latest) * math.sqrt(1 / len(first) + 1 / len(latest)):
+    now, spread = statistics.fmean(latest), statistics.stdev(latest)
+    for earliest in (first[:20], first[:100], first):
+        if now - statistics.fmean(earliest) > 2 * spread * math.sqrt(1 / len(earliest) + 1 / len(latest)):
+            return ""
+    return (
+        f"Its mean return of {now:.4g} is, within noise, no better than random play's: its first episodes had "
+        f"{statistics.fmean(first[:100]):.4g}."
+    )
+
+
+def _dwarfed(learner: Learner, episodes: EpisodeLog) -> str:
+    """Small returns are no sign of this if they have only become small, as a cost does that is learned away."""
+    peak = learner.state.learning.scaling.peak_return
+    if peak is None or not episodes.first or not episodes.latest:
         return ""
-    return f"Its mean return of {now:.4g} is no better than random play's: its first episodes had {before:.4g}."
+    before, now = (statistics.median(map(abs, x)) for x in (episodes.first[:20], episodes.latest))
+    if not now or _MOST_DWARFED * max(before, now) > peak:
+        return ""
+    return (
+        f"may not have learned from its usual returns, of size {now:.3g}, since a rare one of {float(peak):.3g} "
+        "dwarfs them. If a smaller reward would serve in its place, start a new run with that."
+    )
 
 
 def _exploded(learner: Learner, largest: float | None) -> str:
     metrics, gamma = learner.metrics, float(learner.algorithm.at(1.0).gamma)
     if metrics.get("clipped_share", 0) > 0.1:
         return "Its values lie beyond the critic's range. Raise max_value, or turn on normalize_reward."
+    if (scaling := learner.state.learning.scaling).clips and scaling.reward is not None:
+        return ""  # Its values are not in the env's units.
     value = max((metrics[name] for name in VALUE_METRICS if name in metrics), key=abs, default=0)
     # No reward is more than twice the largest sum, and no value more than that reward for ever.
     if not largest or abs(value) * (1 - gamma) <= 2 * largest:
@@ -87,7 +109,7 @@ def _exploded(learner: Learner, largest: float | None) -> str:
 
 
 def _no_reward(episodes: EpisodeLog, largest: float | None, ended_stalled: bool) -> str:
-    totals = {*(episodes.first or ()), *(total for total, _ in episodes.recent)}
+    totals = {*(episodes.first or ()), *episodes.latest}
     advice = "Check the env's reward. If it is that rare, also reward progress, or start some episodes near the goal."
     if largest == 0 and totals <= {0}:
         return f"It has never seen a reward. {advice}"

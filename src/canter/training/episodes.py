@@ -1,6 +1,5 @@
 """The returns and lengths of finished training episodes."""
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Iterable
@@ -11,20 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 WINDOW = 100
-_FIRST = 20
+_JUDGED = 500
 
 
 class EpisodeLog:
-    """The last `WINDOW` episodes, and the count of all. `first` gathers the earliest returns, unless it is None."""
+    """The last `WINDOW` episodes, and the count of all.
+
+    To judge a run by, `latest` has more of the last returns, and `first` gathers the earliest, unless it is None.
+    """
 
     def __init__(self, count: int = 0, recent: Iterable[Any] = (), first: Iterable[float] | None = None) -> None:
         self.count, self.first = count, None if first is None else list(first)
         self.recent: deque[tuple[float, int]] = deque(((float(r), int(n)) for r, n in recent), WINDOW)
+        self.latest = deque((total for total, _ in self.recent), _JUDGED)
 
     def extend(self, returns: np.ndarray, lengths: np.ndarray, count: int | None = None) -> None:
         self.recent.extend(zip(returns.tolist(), lengths.tolist(), strict=True))
         self.count += len(returns) if count is None else count
-        self._note_first(returns)
+        self._note(returns.tolist())
 
     def take(self) -> "EpisodeLog":
         """Move everything into a new log."""
@@ -35,11 +38,12 @@ class EpisodeLog:
     def join(self, later: "EpisodeLog") -> None:
         self.recent.extend(later.recent)
         self.count += later.count
-        self._note_first(total for total, _ in later.recent)
+        self._note([total for total, _ in later.recent])
 
-    def _note_first(self, returns: Iterable[float]) -> None:
-        if self.first is not None and len(self.first) < _FIRST:
-            self.first += map(float, itertools.islice(returns, _FIRST - len(self.first)))
+    def _note(self, returns: list[float]) -> None:
+        self.latest.extend(returns)
+        if self.first is not None:
+            self.first += returns[: _JUDGED - len(self.first)]
 
     def summary(self) -> dict[str, float]:
         """The means are NaN until an episode has finished."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -80,6 +81,12 @@ class Learner:
             return state.with_learning(scaling=jax.device_put(scaling, device, may_alias=False)) if scaling else state
 
         self.state = initial_state
+
+    def forget_rewards(self) -> None:
+        """Their scale never falls, so it would shrink the rewards of an env in smaller units to nothing."""
+        if (scaling := self.state.learning.scaling).peak_return is not None:
+            fresh = jax.device_put(Scaling.create(self.algorithm, self.spec), self.device, may_alias=False)
+            self.state = self.state.with_learning(scaling=dataclasses.replace(fresh, obs=scaling.obs))
 
     @property
     def state(self) -> LearnerState:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import canter
 from canter.config.kinds import as_plain
 from canter.envs.by_name import trusted_id
-from canter.errors import CheckpointError, InvalidHyperparameter, NonFiniteError
+from canter.errors import CheckpointError, InvalidHyperparameter, LearningWarning, NonFiniteError
 from canter.runs import signals
 from canter.runs.callback import Callback
 from canter.runs.curve import load_plotting_in_background
@@ -127,7 +128,13 @@ class RunMember(Member):
     def _diagnose(self, is_last: bool) -> None:
         if (record := self.run.record).online:
             horizon = record.horizon or record.target_timesteps
-            self.run.diagnosis.check(self.run.learner, self.run.episodes, horizon, is_last)
+            for finding in self.run.diagnosis.findings(self.run.learner, self.run.episodes, horizon, is_last):
+                warnings.warn(f"At step {self.step:,}, {self._name()} {finding}", LearningWarning, stacklevel=1)
+
+    def _name(self) -> str:
+        if self._options.spare_folder is None:
+            return "this run"
+        return f"the run in {shown(self.folder.path)}" if self.folder else f"the run with seed {self.run.record.seed}"
 
     def add_seconds(self, seconds: float) -> None:
         self.run.record.seconds += seconds

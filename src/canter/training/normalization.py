@@ -128,7 +128,10 @@ class Scaling(eqx.Module):
             return replace(self, obs=[None if m is None else update_moments(m, x) for m, x in pairs])
 
     def with_rewards(self, steps: Steps, gamma: jax.Array) -> "Scaling":
-        """The statistics are those of each env's running discounted sum. Like a value, it passes a time limit."""
+        """The statistics are those of each env's running discounted sum.
+
+        Like a value, it passes a time limit; but not undiscounted, when it would grow for the whole run.
+        """
         if self.reward is None:
             return self
 
@@ -137,7 +140,8 @@ class Scaling(eqx.Module):
             return advance_returns(jnp.where(first, 0, returns), reward, ended, gamma)
 
         assert self.running_returns is not None
-        cuts = (steps.ended, steps.first) if self.clips else (steps.terminated, jnp.zeros_like(steps.first))
+        ends = jnp.where(gamma < 1, steps.terminated, steps.ended)
+        cuts = (steps.ended, steps.first) if self.clips else (ends, jnp.zeros_like(steps.first))
         running, returns = jax.lax.scan(advance, self.running_returns, (steps.reward, *cuts))
         peak = None if self.peak_return is None else jnp.maximum(self.peak_return, jnp.abs(returns).max())
         return replace(self, reward=update_moments(self.reward, returns), running_returns=running, peak_return=peak)

@@ -309,10 +309,12 @@ class Run:
             if self.saver.forget_replay():
                 was, now = env_label(record.env_name, record.env_variant), env_label(source.name, source.variant)
                 self._dropped_replay = f"Replay starts empty, since its steps are from {was}, and the env is now {now}."
+            if record.env_name and not record.dataset:
+                self.learner.forget_rewards()
             record.env_variant, record.env_bare_variant = source.variant, source.bare_variant
             self.saved_envs, self.episodes = dict, EpisodeLog(first=None if record.env_name else self.episodes.first)
         if record.env_code not in (None, source.code):  # It may be a mere repair, so the run goes on.
-            self.episodes.recent.clear()
+            self.episodes = EpisodeLog(self.episodes.count)
         record.env_code = source.code
         self._source, record.env_name, record.env_id = source, source.name, source.id
         record.loop = "compiled" if source.jax_env and loop != "host" and not record.host_replay else "host"

@@ -38,8 +38,8 @@ class Task(NamedTuple):
     def title(self) -> str:
         return f"{self.env} ({self.dataset})" if self.dataset else f"raw {self.env}" if self.raw else self.env
 
-    def against(self, label: str, **config: Any) -> "Task":
-        return self._replace(ablation=Ablation(label, config))
+    def against(self, label: str, algorithm: str | None = None, **config: Any) -> "Task":
+        return self._replace(ablation=Ablation(label, config, algorithm))
 
 
 # Gymnasium's reward thresholds. Where start states vary widely, 100 episodes are played.
@@ -87,7 +87,7 @@ TASKS: dict[str, tuple[Task, ...]] = {
         LUNAR_LANDER,
         HOPPER,
     ),
-    "recurrent_ppo": (CARTPOLE, CARTPOLE_NO_VELOCITY._replace(ablation=Ablation("no memory", algorithm="ppo"))),
+    "recurrent_ppo": (CARTPOLE, CARTPOLE_NO_VELOCITY.against("no memory", "ppo")),
     "dqn": (
         CARTPOLE,
         MOUNTAIN_CAR._replace(steps=200_000).against("no replay or target", buffer_size=128, target_update_interval=1),
@@ -95,23 +95,28 @@ TASKS: dict[str, tuple[Task, ...]] = {
     ),
     "pqn": (CARTPOLE, ACROBOT, LUNAR_LANDER.against("one-step returns", q_lambda=0)),
     "ddpg": (PENDULUM.against("no target networks", tau=1), HALF_CHEETAH._replace(score=3000)),
-    "td3": (PENDULUM, SPARSE_CAR, HALF_CHEETAH),
-    "sac": (PENDULUM, SPARSE_CAR, HALF_CHEETAH.against("no entropy", ent_coef=0)),
-    "crossq": (PENDULUM, HALF_CHEETAH),
-    "tqc": (PENDULUM, HALF_CHEETAH),
+    "td3": (
+        PENDULUM.against("no delay or smoothing", tau=1, policy_delay=1, target_policy_noise=0),
+        SPARSE_CAR,
+        HALF_CHEETAH,
+    ),
+    # Held noise would explore in the entropy's place: with it, `ent_coef=0` reaches these scores too.
+    "sac": (PENDULUM, SPARSE_CAR, HALF_CHEETAH.against("no entropy or held noise", ent_coef=0, held_noise_share=None)),
+    "crossq": (PENDULUM.against("no batch norm", "sac", tau=1), HALF_CHEETAH),
+    "tqc": (PENDULUM, HALF_CHEETAH.against("no truncation", top_quantiles_to_drop_per_net=0)),
     "xqc": (
         PENDULUM,
         SPARSE_CAR,
         HALF_CHEETAH._replace(score=6000, steps=50_000),
-        HOPPER._replace(score=1800, steps=50_000),
+        HOPPER._replace(score=1800, steps=50_000).against("plain SAC", "sac"),
     ),
-    "mpo": (PENDULUM, HALF_CHEETAH._replace(score=3000)),
+    "mpo": (PENDULUM.against("no weighting", epsilon=1e-9), HALF_CHEETAH._replace(score=3000)),
     "awr": (CARTPOLE.against("no weighting", beta=1e6), ACROBOT, INVERTED_PENDULUM),
     "impala": tuple(
         task._replace(n_workers=2)
         for task in (LONG_CARTPOLE, ACROBOT.against("no critic", vf_coef=0), INVERTED_PENDULUM)
     ),
-    "dreamer": (CARTPOLE, SWINGUP),
+    "dreamer": (CARTPOLE.against("one imagined step", horizon=1), SWINGUP),
     **dict.fromkeys(["mappo", "qmix"], (SIMPLE_SPREAD,)),
     **dict.fromkeys(["bc", "diffusion"], (EXPERT, IMITATION)),
     **dict.fromkeys(["td3_bc", "iql", "cql", "calql"], (MIXED, RANDOM)),

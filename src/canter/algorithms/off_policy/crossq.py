@@ -138,7 +138,9 @@ class CrossQ(OffPolicy):
             return sac_actor_loss(log_probs, q[:, 0].min(axis=0), alpha=alpha), log_probs
 
         def move(delayed: Tree) -> tuple[Tree, Metrics]:
-            actor, fit = fit_soft_actor(delayed[0], actor_loss, self.learning_rate, ent_coef, self.target_entropy)
+            actor, fit = fit_soft_actor(
+                delayed[0], actor_loss, self.learning_rate, ent_coef, self.target_entropy, batch.reward_scale
+            )
             return (actor, actor_pass(delayed[0].network.model)[1]), fit
 
         (actor, of_actor), delay = state.delay.step(self.policy_delay, move, (state.actor, state.actor_statistics))

@@ -21,7 +21,8 @@ from canter.networks import QNetwork
 from canter.primitives.losses import TdLoss, double_dqn_loss, dqn_loss
 from canter.steps import Seen, Spec, Tree
 
-_FEWER_EPISODES: Any = Schedule(0.5, 0.0)
+# Held for longer, noise makes every risk look too great: LunarLander then hovers.
+_EARLY_EPISODES: Any = Schedule(0.5, 0.0, fraction=0.3)
 
 
 class DqnState(NamedTuple):
@@ -60,7 +61,7 @@ class DQN(OffPolicy):
     huber_delta: Positive | None = None
     double: bool = True
     dueling: bool = True
-    held_noise_share: Fraction | None = _FEWER_EPISODES
+    held_noise_share: Fraction | None = _EARLY_EPISODES
     exploration_initial_eps: Fraction = 1.0
     exploration_final_eps: Fraction = 0.05
     exploration_fraction: PositiveFraction = 0.2

@@ -131,10 +131,8 @@ class MPO(OffPolicy):
         architecture = self.architecture._replace(layer_norm=self.layer_norm)
         actor = GaussianActor(actor_key, spec, architecture)
         critic = Critic(critic_key, spec, architecture, of_action=True)
-        shape = (spec.action_size,) if self.per_entry_bounds else ()
-        multipliers = Optimizer().start(
-            jnp.stack([jnp.full(shape, math.log(x), jnp.float32) for x in _FIRST_MULTIPLIERS])
-        )
+        shape, firsts = ((spec.action_size,), _FIRST_MULTIPLIERS) if self.per_entry_bounds else ((), (1.0, 1.0))
+        multipliers = Optimizer().start(jnp.stack([jnp.full(shape, math.log(x), jnp.float32) for x in firsts]))
         return MpoState(self.trained(actor), actor, multipliers, self.trained(critic), critic, Delay.start())
 
     def act(self, policy: GaussianActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -136,5 +136,7 @@ class TQC(OffPolicy):
             action, log_probs = model(data.obs).sample_and_log_prob(actor_key)
             return sac_actor_loss(log_probs, critic.model(data.obs, action).mean(axis=0), alpha=alpha), log_probs
 
-        actor, fit = fit_soft_actor(state.actor, actor_loss, self.learning_rate, ent_coef, self.target_entropy)
+        actor, fit = fit_soft_actor(
+            state.actor, actor_loss, self.learning_rate, ent_coef, self.target_entropy, batch.reward_scale
+        )
         return TqcState(actor, critic, polyak(state.target, critic.model, self.tau)), feedback, metrics | fit

@@ -183,7 +183,7 @@ class XQC(OffPolicy):
         def move(delayed: Tree) -> tuple[Tree, Metrics]:
             before, of_actor = delayed
             entropy = -next_action.shape[-1] / 2 if isinstance(self.target_entropy, str) else self.target_entropy
-            actor, fit = fit_soft_actor(before, actor_loss, self.learning_rate, ent_coef, entropy)
+            actor, fit = fit_soft_actor(before, actor_loss, self.learning_rate, ent_coef, entropy, batch.reward_scale)
             network = replace(actor.network, model=_on_sphere(actor.network.model))
             return (actor._replace(network=network), before.network.model(of_actor, data.obs, learning)[1]), fit
 

@@ -42,11 +42,13 @@ def fit_soft_actor(
     learning_rate: Scalar,
     ent_coef: Scalar | Literal["auto"],
     target_entropy: Scalar | Literal["auto"],
+    reward_scale: Scalar = 1.0,
 ) -> tuple[SoftActor, Metrics]:
     """One step of the actor on `loss(model) -> (value, log_probs)`, and one of a learned temperature.
 
     If `ent_coef` is "auto", the temperature descends `-log_alpha * mean(log_probs + target_entropy)`. A
-    `target_entropy` of "auto" is minus the action's size. The metrics are named in `SOFT_ACTOR_METRICS`.
+    `target_entropy` of "auto" is minus the action's size. The metrics are named in `SOFT_ACTOR_METRICS`. With the
+    batch's `reward_scale`, their temperature is in the env's units.
     """
 
     def with_value(model: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
@@ -62,5 +64,5 @@ def fit_soft_actor(
     log_alpha = actor.log_alpha
     if isinstance(ent_coef, str):
         log_alpha, _, _ = descend(log_alpha, temperature_loss, learning_rate)
-    values = (value, grad_norm, -log_probs.mean(), actor.temperature(ent_coef))
+    values = (value, grad_norm, -log_probs.mean(), actor.temperature(ent_coef) * reward_scale)
     return SoftActor(network, log_alpha), dict(zip(SOFT_ACTOR_METRICS, values, strict=True))

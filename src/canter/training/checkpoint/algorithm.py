@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter.algorithms import Algorithm
-from canter.algorithms.registry import algorithm_class, algorithm_named
+from canter.algorithms.registry import STARTING_KEYS, algorithm_class, algorithm_named
 from canter.config.hints import refuse_other_meanings
 from canter.config.implied import with_implied
 from canter.config.kinds import check_keys, field_kinds, holds_own_code, own_keys, own_name
@@ -21,8 +21,10 @@ def retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:
     changed = dataclasses.replace(algorithm, **config)
     for key in config:
         before, after = getattr(algorithm, key), getattr(changed, key)
-        if before != after and key == "log_std_init":
-            raise InvalidHyperparameter("log_std_init cannot change on a resume: it only sets the first weights.")
+        if before != after and key in STARTING_KEYS:
+            raise InvalidHyperparameter(f"{key} cannot change on a resume: it is only where a learned value starts.")
+        if key == "held_noise_share" and before is None and after is not None:
+            raise InvalidHyperparameter("held_noise_share cannot be turned on in a resume: this run has had none.")
         if (
             before != after
             and key != "schedule_steps"
