@@ -100,8 +100,7 @@ TASKS: dict[str, tuple[Task, ...]] = {
         SPARSE_CAR,
         HALF_CHEETAH,
     ),
-    # Held noise would explore in the entropy's place: with it, `ent_coef=0` reaches these scores too.
-    "sac": (PENDULUM, SPARSE_CAR, HALF_CHEETAH.against("no entropy or held noise", ent_coef=0, held_noise_share=None)),
+    "sac": (PENDULUM, SPARSE_CAR.against("temperature fixed at 1", ent_coef=1), HALF_CHEETAH),
     "crossq": (PENDULUM.against("no batch norm", "sac", tau=1), HALF_CHEETAH),
     "tqc": (PENDULUM, HALF_CHEETAH.against("no truncation", top_quantiles_to_drop_per_net=0)),
     "xqc": (

@@ -15,7 +15,7 @@ from canter.algorithms.parts.exploration import EpsilonGreedy, epsilon_greedy
 from canter.algorithms.parts.optimize import Trained, descend, polyak
 from canter.algorithms.parts.transitions import n_step_transitions
 from canter.arrays import pick
-from canter.config.kinds import Count, CountOrZero, Fraction, NonNegative, Positive, PositiveFraction, Sizes
+from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Positive, PositiveFraction, Sizes
 from canter.config.schedule import Schedule, falling
 from canter.networks import QNetwork
 from canter.primitives.losses import TdLoss, double_dqn_loss, dqn_loss
@@ -51,6 +51,7 @@ class DQN(OffPolicy):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes | Auto = "auto"
+    buffer_size: LargeCount = 100_000  # With every early crash kept, LunarLander often hovers.
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     n_steps: Count = 3
