@@ -8,12 +8,19 @@ import sys
 from benchmarks.harness import ROOT, Contender, keep_to, print_table
 from benchmarks.score import BOX2D
 
-# From RL Baselines3 Zoo's benchmark.md, on the plain envs. Its MuJoCo envs are older versions.
+# Scores and steps from RL Baselines3 Zoo's benchmark.md: one run each, on plain envs, some of older versions.
 ZOO = {
-    "ppo": {"CartPole-v1": 500, "Pendulum-v1": -172, "MountainCar-v0": -110, "MountainCarContinuous-v0": 88}
-    | {"LunarLander-v3": 242, "HalfCheetah-v5": 5819, "Hopper-v5": 2410},
-    "dqn": {"CartPole-v1": 500, "MountainCar-v0": -101, "LunarLander-v3": 154},
-    "sac": {"Pendulum-v1": -157, "MountainCarContinuous-v0": 95},
+    "ppo": {
+        "CartPole-v1": "500 in 100k",
+        "Pendulum-v1": "-172 in 100k",
+        "MountainCar-v0": "-110 in 1M",
+        "MountainCarContinuous-v0": "88 in 20k",
+        "LunarLander-v3": "242 in 1M",
+        "HalfCheetah-v5": "5,819 in 1M",
+        "Hopper-v5": "2,410 in 1M",
+    },
+    "dqn": {"CartPole-v1": "500 in 50k", "MountainCar-v0": "-101 in 120k", "LunarLander-v3": "154 in 100k"},
+    "sac": {"Pendulum-v1": "-157 in 20k", "MountainCarContinuous-v0": "95 in 50k", "HalfCheetah-v5": "9,535 in 1M"},
 }
 KEPT = ROOT / "runs" / "defaults"
 
@@ -41,13 +48,13 @@ def main(rounds: int = 3) -> None:
     KEPT.mkdir(parents=True, exist_ok=True)
     environment, rows = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(BOX2D)]))}, []
     for name, tuned in ZOO.items():
-        for task, record in zip(TASKS[name], read_record(name), strict=False):
+        for task, record in zip(TASKS[name], read_record(name), strict=True):
             if not (path := KEPT / f"{name}-{task.env}.json").exists():
                 arguments = [json.dumps([name, task.env, task.raw, task.steps, task.episodes, 0])]
                 with Contender("benchmarks.defaults", arguments, True, environment).running() as (found, _):
                     path.write_text(json.dumps(found))
-            scores = record.mean, json.loads(path.read_text())["score"], tuned.get(task.env)
-            rows.append([name, task.title, f"{task.steps:,}", *("" if x is None else f"{round(x):,}" for x in scores)])
+            figures = task.steps, record.mean, json.loads(path.read_text())["score"]
+            rows.append([name, task.title, *(f"{round(x):,}" for x in figures), tuned[task.env]])
     print_table("Defaults", ["Algorithm", "Env", "Steps", "Canter's defaults", "SB3's defaults", "RL Zoo, tuned"], rows)
 
 

@@ -51,7 +51,7 @@ class DQN(OffPolicy):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes | Auto = "auto"
-    buffer_size: LargeCount = 100_000  # With every early crash kept, LunarLander often hovers.
+    buffer_size: LargeCount = 100_000
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     n_steps: Count = 3
