@@ -63,6 +63,7 @@ class TRPO(NeuralAlgorithm):
 
     widths = (64, 64, 256)
 
+    gamma: Fraction = 0.995
     normalize_obs: bool = True
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(1e-3)
