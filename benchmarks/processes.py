@@ -35,6 +35,11 @@ ZOO_SETTINGS = [
     "gae_lambda=0.8",
     "learning_rate={start: 1e-3, end: 0}",
     "clip_range={start: 0.2, end: 0}",
+    # What the Zoo leaves to Stable-Baselines3's defaults.
+    "normalize_obs=false",
+    "normalize_reward=false",
+    "held_noise_share=null",
+    "advantage_scope=minibatch",
 ]
 CANTER = str(Path(sys.executable).with_name("canter"))
 
