@@ -99,8 +99,9 @@ def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs:
         configured = keep_pace(configured, SimpleNamespace(**defaults | preset), config)
     refuse_other_meanings(vars(configured))
     check_target_lags(configured)
-    for key in (key for key in STARTING_KEYS if isinstance(getattr(configured, key, None), Schedule)):
-        raise InvalidHyperparameter(f"{key} is where a learned value starts, so it takes a number, not a schedule.")
+    for key in STARTING_KEYS:
+        if isinstance(getattr(configured, key, None), Schedule):
+            raise InvalidHyperparameter(f"{key} is where a learned value starts, so it takes a number, not a schedule.")
     return configured
 
 
