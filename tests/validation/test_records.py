@@ -12,6 +12,7 @@ from canter import InvalidHyperparameter, Trainer, compute_gae, trainer
 from canter.algorithms.parts import advantages
 from canter.algorithms.registry import ALGORITHMS, preset_timesteps
 from canter.cli import main
+from canter.config.implied import with_implied
 from canter.config.kinds import as_plain
 from canter.llm.config import CONFIGS
 from canter.runs import status
@@ -56,7 +57,8 @@ def test_shipped_records_are_of_todays_tasks_and_settings(name):
         assert recorded.beside.keys() == set(task.beside) and all(score < -500 for score in recorded.beside.values())
         assert list(recorded.ablations) == ([task.ablation.label] if task.ablation else [])
         today = runner.resolved_config(name, task, task.shrunk, spec_of(recorded))
-        assert (recorded.config if task.steps else as_plain(ALGORITHMS[name](**recorded.config))) == today
+        ran_with = with_implied(recorded.config, today)
+        assert (ran_with if task.steps else as_plain(ALGORITHMS[name](**recorded.config))) == today
         assert recorded.steps == pytest.approx(task.steps or preset_timesteps(name, task.env), rel=0.03)
         assert bool(recorded.behaviour) == bool(task.steps)
 

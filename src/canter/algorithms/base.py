@@ -49,6 +49,7 @@ class Algorithm(ABC):
     normalize_reward: bool = False
     normalization: Literal["unit-free", "clipped"] = "unit-free"
     clip_reward: bool = False
+    frame_stack: Count = 1
     schedule_steps: LargeCount | None = None
 
     def __init_subclass__(cls) -> None:

@@ -17,6 +17,9 @@ IMPLIED_CONFIG: dict[str, Any] = {
     "layer_norm": False,
     "refresh_memory": False,
     "sample_latents": False,
+    "hindsight_goals": 0,
+    "frame_stack": 1,
+    "critic_hidden_sizes": None,
 }
 """The values with which runs trained before the key existed."""
 
