@@ -1,10 +1,14 @@
+import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from canter import Trainer, sweep
 from canter.algorithms.registry import ALGORITHMS
+from canter.envs.source import EnvSource
 from canter.steps import Spec
+from tests.algorithms.multi_agent.team_envs import Twice
+from tests.probe_envs import Values
 
 
 def vector(n):
@@ -34,6 +38,22 @@ def test_keys_that_were_left_on_auto_follow_the_problem(name, obs, n_actions, co
     spec = Spec(obs, vector(n_actions))
     sized = ALGORITHMS[name](**config).sized_for(spec)
     assert {key: getattr(sized, key) for key in expected} == expected and sized.sized_for(spec) == sized
+
+
+ACTOR_CRITICS = "vpg a2c ppo trpo recurrent_ppo impala ddpg td3 sac crossq tqc xqc mpo awr mappo td3_bc iql cql calql"
+
+
+@pytest.mark.parametrize("name", ACTOR_CRITICS.split())
+def test_critic_hidden_sizes_are_those_of_every_critic_and_of_no_actor(name):
+    spec = EnvSource(Twice(Values("discrete"))).spec if name == "mappo" else Spec(vector(3), vector(1))
+    algorithm = ALGORITHMS[name](hidden_sizes=[7], critic_hidden_sizes=[11, 13]).sized_for(spec)
+    state = jax.eval_shape(lambda: algorithm.init(jax.random.key(0), spec))
+    policy, whole = (
+        [x.shape[0] for x in jax.tree.leaves(tree) if x.ndim == 2 and x.shape[0] in (7, 11, 13)]
+        for tree in (state.policy, state)
+    )
+    # An actor's layer is also in its optimizer's two moments, and in one older copy.
+    assert policy == [7] and whole.count(7) <= 4 and whole.count(11) == whole.count(13) > 0
 
 
 def test_preset_false_gives_the_defaults_and_their_budget_also_after_a_resume(canter, in_tmp_path, monkeypatch):

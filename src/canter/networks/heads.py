@@ -152,10 +152,18 @@ class ActorCritic(NamedTuple):
     critic: Any
 
     @classmethod
-    def create(cls, key: jax.Array, spec: Spec, architecture: Architecture, log_std_init: float) -> "ActorCritic":
-        """An `Actor`, and a `Critic` of the observation."""
+    def create(
+        cls,
+        key: jax.Array,
+        spec: Spec,
+        architecture: Architecture,
+        log_std_init: float,
+        critic_sizes: tuple[int, ...] | None = None,
+    ) -> "ActorCritic":
+        """An `Actor`, and a `Critic` of the observation, whose hidden layers are by default like the actor's."""
         actor_key, critic_key = jax.random.split(key)
-        return cls(Actor(actor_key, spec, architecture, log_std_init), Critic(critic_key, spec, architecture))
+        actor = Actor(actor_key, spec, architecture, log_std_init)
+        return cls(actor, Critic(critic_key, spec, architecture.with_sizes(critic_sizes)))
 
 
 @stored_as("network")

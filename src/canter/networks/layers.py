@@ -30,6 +30,10 @@ class Architecture(NamedTuple):
     layer_norm: bool = False
     encoder: Any = "auto"
 
+    def with_sizes(self, hidden_sizes: tuple[int, ...] | None) -> "Architecture":
+        """With those hidden layers, as a critic may have; None keeps these."""
+        return self if hidden_sizes is None else self._replace(hidden_sizes=hidden_sizes)
+
 
 @jax.custom_vjp
 def product(weight: jax.Array, columns: jax.Array) -> jax.Array:

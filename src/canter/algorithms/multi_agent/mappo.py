@@ -73,6 +73,7 @@ class MAPPO(NeuralAlgorithm):
 
     learning_rate: NonNegative = 7e-4
     hidden_sizes: Sizes = (64, 64)
+    critic_hidden_sizes: Sizes | None = None
     activation: Activation = "tanh"
     n_envs: Count = 16
     n_steps: Count = 128
@@ -105,7 +106,8 @@ class MAPPO(NeuralAlgorithm):
         own, whole = AgentEncoder(actor_key, spec.team, architecture), StateEncoder(critic_key, spec.team, architecture)
         log_std = jnp.full(layout.reals.shape, self.log_std_init, jnp.float32)
         actor = TeamActor(own, MLP(actor_key, own.size, layout.n_outputs, architecture, gain=0.01), log_std)
-        critic = CentralCritic(whole, MLP(critic_key, whole.size, len(spec.team), architecture))
+        layers = architecture.with_sizes(self.critic_hidden_sizes)
+        critic = CentralCritic(whole, MLP(critic_key, whole.size, len(spec.team), layers))
         return MappoState(self.trained(ActorCritic(actor, critic), eps=1e-5), no_moments(jnp, (), jnp.float32))
 
     def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

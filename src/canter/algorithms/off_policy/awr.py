@@ -54,6 +54,7 @@ class AWR(OffPolicy):
     max_weight: Positive = 20.0
     normalize_advantage: bool = True
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     activation: Activation | Auto = "auto"
     log_std_init: float = -0.5
 
@@ -62,7 +63,7 @@ class AWR(OffPolicy):
 
     def init(self, key: jax.Array, spec: Spec) -> AwrState:
         architecture = self.architecture._replace(orthogonal=True)
-        actor, critic = ActorCritic.create(key, spec, architecture, self.log_std_init)
+        actor, critic = ActorCritic.create(key, spec, architecture, self.log_std_init, self.critic_hidden_sizes)
         return AwrState(self.trained(actor), self.trained(critic))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -46,6 +46,7 @@ class DDPG(OffPolicy):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(2e-3)
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     tau: PositiveFraction = 0.01
@@ -57,7 +58,7 @@ class DDPG(OffPolicy):
     def init(self, key: jax.Array, spec: Spec) -> DdpgState:
         actor_key, critic_key = jax.random.split(key)
         actor = DeterministicActor(actor_key, spec, self.architecture)
-        critic = Critic(critic_key, spec, self.architecture, of_action=True)
+        critic = Critic(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes), of_action=True)
         return DdpgState(self.trained(actor), self.trained(critic), (actor, critic))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Tree:

@@ -100,6 +100,7 @@ class MPO(OffPolicy):
     learning_rate: NonNegative = falling(1e-3)
     dual_learning_rate: NonNegative = 1e-2
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     tau: PositiveFraction = 0.01
@@ -130,7 +131,7 @@ class MPO(OffPolicy):
         actor_key, critic_key = jax.random.split(key)
         architecture = self.architecture._replace(layer_norm=self.layer_norm)
         actor = GaussianActor(actor_key, spec, architecture)
-        critic = Critic(critic_key, spec, architecture, of_action=True)
+        critic = Critic(critic_key, spec, architecture.with_sizes(self.critic_hidden_sizes), of_action=True)
         shape, firsts = ((spec.action_size,), _FIRST_MULTIPLIERS) if self.per_entry_bounds else ((), (1.0, 1.0))
         multipliers = Optimizer().start(jnp.stack([jnp.full(shape, math.log(x), jnp.float32) for x in firsts]))
         return MpoState(self.trained(actor), actor, multipliers, self.trained(critic), critic, Delay.start())

@@ -45,6 +45,7 @@ class SAC(OffPolicy):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(2e-3)
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     ent_coef: NonNegative | Literal["auto"] = "auto"
@@ -56,7 +57,7 @@ class SAC(OffPolicy):
     def init(self, key: jax.Array, spec: Spec) -> SacState:
         actor_key, critic_key = jax.random.split(key)
         actor = SquashedActor(actor_key, spec, self.architecture)
-        critic = TwinCritic.create(critic_key, spec, self.architecture)
+        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
         return SacState(SoftActor.start(self.trained(actor), self.ent_coef_init), self.trained(critic), critic)
 
     def act(self, policy: SquashedActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

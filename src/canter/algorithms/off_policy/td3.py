@@ -49,6 +49,7 @@ class TD3(OffPolicy):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(2e-3)
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     tau: PositiveFraction = 0.01
@@ -63,7 +64,7 @@ class TD3(OffPolicy):
     def init(self, key: jax.Array, spec: Spec) -> Td3State:
         actor_key, critic_key = jax.random.split(key)
         actor = DeterministicActor(actor_key, spec, self.architecture)
-        critic = TwinCritic.create(critic_key, spec, self.architecture)
+        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
         return Td3State(self.trained(actor), (actor, critic), self.trained(critic), Delay.start(ACTOR_METRICS))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Tree:

@@ -81,6 +81,7 @@ class TQC(OffPolicy):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(2e-3)
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     ent_coef: NonNegative | Literal["auto"] = "auto"
@@ -103,8 +104,9 @@ class TQC(OffPolicy):
     def init(self, key: jax.Array, spec: Spec) -> TqcState:
         actor_key, *keys = jax.random.split(key, self.n_critics + 1)
         actor = SquashedActor(actor_key, spec, self.architecture)
+        layers = self.architecture.with_sizes(self.critic_hidden_sizes)
         critic = QuantileCritics(
-            tuple(Network(key, spec, self.n_quantiles, self.architecture, n_extra=spec.action_size) for key in keys)
+            tuple(Network(key, spec, self.n_quantiles, layers, n_extra=spec.action_size) for key in keys)
         )
         return TqcState(SoftActor.start(self.trained(actor), self.ent_coef_init), self.trained(critic), critic)
 

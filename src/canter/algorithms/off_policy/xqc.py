@@ -84,7 +84,7 @@ class XQC(OffPolicy):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes | Auto = "auto"
-    critic_hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | Auto | None = "auto"
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     gradient_steps: Count = 2
@@ -111,8 +111,8 @@ class XQC(OffPolicy):
 
     @property
     def _critic_sizes(self) -> tuple[int, ...]:
-        sizes = self.critic_hidden_sizes
-        return tuple(2 * size for size in self.architecture.hidden_sizes) if sizes == "auto" else sizes
+        sizes, actors = self.critic_hidden_sizes, self.architecture.hidden_sizes
+        return tuple(2 * size for size in actors) if sizes == "auto" else actors if sizes is None else sizes
 
     @property
     def atoms(self) -> jax.Array:

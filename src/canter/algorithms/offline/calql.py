@@ -43,6 +43,7 @@ class CalQL(OffPolicy):
 
     learning_rate: NonNegative = 3e-4
     hidden_sizes: Sizes = (256, 256)
+    critic_hidden_sizes: Sizes | None = None
     normalize_obs: bool = True
     batch_size: Count = 256
     ent_coef: NonNegative | Literal["auto"] = "auto"
@@ -56,7 +57,7 @@ class CalQL(OffPolicy):
     def init(self, key: jax.Array, spec: Spec) -> CalQlState:
         actor_key, critic_key = jax.random.split(key)
         actor = SoftActor.start(self.trained(SquashedActor(actor_key, spec, self.architecture)))
-        critic = TwinCritic.create(critic_key, spec, self.architecture)
+        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
         return CalQlState(actor, self.trained(critic), critic, Optimizer().start(jnp.zeros((), jnp.float32)))
 
     def act(self, policy: SquashedActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -48,6 +48,7 @@ class CQL(OffPolicy):
 
     learning_rate: NonNegative = 3e-4
     hidden_sizes: Sizes = (256, 256)
+    critic_hidden_sizes: Sizes | None = None
     normalize_obs: bool = True
     batch_size: Count = 256
     ent_coef: NonNegative | Literal["auto"] = "auto"
@@ -61,11 +62,11 @@ class CQL(OffPolicy):
     def init(self, key: jax.Array, spec: Spec) -> CqlState:
         log_multiplier = Optimizer().start(jnp.zeros((), jnp.float32))
         if spec.action_kind == "discrete":
-            q = QNetwork(key, spec, self.architecture)
+            q = QNetwork(key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
             return CqlState(None, self.trained(q), q, log_multiplier)
         actor_key, critic_key = jax.random.split(key)
         actor = SoftActor.start(self.trained(SquashedActor(actor_key, spec, self.architecture)))
-        critic = TwinCritic.create(critic_key, spec, self.architecture)
+        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
         return CqlState(actor, self.trained(critic), critic, log_multiplier)
 
     def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -40,6 +40,7 @@ class IQL(OffPolicy):
 
     learning_rate: NonNegative = 3e-4
     hidden_sizes: Sizes = (256, 256)
+    critic_hidden_sizes: Sizes | None = None
     normalize_obs: bool = True
     batch_size: Count = 256
     tau: PositiveFraction = 0.005
@@ -49,8 +50,8 @@ class IQL(OffPolicy):
 
     def init(self, key: jax.Array, spec: Spec) -> IqlState:
         key, critic_key = jax.random.split(key)
-        actor, value = ActorCritic.create(key, spec, self.architecture, log_std_init=0.0)
-        critic = TwinCritic.create(critic_key, spec, self.architecture)
+        actor, value = ActorCritic.create(key, spec, self.architecture, 0.0, self.critic_hidden_sizes)
+        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
         return IqlState(self.trained(actor), self.trained(value), self.trained(critic), critic)
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -43,6 +43,7 @@ class TD3BC(OffPolicy):
 
     learning_rate: NonNegative = 3e-4
     hidden_sizes: Sizes = (256, 256)
+    critic_hidden_sizes: Sizes | None = None
     normalize_obs: bool = True
     batch_size: Count = 256
     tau: PositiveFraction = 0.005
@@ -57,7 +58,7 @@ class TD3BC(OffPolicy):
     def init(self, key: jax.Array, spec: Spec) -> Td3BcState:
         actor_key, critic_key = jax.random.split(key)
         actor = DeterministicActor(actor_key, spec, self.architecture)
-        critic = TwinCritic.create(critic_key, spec, self.architecture)
+        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
         return Td3BcState(self.trained(actor), (actor, critic), self.trained(critic), Delay.start(ACTOR_METRICS))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Tree:

@@ -37,6 +37,7 @@ class A2C(NeuralAlgorithm):
     learning_rate: NonNegative = falling(1e-3)
     optimizer: OptimizerChoice = "rmsprop"
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     activation: Activation | Auto = "auto"
     n_envs: Count = 16
     n_steps: Count = 5
@@ -51,7 +52,8 @@ class A2C(NeuralAlgorithm):
         return Rollouts(self.n_steps)
 
     def init(self, key: jax.Array, spec: Spec) -> A2cState:
-        networks = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self.log_std_init)
+        architecture = self.architecture._replace(orthogonal=True)
+        networks = ActorCritic.create(key, spec, architecture, self.log_std_init, self.critic_hidden_sizes)
         return A2cState(self.trained(networks, eps=1e-5))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -37,6 +37,7 @@ class IMPALA(NeuralAlgorithm):
     learning_rate: NonNegative = falling(3e-3)
     optimizer: OptimizerChoice = "rmsprop"
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     activation: Activation | Auto = "auto"
     n_envs: Count = 16
     n_steps: Count = 20
@@ -52,7 +53,8 @@ class IMPALA(NeuralAlgorithm):
         return Rollouts(self.n_steps, self.queue_size)
 
     def init(self, key: jax.Array, spec: Spec) -> ImpalaState:
-        networks = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self.log_std_init)
+        architecture = self.architecture._replace(orthogonal=True)
+        networks = ActorCritic.create(key, spec, architecture, self.log_std_init, self.critic_hidden_sizes)
         return ImpalaState(self.trained(networks, eps=1e-5))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

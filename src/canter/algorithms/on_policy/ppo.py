@@ -44,6 +44,7 @@ class PPO(NeuralAlgorithm):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     activation: Activation | Auto = "auto"
     gamma: Fraction = 0.995
     n_envs: Count = 8
@@ -74,7 +75,8 @@ class PPO(NeuralAlgorithm):
         return Rollouts(self.n_steps, held_noise_share=self.held_noise_share)
 
     def init(self, key: jax.Array, spec: Spec) -> PpoState:
-        networks = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self._log_std(spec))
+        architecture = self.architecture._replace(orthogonal=True)
+        networks = ActorCritic.create(key, spec, architecture, self._log_std(spec), self.critic_hidden_sizes)
         return PpoState(self.trained(networks, eps=1e-5))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

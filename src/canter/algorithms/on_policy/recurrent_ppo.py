@@ -73,6 +73,7 @@ class RecurrentPPO(NeuralAlgorithm):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes = (64,)
+    critic_hidden_sizes: Sizes | None = None
     activation: Activation | Auto = "auto"
     n_envs: Count = 8
     n_steps: Count = 128
@@ -118,7 +119,7 @@ class RecurrentPPO(NeuralAlgorithm):
         size = self._memory_size
         network = RecurrentNetwork(actor_key, spec, spec.n_action_features, architecture, size, gain=0.01)
         actor = RecurrentActor(network, initial_log_std(spec, self.log_std_init))
-        critic = RecurrentNetwork(critic_key, spec, 1, architecture, size)
+        critic = RecurrentNetwork(critic_key, spec, 1, architecture.with_sizes(self.critic_hidden_sizes), size)
         return RecurrentState(self.trained(ActorCritic(actor, critic), eps=1e-5), Memory.blank(self.n_envs, size))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Memory:

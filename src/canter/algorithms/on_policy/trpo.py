@@ -68,6 +68,7 @@ class TRPO(NeuralAlgorithm):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     activation: Activation | Auto = "auto"
     n_envs: Count = 8
     n_steps: Count = 256
@@ -87,7 +88,8 @@ class TRPO(NeuralAlgorithm):
         return Rollouts(self.n_steps)
 
     def init(self, key: jax.Array, spec: Spec) -> TrpoState:
-        actor, critic = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self.log_std_init)
+        architecture = self.architecture._replace(orthogonal=True)
+        actor, critic = ActorCritic.create(key, spec, architecture, self.log_std_init, self.critic_hidden_sizes)
         return TrpoState(actor, self.trained(critic))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

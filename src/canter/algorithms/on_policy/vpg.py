@@ -40,6 +40,7 @@ class VPG(NeuralAlgorithm):
     learning_rate: NonNegative = falling(1e-2)
     critic_learning_rate: NonNegative = 1e-3
     hidden_sizes: Sizes | Auto = "auto"
+    critic_hidden_sizes: Sizes | None = None
     activation: Activation | Auto = "auto"
     n_envs: Count = 8
     n_steps: Count = 128
@@ -55,7 +56,8 @@ class VPG(NeuralAlgorithm):
         return Rollouts(self.n_steps)
 
     def init(self, key: jax.Array, spec: Spec) -> VpgState:
-        actor, critic = ActorCritic.create(key, spec, self.architecture._replace(orthogonal=True), self.log_std_init)
+        architecture = self.architecture._replace(orthogonal=True)
+        actor, critic = ActorCritic.create(key, spec, architecture, self.log_std_init, self.critic_hidden_sizes)
         return VpgState(self.trained(actor), self.trained(critic))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
