@@ -49,7 +49,7 @@ def test_critic_hidden_sizes_are_those_of_every_critic_and_of_no_actor(name):
     algorithm = ALGORITHMS[name](hidden_sizes=[7], critic_hidden_sizes=[11, 13]).sized_for(spec)
     state = jax.eval_shape(lambda: algorithm.init(jax.random.key(0), spec))
     policy, whole = (
-        [x.shape[0] for x in jax.tree.leaves(tree) if x.ndim == 2 and x.shape[0] in (7, 11, 13)]
+        [x.shape[0] for x in jax.tree.leaves(tree) if x.shape[1:] > (1,) and x.shape[0] in (7, 11, 13)]
         for tree in (state.policy, state)
     )
     # An actor's layer is also in its optimizer's two moments, and in one older copy.
