@@ -14,6 +14,8 @@ from canter.runs.curve import draw_curve
 from canter.runs.folder import CURVE, Description, RunFolder
 from canter.runs.progress import say
 from canter.runs.sinks import JsonLines, Sink, TensorBoard
+from canter.runs.trackers.courier import Delivered
+from canter.runs.trackers.tracking import Tracking
 
 
 class Member(ABC):
@@ -25,8 +27,10 @@ class Member(ABC):
     title: str
     step_label = "steps"
 
-    def __init__(self, trainer: Any, folder: RunFolder | None, callbacks: Sequence[Callback]) -> None:
-        self.trainer, self.folder = trainer, folder
+    def __init__(
+        self, trainer: Any, folder: RunFolder | None, callbacks: Sequence[Callback], tracking: Tracking | None = None
+    ) -> None:
+        self.trainer, self.folder, self.tracking = trainer, folder, tracking or Tracking()
         self.periods = [parse("A callback's every", callback.every, LargeCount | None) for callback in callbacks]
         self.metrics: dict[str, float] = {}
         self.logged: dict[str, float] = {}
@@ -34,6 +38,7 @@ class Member(ABC):
         self.stopped = False
         self._callbacks, self._started = callbacks, list[Callback]()
         self._sinks: list[Sink] = []
+        self._trackers: list[Delivered] = []
         self._resources = contextlib.ExitStack()
         self._has_begun = False
         self._row_step = 0
@@ -78,8 +83,7 @@ class Member(ABC):
 
     def open(self) -> None:
         self._row_step, self.metrics = self.step, {"step": self.step} | self.measure(for_row=False)
-        if self.folder:
-            self._record_in(self.folder)
+        self._start_sinks()
         self._has_begun = True
 
     def start_callbacks(self) -> None:
@@ -112,12 +116,11 @@ class Member(ABC):
 
     def append(self, metrics: dict[str, float]) -> None:
         """Write one row, outside of a `train` call."""
-        if self.folder:
-            with self._resources:
-                self._record_in(self.folder)
-                for sink in self._sinks:
-                    self._resources.callback(sink.close, None)
-                self._write({"step": self.step, **metrics})
+        with self._resources:
+            self._start_sinks()
+            for sink in self._sinks:
+                self._resources.callback(sink.close, None)
+            self._write({"step": self.step, **metrics})
 
     def rescue(self, error: BaseException, is_worth_a_folder: bool) -> None:
         """Save after `error`. What goes wrong here is noted on it."""
@@ -156,6 +159,19 @@ class Member(ABC):
             with self._noting_failures(), signals.interruptible():
                 callback.on_end(self.trainer, self.metrics)
 
+    def _start_sinks(self) -> None:
+        self.tracking.check()
+        if self.folder:
+            self._record_in(self.folder)
+        self._trackers = self.tracking.start(self.describe, self.step, self.title, self.folder)
+        self._resources.callback(self._close_trackers)
+
+    def _close_trackers(self) -> None:
+        for tracker in self._trackers:
+            tracker.close(self.error)
+        for tracker in self._trackers:
+            tracker.courier.wait()
+
     def _record_in(self, folder: RunFolder) -> None:
         self._resources.enter_context(folder.recording())
         self.check(folder)
@@ -182,7 +198,7 @@ class Member(ABC):
         logged, self.logged = self.logged, {}
         self.metrics |= logged
         finite = {name: value for name, value in (row | logged).items() if math.isfinite(value)}
-        for sink in self._sinks:
+        for sink in (*self._trackers, *self._sinks):
             sink.write(finite)
 
     def _tell(self, text: str) -> None:

@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from canter.runs.folder import METRICS, RunFolder
 from canter.runs.writing import replacing, writing_to
@@ -13,11 +13,18 @@ from canter.runs.writing import replacing, writing_to
 _SECONDS_BETWEEN_FLUSHES = 5.0
 
 
+@runtime_checkable
 class Sink(Protocol):
-    """Takes the rows of one `train` call."""
+    """A place for a run's metrics. Each `train` call starts it, writes its rows to it, and closes it.
+
+    One that is given in `trackers` is called on a background thread, and what it raises is only reported.
+    """
 
     def start(self, facts: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        """`facts` are those of `run.json`, and the `step` that the call starts from."""
+        """`facts` are those of `run.json`, and the `step` that the call starts from.
+
+        A tracker also gets a `name`, a sweep's `group`, and an `id` that is the same whenever the run goes on.
+        """
 
     def write(self, row: Mapping[str, float]) -> None:
         """`row` has a `step`, and only finite numbers."""
