@@ -42,6 +42,10 @@ class Algorithm(ABC):
     """The most steps in one `train` call, if further ones would change nothing."""
     carries_only_noise: ClassVar[bool] = False
     """Whether any carry is just exploration noise, so that the policy is not recurrent and `predict` may drop it."""
+    episode_fields: ClassVar[tuple[str, ...]] = ()
+    """The state's fields that hold something of each env's episode. `init_from` never takes them."""
+    reward_fields: ClassVar[tuple[str, ...]] = ()
+    """The state's fields that are statistics of rewards. `init_from` takes them only for the same env."""
 
     gamma: Fraction = 0.99
     n_envs: Count = 1

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from canter.networks.composite import CompositePolicy
 from canter.networks.encoders import Network
@@ -51,12 +52,25 @@ def initial_log_std(spec: Spec, value: float) -> jax.Array | None:
     return jnp.full(spec.action_size, value, jnp.float32) if spec.action_size else None
 
 
+def _before_tanh(mean: jax.Array, tanh_mean: bool) -> jax.Array:
+    """Without `tanh_mean`, the network gives the action itself, so tanh is undone. Its last 1% is only approached."""
+    if tanh_mean:
+        return mean
+    inside = jnp.clip(mean, -0.99, 0.99)
+    return 0.5 * jnp.log((1 + inside) / (1 - inside)) + (mean - inside)
+
+
 @stored_as("network", "log_std")
 class Actor(eqx.Module):
-    """Observations to a distribution over any action space. A Gaussian's spread does not depend on the observation."""
+    """Observations to a distribution over any action space. A Gaussian's spread does not depend on the observation.
+
+    In each kind of actor, `tanh_mean` says whether the network's output goes through tanh to give the mean action.
+    A run with `init_from` sets it as its source had it, so that the same weights give the same actions.
+    """
 
     network: Network
     log_std: jax.Array | None
+    tanh_mean: bool = eqx.field(static=True, default=False)
 
     def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture, log_std_init: float = 0.0) -> None:
         self.network = Network(key, spec, spec.n_action_features, architecture, gain=0.01)
@@ -64,7 +78,8 @@ class Actor(eqx.Module):
 
     def parameters(self, obs: Tree) -> ActionParameters:
         """The logits and means, `[..., n]`, and the spread, before any mask."""
-        return ActionParameters(self.network(obs), self.log_std)
+        outputs = self.network(obs)
+        return ActionParameters(jnp.tanh(outputs) if self.tanh_mean else outputs, self.log_std)
 
     def __call__(self, obs: Tree) -> Distribution:
         return self.parameters(obs).distribution(self.network.spec, obs)
@@ -75,12 +90,14 @@ class SquashedActor(eqx.Module):
     """Observations to a tanh Gaussian whose mean and spread both depend on the observation."""
 
     network: Network
+    tanh_mean: bool = eqx.field(static=True, default=True)
 
     def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture) -> None:
         self.network = Network(key, spec, 2 * spec.action_size, architecture)
 
     def __call__(self, obs: Tree) -> GaussianPolicy:
-        return GaussianPolicy(*jnp.split(self.network(obs), 2, axis=-1), squash=True)
+        mean, log_std = jnp.split(self.network(obs), 2, axis=-1)
+        return GaussianPolicy(_before_tanh(mean, self.tanh_mean), log_std, squash=True)
 
 
 @stored_as("network")
@@ -88,6 +105,7 @@ class GaussianActor(eqx.Module):
     """Observations to a plain Gaussian whose mean lies in [-1, 1], and whose spread starts near 0.7."""
 
     network: Network
+    tanh_mean: bool = eqx.field(static=True, default=True)
 
     def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture) -> None:
         self.network = Network(key, spec, 2 * spec.action_size, architecture._replace(orthogonal=True), gain=0.01)
@@ -96,7 +114,13 @@ class GaussianActor(eqx.Module):
         """The mean and the log standard deviation."""
         mean, spread = jnp.split(self.network(obs), 2, axis=-1)
         # Bounded softly, since no gradient would bring it back from beyond a hard bound.
-        return jnp.tanh(mean), math.log(1e-3) * jax.nn.sigmoid(-spread - 3)
+        return jnp.tanh(_before_tanh(mean, self.tanh_mean)), math.log(1e-3) * jax.nn.sigmoid(-spread - 3)
+
+    @staticmethod
+    def output_for(log_std: np.ndarray) -> np.ndarray:
+        """What the network must give for that spread, as far as it lies within the bounds."""
+        share = np.clip(log_std / math.log(1e-3), 0.01, 0.99)
+        return np.log(1 / share - 1) - 3
 
     def __call__(self, obs: Tree) -> GaussianPolicy:
         return GaussianPolicy(*self.parameters(obs))
@@ -107,12 +131,16 @@ class DeterministicActor(eqx.Module):
     """Observations to one action in [-1, 1]."""
 
     network: Network
+    tanh_mean: bool = eqx.field(static=True, default=True)
 
     def __init__(self, key: jax.Array, spec: Spec, architecture: Architecture) -> None:
         self.network = Network(key, spec, spec.action_size, architecture)
 
     def __call__(self, obs: Tree) -> jax.Array:
-        return jnp.tanh(self.network(obs))
+        return jnp.tanh(_before_tanh(self.network(obs), self.tanh_mean))
+
+
+AnyActor: TypeAlias = Actor | SquashedActor | GaussianActor | DeterministicActor
 
 
 @stored_as("network")

@@ -18,6 +18,7 @@ from canter.errors import NonFiniteError
 from canter.steps import Spec
 from canter.training.acting import Behaviour
 from canter.training.backend import RUNS_ONCE, check_memory, check_not_forked, fastest_for, first_of, jit_for
+from canter.training.checkpoint.origin import Origin
 from canter.training.executables import Executable, make_room
 from canter.training.jax_internals import inputs_read
 from canter.training.normalization import Scaling
@@ -25,17 +26,21 @@ from canter.training.replay.choice import Placement
 from canter.training.replay.dataset import DatasetArrays
 from canter.training.rule import LearningRule, hyperparameters
 from canter.training.state import LearnerState, Report
+from canter.training.warm_start.rule import WarmRule
 
 
 class Learner:
     """Holds the state as a flat list, since flattening Equinox modules on each call would cost more than the call.
 
-    `iterations` counts those in an env, and `updates` those on a dataset alone.
+    `iterations` counts those in an env, and `updates` those on a dataset alone. A run with `init_from` has an `origin`.
     """
 
-    def __init__(self, algorithm: Algorithm, spec: Spec, device: Any, placement: Placement) -> None:
+    def __init__(
+        self, algorithm: Algorithm, spec: Spec, device: Any, placement: Placement, origin: Origin | None = None
+    ) -> None:
         make_room()
-        self.rule = rule = LearningRule(algorithm, spec, placement, device)
+        given = algorithm, spec, placement, device
+        self.rule = rule = WarmRule(*given, origin.tanh_mean) if origin else LearningRule(*given)
         self.spec, self.store, self._home = spec, copy.copy(rule.store), device
         self.device = fastest_for(device, rule.multiplications)
         self.iterations = self.updates = 0
@@ -81,6 +86,12 @@ class Learner:
             return state.with_learning(scaling=jax.device_put(scaling, device, may_alias=False)) if scaling else state
 
         self.state = initial_state
+
+    def amend(self, change: Callable[[LearnerState], LearnerState]) -> None:
+        """Follows `initialize`, and like it waits until the state is needed. `change` may put in NumPy arrays."""
+        initial = self._leaves
+        assert callable(initial)
+        self.state = lambda: jax.device_put(change(initial()), self.device, may_alias=False)
 
     def forget_rewards(self) -> None:
         """Their scale never falls, so it would shrink the rewards of an env in smaller units to nothing."""

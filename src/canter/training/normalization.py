@@ -100,7 +100,7 @@ class Scaling(eqx.Module):
         def scale(moments: Moments, axes: tuple[int, ...], x: jax.Array) -> jax.Array:
             if self.clips:
                 return standardize(moments, x, BOUND)
-            mean, var = _pool(moments, axes)
+            mean, var = pool(moments, axes)
             # An entry that has never changed has taught the networks nothing, so it stays 0 until it has.
             z = (x - mean) * jnp.where((var > 0) & (moments.total > 0), jax.lax.rsqrt(var), 0)
             # Outliers are squeezed, where a clip would make them all alike.
@@ -112,7 +112,7 @@ class Scaling(eqx.Module):
         """In the env's units again, as far as they were not clipped."""
 
         def restore(moments: Moments, axes: tuple[int, ...], z: jax.Array) -> jax.Array:
-            mean, var = _pool(moments, () if self.clips else axes)
+            mean, var = pool(moments, () if self.clips else axes)
             unsqueezed = jnp.sign(z) * _KNEE**2 / jnp.maximum(BOUND - jnp.abs(z), 1e-3)
             return mean + jnp.sqrt(var) * (z if self.clips else jnp.where(jnp.abs(z) > _KNEE, unsqueezed, z))
 
@@ -153,7 +153,8 @@ class Scaling(eqx.Module):
             return jax.tree.unflatten(structure, [x if m is None else change(m, axes, x) for m, axes, x in each])
 
 
-def _pool(moments: Moments, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+def pool(moments: Moments, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """The mean and the variance that the entries along `axes` share."""
     if not axes:
         return moments.mean, moments.var
     # Measured from one pixel, a constant channel has a variance of exactly 0.

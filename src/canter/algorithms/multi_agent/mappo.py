@@ -70,6 +70,7 @@ class MAPPO(NeuralAlgorithm):
     """
 
     multi_agent = True
+    reward_fields = ("returns",)
 
     learning_rate: NonNegative = 7e-4
     hidden_sizes: Sizes = (64, 64)

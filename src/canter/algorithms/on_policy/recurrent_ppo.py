@@ -68,6 +68,7 @@ class RecurrentPPO(NeuralAlgorithm):
     """
 
     name = "recurrent_ppo"
+    episode_fields = ("critic_memory",)
 
     normalize_obs: bool = True
     normalize_reward: bool = True

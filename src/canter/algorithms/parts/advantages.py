@@ -1,5 +1,6 @@
 """Estimating advantages, and learning from them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -126,6 +127,8 @@ def ppo_epochs(
         return (stepped, stopped), metrics | {"grad_norm": grad_norm}
 
     (networks, _), metrics = minibatch_epochs(step, (networks, jnp.asarray(False)), rows, key, n_epochs, batch_size)
+    if networks.damping is not None:
+        networks = dataclasses.replace(networks, damping=networks.damping.after(metrics["approx_kl"]))
     return networks, metrics | {"learning_rate": jnp.asarray(learning_rate)}
 
 

@@ -1,7 +1,7 @@
 """Gradient steps and target networks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 import equinox as eqx
@@ -18,6 +18,7 @@ from canter.stored import stored_as
 
 Model = TypeVar("Model")
 _SECOND_DECAY = 0.999
+_TRUSTED_KL = 0.005
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,44 @@ class Optimizer:
         return self.at(learning_rate).update(gradients, state, trained.model)
 
 
-@stored_as("model", "optimizer")
+@stored_as("scheduled", "trusted")
+class Damping(eqx.Module):
+    """Shortens the steps of a policy that came from another run. `leaves` says which of a model's arrays are its.
+
+    They take the lesser of two shares of each step: one that the run has `scheduled`, and one that is `trusted`.
+    """
+
+    scheduled: jax.Array
+    trusted: jax.Array
+    leaves: tuple[bool, ...] = eqx.field(static=True)
+
+    @property
+    def share(self) -> jax.Array:
+        return jnp.minimum(self.scheduled, self.trusted)
+
+    def between(self, before: Model, after: Model) -> Model:
+        old, structure = jax.tree.flatten(before)
+        each = zip(self.leaves, old, jax.tree.leaves(after), strict=True)
+        return jax.tree.unflatten(structure, [x + self.share * (y - x) if damped else y for damped, x, y in each])
+
+    def after(self, kl: jax.Array) -> "Damping":
+        """With the share that would have given an update of mean divergence `kl` the size that is trusted."""
+        change = jnp.clip(jnp.sqrt(_TRUSTED_KL / jnp.maximum(kl, 1e-12)), 0.25, 1.5)
+        moved = jnp.clip(self.share * change, 1e-4, 1)
+        return replace(self, trusted=jnp.where(self.scheduled > 0, moved, self.trusted))
+
+
+@stored_as("model", "optimizer", "damping")
 class Trained(eqx.Module, Generic[Model]):
-    """A model and its optimizer's state. `Optimizer.start` makes one, and `descend` steps it."""
+    """A model and its optimizer's state. `Optimizer.start` makes one, and `descend` steps it.
+
+    Only a run with `init_from` gives it a `damping`.
+    """
 
     model: Model
     optimizer: Any
     rule: Optimizer = eqx.field(static=True)
+    damping: Damping | None = None
 
 
 def descend(
@@ -83,7 +115,10 @@ def descend(
     gradients, aux = jax.grad(loss, has_aux=True)(trained.model)
     is_float32 = all(x.dtype == jnp.float32 for x in jax.tree.leaves(gradients))
     is_fusable = on_one_core.value and trained.rule.choice == "adam" and is_float32 and vector_lanes()
-    return *(_fused_step if is_fusable else _step)(trained, gradients, learning_rate, max_grad_norm), aux
+    stepped, norm = (_fused_step if is_fusable else _step)(trained, gradients, learning_rate, max_grad_norm)
+    if (damping := trained.damping) is not None:
+        stepped = replace(stepped, model=damping.between(trained.model, stepped.model), damping=damping)
+    return stepped, norm, aux
 
 
 def _step(trained: Trained[Model], gradients: Model, learning_rate: Scalar, max_norm: Scalar | None) -> Any:

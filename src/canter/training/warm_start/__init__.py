@@ -1,0 +1,1 @@
+"""`init_from`: a new run from another's weights."""

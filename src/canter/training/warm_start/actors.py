@@ -1,0 +1,50 @@
+"""One kind of actor's weights as another's. All kinds differ only in their last layer."""
+
+from typing import Any
+
+import numpy as np
+
+from canter.algorithms import Algorithm
+from canter.networks.heads import Actor, AnyActor, DeterministicActor, GaussianActor
+from canter.runs.tensor_file import Tensors
+from canter.steps import Spec
+from canter.training.warm_start.source import WarmStart
+
+
+def last_layer(start: WarmStart, actor: AnyActor, algorithm: Algorithm, spec: Spec) -> Tensors:
+    """That of `actor`, whose leaves are names, and its `log_std`. It acts as the source does, in the env's units."""
+    source, cls = start.layout.policy, type(algorithm)
+    theirs: Any = source.network.mlp.layers[-1]
+    # With the bias as a last column, each output is one row.
+    rows = np.column_stack([start.tensors[theirs.weight], start.tensors[theirs.bias]])
+    means, spreads = np.split(rows, [spec.n_action_features])
+    log_std, found = start.log_std_for(cls), {}
+    if keeps_units(start, spec):
+        gain, shift = change_of_bounds(start.spec, spec)
+        means, log_std = means * gain[:, None], log_std + np.log(gain)
+        means[:, -1] += shift
+    if isinstance(actor, Actor) and actor.log_std is not None:
+        usual = start.log_std_init_for(cls)
+        found[str(actor.log_std)] = log_std + (getattr(algorithm, "log_std_init", usual) - usual)
+    if isinstance(actor, Actor | DeterministicActor):
+        spreads = spreads[:0]
+    elif type(actor) is not type(source):
+        spreads = np.zeros_like(means)
+        spreads[:, -1] = actor.output_for(log_std) if isinstance(actor, GaussianActor) else log_std
+    rows = np.concatenate([means, spreads])
+    ours: Any = actor.network.mlp.layers[-1]
+    return found | {ours.weight: rows[:, :-1], ours.bias: rows[:, -1]}
+
+
+def keeps_units(start: WarmStart, spec: Spec) -> bool:
+    """Whether other bounds can be made up for. After a tanh they cannot."""
+    return spec.action_kind == "continuous" and start.origin.tanh_mean is False
+
+
+def change_of_bounds(old: Spec, new: Spec) -> tuple[np.ndarray, np.ndarray]:
+    """The gain and the shift from a continuous action as `old` scales it to the same action as `new` does."""
+    ends = old.decode_action(np.repeat(np.array([[-1], [1]], np.float32), old.action_size, axis=1))
+    before, after = old.encode_action(ends), new.encode_action(ends)
+    was, now = before[1] - before[0], after[1] - after[0]
+    gain = np.divide(now, was, out=np.ones_like(now), where=(was > 0) & (now > 0))
+    return gain, after[0] - gain * before[0]

@@ -1,0 +1,188 @@
+"""The run that a new one starts from, and the config and spaces that follow from it."""
+
+import dataclasses
+import math
+import os
+import warnings
+import zlib
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from gymnasium import spaces
+
+from canter.algorithms import Algorithm, Fitted
+from canter.algorithms.registry import ALGORITHMS, algorithm_class
+from canter.config.kinds import field_kinds, own_keys
+from canter.config.schedule import Schedule
+from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparameter
+from canter.networks.heads import Actor, AnyActor
+from canter.runs.folder import shown
+from canter.runs.tensor_file import Tensors
+from canter.spaces import map_space, space_to_json
+from canter.steps import Spec
+from canter.training.checkpoint.algorithm import stored_algorithm
+from canter.training.checkpoint.file import CHECKPOINT_FILE, Header, checkpoint_path
+from canter.training.checkpoint.origin import Origin
+from canter.training.checkpoint.spec import stored_spec
+from canter.training.warm_start.layout import Layout
+
+_READING_KEYS = ("activation", "normalize_obs", "normalization", "n_heads", "action_repeat", "max_value")
+"""With another value, weights of the same shapes compute something else."""
+_POLICY_KEYS = (*_READING_KEYS[:3], "encoder", "hidden_sizes", "frame_stack")
+_OPTIONS = ("dueling", "layer_norm", "renormalize_actor")
+"""An algorithm that lacks one of these is as if it were off."""
+REWARD_KEYS = ("normalize_reward", "clip_reward")
+_SAME_ALGORITHM_KEYS = (
+    *_READING_KEYS,
+    *REWARD_KEYS,
+    *("gamma", "shared_reward", "critic_hidden_sizes", "n_critics", "n_quantiles", "n_atoms", "per_entry_bounds"),
+    *("top_quantiles_to_drop_per_net", "lstm_hidden_size", "mixer", "mixer_size", "size", "sample_latents"),
+    *("context_length", "embedding_size", "n_layers", "max_timesteps", "channels", "horizon", "n_obs_steps"),
+    *("n_action_steps", "n_noise_levels", "n_sampling_steps"),
+)
+_NO_WIDE_EXPLORATION = {"held_noise_share": None, "exploration_initial_eps": 0.1}
+_LEAST_STD, _USUAL_STD = 0.1, 0.2
+
+
+class WarmStart:
+    """A copy of another run's weights and statistics. `folder` is where that run lies, if anywhere."""
+
+    def __init__(
+        self, header: Header, tensors: Tensors, algorithm: Algorithm, path: Path | None, folder: Path | None
+    ) -> None:
+        self.header, self.algorithm, self.path, self.folder = header, algorithm, path, folder
+        self.tensors = {name: np.array(x) for name, x in tensors.items() if name.startswith(("agent.", "scaling."))}
+        self.spec = stored_spec(header, path or Path("The Trainer"))
+
+    @classmethod
+    def read(cls, path: Any, algorithm: Any, config: Mapping[str, Any]) -> "WarmStart":
+        """Code of the user's that the checkpoint lacks is looked for in the new run's `algorithm` and `config`."""
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidHyperparameter(f"init_from must be a run folder, a checkpoint or a Trainer, got {path!r}.")
+        file = checkpoint_path(Path(path)).absolute()
+        header, tensors, _ = CHECKPOINT_FILE.open(file)
+        is_same = algorithm_class(algorithm).name == header.algorithm
+        if header.own_algorithm and not is_same:
+            raise CheckpointError(
+                f"{shown(file)} is of your own algorithm ({header.algorithm}). Load it first: "
+                "init_from=Trainer.from_checkpoint(path, algorithm=...)."
+            )
+        own = own_keys(header.config)
+        given = {key: code for key in own if callable(code := config.get(key, getattr(algorithm, key, None)))}
+        if "optimizer" in own:  # Its state is not taken, so any will do.
+            header = msgspec.structs.replace(header, config=header.config | {"optimizer": "adam"})
+        stored = stored_algorithm(header, algorithm if header.own_algorithm else None, given)
+        return cls(header, tensors, stored, file, file.resolve().parent)
+
+    @classmethod
+    def read_again(cls, stored: Mapping[str, Any], algorithm: str) -> "WarmStart":
+        """The source that `run.json` names, for a run that was killed before its first checkpoint."""
+        path, problem = stored.get("path"), "a Trainer, which is not stored"
+        if isinstance(path, str):
+            start = cls.read(path, algorithm, {}) if Path(path).is_file() else None
+            if start and start.origin.checksum == stored.get("checksum"):
+                return start
+            problem = f"{path}, which {'now holds other weights' if start else 'is gone'}"
+        raise CheckpointError(
+            f"This run has no checkpoint, and started from {problem}. Start it again: `canter train` with --init-from."
+        )
+
+    @cached_property
+    def layout(self) -> Layout:
+        layout = Layout.of(self.algorithm, self.spec)
+        for name, shape in layout.weights.items():
+            if name not in self.tensors or self.tensors[name].shape != shape:
+                raise CheckpointError(f"{self.label} does not fit its own config: {name} must be {list(shape)}.")
+        return layout
+
+    @property
+    def label(self) -> str:
+        return str(shown(self.path)) if self.path else "the given Trainer"
+
+    @cached_property
+    def origin(self) -> Origin:
+        header, policy, checksum = self.header, self.layout.policy, 0
+        for name in sorted(self.tensors):
+            checksum = zlib.crc32(self.tensors[name].tobytes(), checksum)
+        natural = policy.tanh_mean if isinstance(policy, AnyActor) else None
+        return Origin(
+            path=str(self.path) if self.path else None,
+            algorithm=header.algorithm,
+            step=header.updates + header.iterations * self.algorithm.data().n_steps * self.algorithm.n_envs,
+            checksum=f"{checksum:08x}",
+            tanh_mean=header.init_from.tanh_mean if header.init_from else natural,
+        )
+
+    def is_by(self, cls: type[Algorithm]) -> bool:
+        """Whether it is that algorithm's, or one of the two is a subclass of the other."""
+        return isinstance(self.algorithm, cls) or issubclass(cls, type(self.algorithm))
+
+    def log_std_for(self, cls: type[Algorithm]) -> np.ndarray:
+        """The spread of its actions. A clone of a deterministic expert has almost none, and would never explore."""
+        policy = self.layout.policy
+        if not isinstance(policy, Actor) or policy.log_std is None:
+            return np.full(self.spec.action_size, math.log(_USUAL_STD), np.float32)
+        log_std = self.tensors[str(policy.log_std)]
+        return log_std if self.is_by(cls) else np.maximum(log_std, math.log(_LEAST_STD))
+
+    def log_std_init_for(self, cls: type[Algorithm]) -> float:
+        return round(float(self.log_std_for(cls).mean()), 2)
+
+    def config_for(self, algorithm: Any, config: Mapping[str, Any]) -> dict[str, Any]:
+        """`config`, over the keys that follow this run. Those of an algorithm object follow it if left at defaults."""
+        cls, theirs = algorithm_class(algorithm), vars(self.algorithm)
+        if issubclass(cls, Fitted) or isinstance(self.algorithm, Fitted):
+            name = cls.name if issubclass(cls, Fitted) else self.algorithm.name
+            raise InvalidHyperparameter(f"init_from cannot be used with {name}, which is always fitted anew.")
+        followed = [*_POLICY_KEYS, *_OPTIONS]
+        if self.is_by(cls):
+            built_in = {key for each in ALGORITHMS.values() for key in field_kinds(each)}
+            followed += [x for x, value in theirs.items() if not (x in built_in or isinstance(value, float | Schedule))]
+            followed += _SAME_ALGORITHM_KEYS
+        keys = _NO_WIDE_EXPLORATION | dict.fromkeys(_OPTIONS, False) | {x: theirs[x] for x in followed if x in theirs}
+        if self.spec.action_size and isinstance(self.layout.policy, AnyActor):
+            keys["log_std_init"] = self.log_std_init_for(cls)
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        free = [x for x in defaults if not isinstance(algorithm, Algorithm) or getattr(algorithm, x) == defaults[x]]
+        return {key: keys[key] for key in free if key in keys} | dict(config)
+
+    def spec_for(self, spec: Spec, algorithm: Algorithm) -> Spec:
+        """`spec`, read as this run read its own. Spaces that the weights do not fit are refused."""
+        for name in ("observation_space", "action_space"):
+            was, now = (getattr(x, name) for x in (self.spec, spec))
+            if _without_bounds(was) != _without_bounds(now):
+                advice = " Train it again with the env, whose spaces it then takes." * self.header.spaces_from_dataset
+                raise DimensionMismatch(f"The {name} is {now}, but {self.label} was made for {was}.{advice}")
+        if self.spec.team and spec.team and self.spec.team.names != spec.team.names:
+            raise DimensionMismatch(f"The agents are {spec.team.names}, but {self.label} has {self.spec.team.names}.")
+        for key in _READING_KEYS:
+            was, now = (getattr(x, key, None) for x in (self.algorithm, algorithm))
+            if None not in (was, now) and was != now:
+                warnings.warn(
+                    f"{key} is {now!r}, but was {was!r} in {self.label}, so its weights will not compute what they "
+                    f"did. To keep that, leave {key} out.",
+                    stacklevel=4,
+                )
+        return dataclasses.replace(spec, origins=self.spec.origins, max_one_hot=self.spec.max_one_hot)
+
+    def check_outside(self, folder: Path | None) -> None:
+        """Refuse a new run's `folder` that holds this one, which it would delete or write over."""
+        if folder and self.folder and self.folder.resolve() == folder.resolve():
+            raise CheckpointError(
+                f"{shown(folder)} holds the run that init_from names, which would be lost. Choose another folder: "
+                "log_dir= in Python, or --out on the command line."
+            )
+
+
+def _without_bounds(space: spaces.Space[Any]) -> Any:
+    """Those of bytes stay, since an encoder divides by them."""
+
+    def kind(leaf: Any) -> Any:
+        is_real = isinstance(leaf, spaces.Box) and leaf.dtype.char not in "B?"
+        return list(leaf.shape) if is_real else space_to_json(leaf)
+
+    return map_space(kind, space)
