@@ -20,6 +20,7 @@ IMPLIED_CONFIG: dict[str, Any] = {
     "hindsight_goals": 0,
     "frame_stack": 1,
     "critic_hidden_sizes": None,
+    "ortho_init": True,
 }
 """The values with which runs trained before the key existed."""
 

@@ -1,0 +1,56 @@
+"""Telling RL Zoo's hyperparameters from a Canter config, and finding an env's block in a whole file."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from canter.algorithms.base import Algorithm
+from canter.algorithms.registry import ALGORITHMS, algorithm_class
+from canter.algorithms.zoo.block import Block
+from canter.algorithms.zoo.defaults import SB3_DEFAULTS
+from canter.config.kinds import field_kinds
+from canter.errors import InvalidHyperparameter, unknown_name
+from canter.steps import Spec
+
+
+def is_zoo(algorithm: Any, config: Any) -> bool:
+    """Every block has a `policy`, which is no key of Canter's. A file maps env ids to blocks."""
+    keys = field_kinds(algorithm_class(algorithm))
+    if not isinstance(config, Mapping) or "policy" in keys:
+        return False
+    return "policy" in config or any(key not in keys and _is_block(value) for key, value in config.items())
+
+
+def check_not_half_zoo(cls: type[Algorithm], config: Any) -> None:
+    """Without its `policy`, a block could as well be a Canter config with a wrong key, and their defaults differ."""
+    if cls.name in SB3_DEFAULTS and isinstance(config, Mapping) and "n_timesteps" in config.keys() - field_kinds(cls):
+        raise InvalidHyperparameter(
+            f"Unknown {cls.name} key 'n_timesteps'. Did you mean 'total_timesteps'? If this is a block of RL Zoo's, "
+            "give its policy too, such as policy: MlpPolicy, and it takes Stable-Baselines3's defaults."
+        )
+
+
+def translate(
+    algorithm: Any, config: Mapping[str, Any], env: str, is_atari: bool, spec: Spec, n_envs: int | None
+) -> dict[str, Any]:
+    """The Canter config of a block or a file. `n_envs` is that of an env object. Keys beside a file's blocks win."""
+    cls = algorithm_class(algorithm)
+    if isinstance(algorithm, Algorithm) or cls.name not in SB3_DEFAULTS or cls is not ALGORITHMS[cls.name]:
+        raise InvalidHyperparameter(
+            f"This config has a policy, as RL Zoo's blocks do, and those are read only for the names "
+            f"{', '.join(SB3_DEFAULTS)}. For this {cls.name}, write the keys that `canter list` shows."
+        )
+    blocks = {key: value for key, value in config.items() if key not in field_kinds(cls) and _is_block(value)}
+    block = {key: value for key, value in config.items() if key not in blocks}
+    if blocks:
+        name = next((x for x in (env, "atari" if is_atari else env, "default") if x in blocks), None)
+        if name is None:
+            raise unknown_name("RL Zoo block", env, map(str, blocks), "The file has none for it, and no default.")
+        if name == "default":
+            warnings.warn(f"The RL Zoo file has no block for {env}, so its default is used.", stacklevel=1)
+        block = {**blocks[name], **block}
+    return Block(cls, block, spec, n_envs).config()
+
+
+def _is_block(value: Any) -> bool:
+    return isinstance(value, Mapping) and ("policy" in value or "n_timesteps" in value)
