@@ -84,6 +84,7 @@ class Driver:
         row_at = math.inf  # Its clock starts once the first slice has compiled.
         while done < last and any(not member.stopped for member in self._alive):
             self._stop_if_interrupted()
+            self._finish([member for member in self._alive if member.stopped])
             step, next_row = start + done * self.stride, min((done // per_row + 1) * per_row, last)
             periods = {period for member in self._alive for period in member.periods if period}
             due = [-((start - (step // period + 1) * period) // self.stride) for period in periods]
@@ -104,10 +105,17 @@ class Driver:
                 self._each(lambda member: member.remember())
                 remember_at = started + (time.monotonic() - started) / _REMEMBERING_SHARE
             # A run that was resumed from its start would lose its best policy.
-            has_unsaved_best = not has_progress_saved and any(map(EVALUATED_RETURN.fullmatch, self.members[0].metrics))
+            names = (name for member in self._alive[:1] for name in member.metrics)
+            has_unsaved_best = not has_progress_saved and any(map(EVALUATED_RETURN.fullmatch, names))
             if done < last and (now - saved_at >= self.checkpoint_seconds or has_unsaved_best):
-                self._each(Member.checkpoint)
+                self._each(lambda member: member.checkpoint())
                 saved_at, has_progress_saved = time.monotonic(), True
+
+    def _finish(self, members: Sequence[Member]) -> None:
+        """End those that a callback has stopped, while the others go on."""
+        self._each(lambda member: member.checkpoint(), members)
+        self._each(Member.close_well, members)
+        self._end([member for member in members if member in self._alive], None)
 
     def _tick(self) -> float:
         """Count the time since the last tick, and return the time now."""
@@ -120,8 +128,8 @@ class Driver:
         if self.interrupted():
             signals.raise_if_received()
 
-    def _each(self, work: Callable[..., None]) -> None:
-        for member in list(self._alive):
+    def _each(self, work: Callable[..., None], among: Sequence[Member] | None = None) -> None:
+        for member in [x for x in self._alive if among is None or x in among]:
             try:
                 if member.error is None:
                     work(member)

@@ -26,6 +26,7 @@ class Member(ABC):
 
     title: str
     step_label = "steps"
+    draws_curve = True
 
     def __init__(
         self, trainer: Any, folder: RunFolder | None, callbacks: Sequence[Callback], tracking: Tracking | None = None
@@ -142,7 +143,7 @@ class Member(ABC):
             with self._noting_failures():
                 if self.logged:
                     self._write({"step": self.step})
-                if self.folder and self._sinks:
+                if self.folder and self._sinks and self.draws_curve:
                     draw_curve(self.folder.read_metrics(), self.title, self.folder.path / CURVE, self.step_label)
             for sink in self._sinks:
                 with self._noting_failures():
