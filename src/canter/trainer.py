@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal, Self
@@ -26,6 +26,7 @@ from canter.config.kinds import (
 )
 from canter.config.paths import user_path
 from canter.data.dataset import Dataset
+from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource, share_an_env
 from canter.envs.vec_env import HostEnvs
 from canter.errors import CheckpointError, InvalidHyperparameter
@@ -41,7 +42,7 @@ from canter.runs.status import LANGUAGE_ALGORITHMS, Status, read_record, status_
 from canter.steps import Tree
 from canter.training.backend import check_not_forked
 from canter.training.checkpoint.file import checkpoint_path
-from canter.training.configuring import configured_for, inferred_keys
+from canter.training.configuring import configured_for, inferred_keys, source_of
 from canter.training.member import Options, RunMember
 from canter.training.run import Run, env_label
 
@@ -69,6 +70,10 @@ class Trainer:
     `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm needs `env` only to be evaluated.
     If `device` is a list, or "all", each batch is split among those.
 
+    Each env is made with `env_kwargs`, put inside `wrappers`, and reset with `reset_options`. `info_keys` of each
+    episode's last info are logged, as is `is_success`. Evaluations play in `eval_env`, by default `env`, where
+    `eval_env_kwargs` and `eval_options` override the arguments and the reset options.
+
     With `log_dir`, metrics and a curve are written there, and a checkpoint every `checkpoint_seconds` and at the end.
     `progress=None` shows a bar in terminals and notebooks only. `env_workers` is the number of further processes that
     step Python envs; by default as many as pay for one of Gymnasium's ids, and none otherwise.
@@ -85,6 +90,13 @@ class Trainer:
         *,
         dataset: Dataset | str | Path | None = None,
         preset: bool = True,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] = (),
+        reset_options: Mapping[str, Any] | None = None,
+        info_keys: Sequence[str] = (),
+        eval_env: Any = None,
+        eval_env_kwargs: Mapping[str, Any] | None = None,
+        eval_options: Mapping[str, Any] | None = None,
         callbacks: Callback | Iterable[Callback] = (),
         log_dir: str | Path | None = None,
         overwrite: bool = False,
@@ -96,6 +108,7 @@ class Trainer:
         n_workers: int = 0,
         ray_address: str | None = None,
     ) -> None:
+        setup = EnvSetup.of(locals())
         options = _options(callbacks, log_dir, progress, checkpoint_seconds, env_workers)
         seed, loop = parse("seed", seed, Seed), parse("loop", loop, Literal["auto", "compiled", "host"])
         n_workers, ray_address = _workers(n_workers, ray_address, options)
@@ -105,12 +118,12 @@ class Trainer:
         check_keys(config, [*field_kinds(cls), "total_timesteps"], cls.name)
         config = dict(config)
         budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
-        source = None if env is None else EnvSource(env, seed)
+        source = source_of(env, seed, setup, algorithm, config)
         with contextlib.ExitStack() as on_error:
             if source:
                 on_error.callback(source.close)
             configured = configured_for(algorithm, config, source, preset := parse("preset", preset, bool))
-            run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop)
+            run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop, setup)
             run.record.preset = preset
             run.use_workers(n_workers, ray_address)
             chosen = {*config, *(pace_keys(configured) if isinstance(algorithm, Algorithm) else ())}
@@ -132,6 +145,13 @@ class Trainer:
         dataset: Dataset | str | Path | None = None,
         *,
         config: Mapping[str, Any] | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[Any] = (),
+        reset_options: Mapping[str, Any] | None = None,
+        info_keys: Sequence[str] = (),
+        eval_env: Any = None,
+        eval_env_kwargs: Mapping[str, Any] | None = None,
+        eval_options: Mapping[str, Any] | None = None,
         callbacks: Callback | Iterable[Callback] = (),
         log_dir: str | Path | None = None,
         overwrite: bool = False,
@@ -147,15 +167,16 @@ class Trainer:
         Pass `env` and `algorithm` again if they were your own, and any `dataset`; `predict` needs no env or dataset.
         `config` may change float hyperparameters and `schedule_steps`. `n_workers` is by default as it was.
         With another `log_dir`, a new run starts there from these weights, on any env or dataset that fits them.
+        The env's arguments, wrappers and options are as they were, but for any that are given.
         """
-        file = checkpoint_path(path)
+        setup, file = EnvSetup.of(locals()), checkpoint_path(path)
         in_place = (
             user_path(path).is_dir()
             if log_dir is None
             else (user_path(log_dir) / CHECKPOINT).resolve() == file.resolve()
         )
         options = _options(callbacks, file.parent if in_place else log_dir, progress, checkpoint_seconds, env_workers)
-        run = Run.load(file, env, algorithm, config or {}, device, dataset)
+        run = Run.load(file, env, algorithm, config or {}, device, dataset, setup)
         workers = _workers(run.record.n_workers if n_workers is None else n_workers, ray_address, options)
         if n_workers is not None or ray_address is not None:  # Otherwise Ray is needed only once training goes on.
             run.use_workers(*workers)
@@ -287,7 +308,7 @@ class Trainer:
 
         If the env gives a mask in its info, pass that as `action_mask`. A recurrent policy is refused: use `policy`.
         """
-        if self._inference.is_recurrent or self._inference.reads_reward:
+        if self._inference.is_recurrent or self._inference.reads_reward or self._run.learner.algorithm.frame_stack > 1:
             raise InvalidHyperparameter(
                 f"A {self._run.record.algorithm} policy acts on the episode so far, and predict would take every step "
                 "for the first. Use policy = trainer.policy(): policy.reset() as each episode starts, then "
@@ -306,11 +327,14 @@ class Trainer:
         *,
         deterministic: bool = True,
         env: Any = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
         max_steps: int | None = None,
     ) -> Evaluation:
-        """Play whole episodes in the real env, or in `env`, each for at most `max_steps`.
+        """Play whole episodes in the run's evaluation env, or in `env`, each for at most `max_steps`.
 
         By default that is 100,000, and if the first episodes all last so long, no more are played.
+        `env_kwargs` override the run's arguments, and `options` for `reset` take the place of its `eval_options`.
         Training is not affected, but an env object that cannot be copied is borrowed, and its episodes start afresh.
         """
         n_episodes, seed = parse("n_episodes", n_episodes, Count), parse("seed", seed, Seed)
@@ -318,19 +342,20 @@ class Trainer:
         policy_seed = seed, 4
         policy = Policy(self._inference, deterministic, policy_seed, copy=False)
         with contextlib.ExitStack() as stack:
-            source = run.source if env is None else stack.enter_context(contextlib.closing(run.source_for(env)))
+            source = stack.enter_context(run.evaluation_envs.source(env, env_kwargs, options))
             self._evaluated_in = env_label(source.name, source.variant)
             # A user's env may be costly to make, so no more are made than training has.
             n_envs = _EVALUATION_ENVS if source.id or source.jax_env else run.learner.algorithm.n_envs
             envs = stack.enter_context(self._envs_to_play_in(source, min(n_episodes, n_envs, _EVALUATION_ENVS)))
             compiled = self._games.player(self._inference, source, envs.n_envs, bool(deterministic), policy_seed)
-            return evaluate(policy, compiled, envs, n_episodes, seed, max_steps, self._options.progress)
+            return evaluate(
+                policy, compiled, envs, n_episodes, seed, max_steps, self._options.progress, source.info_keys
+            )
 
     def _final_evaluation(self, n_episodes: int) -> Evaluation:
         """The one that a command ends with. It is logged, since reports rank runs by it."""
         result = self.evaluate(n_episodes)
-        row = {"final_mean_reward": result.mean_reward, "final_mean_length": result.mean_length}
-        row |= {"final_episodes": result.n_episodes} | ({"final_cut_off": result.n_cut_off} if result.n_cut_off else {})
+        row = result.as_metrics("final") | {"final_episodes": result.n_episodes}
         with signals.held():
             RunMember(self._run, self._options, self).append(row)
         return result

@@ -144,7 +144,7 @@ def test_a_resume_flags_the_reset_and_a_second_train_call_makes_none(tmp_path):
 @pytest.mark.parametrize(("shape", "rate"), [((4, 1), 0.5), ((16, 8), 0.1), ((32, 64), 0.7), ((3, 2), 0.0)])
 def test_compiled_episode_log_keeps_the_last_hundred_in_order(shape, rate):
     rng, finished, expected = np.random.default_rng(0), Finished.none(), []
-    add = jax.jit(Finished.add)
+    add = jax.jit(lambda *given: Finished.add(*given, {}))
     for _ in range(70):
         ended, lengths = rng.random(shape) < rate, rng.integers(1, 1000, shape, np.int32)
         finished = add(finished, ended, -lengths.astype(np.float32), lengths)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from canter.cli.options import EnvArgs, PlayedOptions, Wrappers, env_setup
 from canter.cli.training import Device, OwnEnv
 from canter.config.paths import user_path
 from canter.errors import InvalidHyperparameter
@@ -21,6 +22,9 @@ def collect(
     max_steps: Annotated[int, Option(min=1, metavar="N", help="Truncate an episode after N steps.")] = 100_000,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset that is already there.")] = False,
     env: OwnEnv = None,
+    env_args: EnvArgs = None,
+    wrappers: Wrappers = None,
+    reset_options: PlayedOptions = None,
     device: Device = None,
 ) -> None:
     """Record a trained or a random policy as a Minari dataset."""
@@ -49,6 +53,7 @@ def collect(
         max_steps=max_steps,
         overwrite=overwrite,
         device=device,
+        setup=env_setup(env_args, wrappers, reset_options),
     )
     print(f"Recorded {player.n_steps:,} steps in {episodes:,} episodes; mean return {player.reward / episodes:.1f}.")
     print(f"Dataset: {out}")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from canter.cli.options import EnvArgs, PlayedOptions, Wrappers, env_setup
 from canter.cli.training import Device, OwnEnv
 from canter.config.paths import user_path
 from canter.errors import InvalidHyperparameter
@@ -54,6 +55,9 @@ def play(
     stochastic: Annotated[bool, Option("--stochastic", help="Sample actions, as training does.")] = False,
     overwrite: Overwrite = False,
     env: OwnEnv = None,
+    env_args: EnvArgs = None,
+    wrappers: Wrappers = None,
+    reset_options: PlayedOptions = None,
     device: Device = None,
 ) -> None:
     """Film a trained agent, with no display needed."""
@@ -63,7 +67,7 @@ def play(
     check_video_path(video, overwrite)
     from canter.inference.video import filming
 
-    with filming(path, env, seed, not stochastic, device) as film:
+    with filming(path, env, env_setup(env_args, wrappers, reset_options), seed, not stochastic, device) as film:
         write_video(video, film.frames(episodes, max_steps), fps or film.fps)
     for number, (total, length, ended) in enumerate(film.episodes, start=1):
         print(f"Episode {number}: return {total:.1f} in {length:,} steps{'' if ended else ', cut off by --max-steps'}")

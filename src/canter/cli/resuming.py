@@ -5,6 +5,17 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from canter.cli.options import (
+    EnvArgs,
+    EvalEnv,
+    EvalEnvArgs,
+    InfoKeys,
+    ResetOptions,
+    TrainResetOptions,
+    Wrappers,
+    env_setup,
+    typed_setup,
+)
 from canter.cli.sweep import run_and_report
 from canter.cli.training import (
     Assignments,
@@ -38,6 +49,13 @@ def resume(
     dataset_options: DatasetOptions = None,
     online: Online = None,
     env: OwnEnv = None,
+    env_args: EnvArgs = None,
+    wrappers: Wrappers = None,
+    train_reset_options: TrainResetOptions = None,
+    info_keys: InfoKeys = None,
+    eval_env: EvalEnv = None,
+    eval_env_args: EvalEnvArgs = None,
+    reset_options: ResetOptions = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Start a new run there, from these weights.")] = None,
     overwrite: Overwrite = False,
     device: Devices = None,
@@ -61,6 +79,8 @@ def resume(
             "file, give --out."
         )
     dataset, typed = read_dataset(datasets, dataset_options), typed_words(env, datasets, dataset_options)
+    setup = env_setup(env_args, wrappers, train_reset_options, info_keys, eval_env, eval_env_args, reset_options)
+    typed |= typed_setup(setup)
     if (path / SWEEP).is_file() and not (path / CHECKPOINT).exists():
         from canter.sweeps.plan import read_plan
         from canter.sweeps.running import sweep_settings
@@ -73,6 +93,7 @@ def resume(
         plan = read_plan(path, env, dataset, for_ray=bool(n_workers))
         plan.subject.episodes = plan.subject.episodes if episodes is None else episodes
         return run_and_report(plan, settings, typed)
+    from canter.envs.setup import EnvSetup
     from canter.trainer import Trainer
     from canter.training.member import RunMember
 
@@ -84,9 +105,11 @@ def resume(
         episodes = facts.episodes if facts and facts.episodes is not None else 20
     if starts_again := bool(facts and not facts.model and path.is_dir() and not (path / CHECKPOINT).exists()):
         assert facts
+        options |= EnvSetup.from_stored(facts.env_setup).updated(setup).arguments()
         trainer = _started_again(path, env, keys, options | {"log_dir": out or path, "overwrite": overwrite or not out})
         online, count = facts.online if online is None else online, count or facts.planned_steps
     else:
+        options |= setup.arguments()
         trainer = Trainer.from_checkpoint(path, env, config=keys, log_dir=out, overwrite=overwrite, **options)
     with trainer:
         if count or starts_again or trainer.remaining_timesteps:

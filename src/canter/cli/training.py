@@ -1,11 +1,23 @@
 """`canter train` and `eval`."""
 
 import json
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from canter.cli.options import (
+    EnvArgs,
+    EvalEnv,
+    EvalEnvArgs,
+    InfoKeys,
+    ResetOptions,
+    TrainResetOptions,
+    Wrappers,
+    env_setup,
+    typed_setup,
+)
 from canter.errors import InvalidHyperparameter
 
 if TYPE_CHECKING:
@@ -50,6 +62,13 @@ def train(
     config: ConfigFile = None,
     assignments: Assignments = None,
     preset: Preset = True,
+    env_args: EnvArgs = None,
+    wrappers: Wrappers = None,
+    train_reset_options: TrainResetOptions = None,
+    info_keys: InfoKeys = None,
+    eval_env: EvalEnv = None,
+    eval_env_args: EvalEnvArgs = None,
+    reset_options: ResetOptions = None,
     datasets: Datasets = None,
     dataset_options: DatasetOptions = None,
     online: Online = None,
@@ -74,13 +93,17 @@ def train(
     from canter.trainer import Trainer
 
     dataset = read_dataset(datasets, dataset_options)
-    _check_phase(algorithm, env, dataset, online, evaluates=eval_every is not None or stop_at is not None)
+    setup = env_setup(env_args, wrappers, train_reset_options, info_keys, eval_env, eval_env_args, reset_options)
+    _check_phase(algorithm, env, dataset, online, evaluates=not eval_env and (eval_every, stop_at) != (None, None))
     folder = out or unused_folder(algorithm.lower(), subject_of(env, dataset))
     options: dict[str, Any] = {"callbacks": evaluation_callbacks(episodes, eval_every, stop_at), "progress": True}
     options |= {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
     options |= {"loop": loop, "n_workers": n_workers or 0, "ray_address": ray_address, "overwrite": overwrite}
+    options |= setup.arguments()
     with Trainer(algorithm, env, keys, seed, dataset=dataset, preset=preset, log_dir=folder, **options) as trainer:
-        train_and_report(trainer, None, online, episodes, typed_words(env, datasets, dataset_options))
+        train_and_report(
+            trainer, None, online, episodes, typed_words(env, datasets, dataset_options) | typed_setup(setup)
+        )
 
 
 def evaluate(
@@ -88,17 +111,28 @@ def evaluate(
     episodes: Annotated[int, Option(min=1, metavar="N")] = 20,
     seed: Annotated[int, Option(metavar="S", help="Episode i starts from this seed plus i.")] = 0,
     max_steps: Annotated[int | None, Option(min=1, metavar="N", help="For each episode; by default 100,000.")] = None,
-    env: OwnEnv = None,
+    env: Annotated[str | None, Option("--env", "--eval-env", metavar="ENV", help="Your own env, or another.")] = None,
+    env_args: EnvArgs = None,
+    wrappers: Wrappers = None,
+    reset_options: ResetOptions = None,
+    info_keys: InfoKeys = None,
     stochastic: Annotated[bool, Option("--stochastic", help="Sample actions, as training does.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON, with each episode's.")] = False,
     device: Device = None,
 ) -> None:
     """Score a trained agent in the real env."""
     from canter.trainer import Trainer
 
-    with Trainer.from_checkpoint(path, env, device=device, progress=True) as trainer:
-        result = trainer.evaluate(episodes, seed, deterministic=not stochastic, max_steps=max_steps)
-    print(json.dumps(dict(result)) if as_json else _summary(result))
+    setup = env_setup(env_args, wrappers, info_keys=info_keys, reset_options=reset_options)
+    with Trainer.from_checkpoint(path, info_keys=setup.info_keys, device=device, progress=True) as trainer:
+        trainer._run.use(trainer._run.setup.updated(env_setup(wrappers=wrappers)))
+        where: dict[str, Any] = {"env": env, "env_kwargs": setup.env_kwargs, "options": setup.eval_options or None}
+        result = trainer.evaluate(episodes, seed, deterministic=not stochastic, max_steps=max_steps, **where)
+    if not as_json:
+        return print(_summary(result, trainer))
+    each = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}
+    infos = {key: [x if math.isfinite(x) else None for x in values.tolist()] for key, values in result.infos.items()}
+    return print(json.dumps({**result, **each, "infos": infos}))
 
 
 def config_keys(config: Path | None, assignments: list[str] | None, steps: int | None = None) -> dict[str, Any]:
@@ -183,6 +217,8 @@ def train_and_report(
     trainer: "Trainer", steps: int | None, online: bool | None, episodes: int, typed: dict[str, list[str]]
 ) -> None:
     trainer._options.typed, trainer._options.episodes = typed, episodes
+    if episodes:
+        trainer._run.evaluation_envs.check_stored()
     trainer.train(steps, online=online)
     print(f"Trained for {trainer.num_timesteps:,} steps.")
     report_results(trainer, episodes)
@@ -192,7 +228,7 @@ def report_results(trainer: "Trainer", episodes: int) -> None:
     from canter.runs.folder import BEST, CHECKPOINT, CURVE, RunFolder, shown
 
     if episodes and trainer.has_env:
-        print(_summary(trainer._final_evaluation(episodes)))
+        print(_summary(trainer._final_evaluation(episodes), trainer))
     elif episodes and (name := trainer._run.record.env_name):
         print(f"It is not evaluated, since its env ({name}) is not stored. Pass that again, with --env.")
     assert trainer.log_dir
@@ -202,9 +238,17 @@ def report_results(trainer: "Trainer", episodes: int) -> None:
             print(f"{label}: {shown(trainer.log_dir / name)}")
 
 
-def _summary(result: "Evaluation") -> str:
+def _summary(result: "Evaluation", trainer: "Trainer") -> str:
+    from canter.training.run import env_label
+
+    record = trainer._run.record
+    is_elsewhere = record.env_name and trainer._evaluated_in != env_label(record.env_name, record.env_variant or "")
+    lines = [f"Evaluated in {trainer._evaluated_in}"] if is_elsewhere else []
+    own = [f"Mean {name}: {value:.6g}" for name, value in result.items() if name.startswith("info/")]
+    own += [] if result.success_rate is None else [f"Success rate: {result.success_rate:.1%}"]
     cut_off = f"; {result.n_cut_off} cut off before their end" if result.n_cut_off else ""
-    return (
+    lines.append(
         f"Evaluated return: {result.mean_reward:.1f} +/- {result.std_reward:.1f} over {result.n_episodes} episodes "
         f"(from {result.min_reward:.1f} to {result.max_reward:.1f}, mean length {result.mean_length:.0f}{cut_off})"
     )
+    return "\n".join([*lines, *own])

@@ -23,10 +23,10 @@ def is_atari(env_id: str) -> bool:
     return env_id.startswith("ALE/") or bool(older and f"ALE/{older[1]}-v5" in gymnasium.registry)
 
 
-def make_atari(spec: EnvSpec) -> gymnasium.Env:
+def make_atari(spec: EnvSpec, /, **arguments: Any) -> gymnasium.Env:
     """Observations are the last four frames, `[4, 84, 84]` grey bytes. Rewards and episodes are the game's own."""
     # AtariPreprocessing skips the frames, and reads the screen itself: the game need not colour each one.
-    game: Any = gymnasium.make(spec, frameskip=1, obs_type="grayscale")
+    game: Any = gymnasium.make(spec, frameskip=1, obs_type="grayscale", **arguments)
     return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(game), 4)
 
 

@@ -89,7 +89,7 @@ def env_named(name: str) -> Any:
 def maker_named(name: str) -> Any:
     """The user's own class or function that `file.py:Name` stands for; None for another kind of name."""
     file, _, attribute = name.rpartition(":")
-    return _look_up(user_path(file).resolve(), attribute) if file.endswith(".py") else None
+    return look_up(user_path(file), attribute) if file.endswith(".py") else None
 
 
 def _import_for_older_atari_id(name: str) -> None:
@@ -119,7 +119,16 @@ def _gymnax_named(name: str) -> Any:
 
     if name not in gymnax.registered_envs:
         raise EnvError(str(unknown_name("gymnax env", name, gymnax.registered_envs)))
-    return functools.partial(gymnax.make, name)
+    return functools.partial(_make_gymnax, name)
+
+
+def _make_gymnax(name: str, /, **arguments: Any) -> Any:
+    """An argument is one of the env's params, or else of its class."""
+    import gymnax
+
+    names = {field.name for field in dataclasses.fields(gymnax.make(name)[1])} if arguments else set()
+    env, params = gymnax.make(name, **{key: value for key, value in arguments.items() if key not in names})
+    return env, params.replace(**{key: value for key, value in arguments.items() if key in names})
 
 
 def _mpe_named(name: str) -> Any:
@@ -131,18 +140,18 @@ def _mpe_named(name: str) -> Any:
 
 
 def _from_file(path: Path, attribute: str) -> Any:
-    if not path.is_file():
-        raise EnvError(f"The env file {path} does not exist.")
-    found = _look_up(path.resolve(), attribute)
+    found = look_up(path, attribute)
     return functools.partial(_make_from_file, path.resolve(), attribute) if is_maker(found) else found
 
 
-def _make_from_file(path: Path, attribute: str) -> Any:
+def _make_from_file(path: Path, attribute: str, /, **arguments: Any) -> Any:
     """By path and name, which a worker can follow."""
-    return _look_up(path, attribute)()
+    return look_up(path, attribute)(**arguments)
 
 
-def _look_up(path: Path, attribute: str) -> Any:
+def look_up(path: Path, attribute: str) -> Any:
+    if not path.is_file():
+        raise EnvError(f"The env file {path} does not exist.")
     try:
         names = names_in(path)
     except Exception as error:

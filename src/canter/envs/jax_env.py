@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Space
 
+from canter.envs.infos import SUCCESS, entry_of
 from canter.envs.jax_checks import (
     Flaw,
     checked_flags,
@@ -19,12 +21,11 @@ from canter.envs.jax_checks import (
     single,
     without_legal_action,
 )
-from canter.envs.masks import spec_of
 from canter.envs.vec_env import VecStep, describe_error
 from canter.errors import EnvError, RlError
 from canter.kernels.xla.one_core import on_one_core
-from canter.spaces import has_choices, split_mask
-from canter.steps import Spec, Tree, with_mask
+from canter.spaces import has_choices, map_space, split_mask
+from canter.steps import Spec, Tree
 from canter.stored import stored_as
 
 _SMALL_STATE = 64
@@ -57,8 +58,8 @@ class JaxEnv(ABC):
         """Return `(state, observation)`."""
 
     @abstractmethod
-    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Tree, Any, Any, Any]:
-        """Return `(state, observation, reward, terminated, truncated)`."""
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Any, ...]:
+        """Return `(state, observation, reward, terminated, truncated)`, and then an `info` dict if it has one."""
 
 
 def gives_undeclared_mask(env: JaxEnv) -> bool:
@@ -69,22 +70,6 @@ def gives_undeclared_mask(env: JaxEnv) -> bool:
     return split_mask(env.observation_space, obs)[1] is not None
 
 
-class MaskDeclared(JaxEnv):
-    """Such an env, with the observations that a Python env has when its mask comes in its info."""
-
-    def __init__(self, env: JaxEnv) -> None:
-        self._env, self.max_episode_steps, self.key_impl = env, env.max_episode_steps, env.key_impl
-        self.observation_space, self.action_space = spec_of(env, True).observation_space, env.action_space
-
-    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
-        state, obs = self._env.reset(key)
-        return state, with_mask(*split_mask(self._env.observation_space, obs))
-
-    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Tree, Any, Any, Any]:
-        state, obs, reward, terminated, truncated = self._env.step(key, state, action)
-        return state, with_mask(*split_mask(self._env.observation_space, obs)), reward, terminated, truncated
-
-
 @stored_as("key", "envs", "elapsed")
 class BatchState(NamedTuple):
     key: jax.Array
@@ -93,13 +78,14 @@ class BatchState(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The fields of a `VecStep`, as JAX arrays."""
+    """The fields of a `VecStep`, as JAX arrays. `infos` has each reported number of the step, by key."""
 
     obs: Tree
     rewards: jax.Array
     terminated: jax.Array
     truncated: jax.Array
     final_obs: Tree
+    infos: dict[str, jax.Array]
 
 
 @dataclass(frozen=True)
@@ -108,10 +94,22 @@ class JaxEnvBatch:
 
     env: JaxEnv
     n_envs: int
+    info_keys: Sequence[str] = ()
 
     @functools.cached_property
     def spec(self) -> Spec:
         return Spec(self.env.observation_space, self.env.action_space)
+
+    def reported_keys(self, state: BatchState) -> list[str]:
+        """Those of an `Outcome`'s `infos`. Only the shapes of `state` are read."""
+
+        def infos(state: BatchState) -> dict[str, jax.Array]:
+            envs = jax.tree.map(lambda x: x[0], state.envs)
+            dtype = jax.dtypes.canonicalize_dtype
+            action = map_space(lambda leaf: jnp.zeros(leaf.shape, dtype(leaf.dtype)), self.env.action_space)
+            return self._reported(*_call(self.env, "step", 5, state.key, envs, action)[5:])
+
+        return list(jax.eval_shape(infos, state))
 
     def reset(self, key: jax.Array) -> tuple[BatchState, Tree, Flaw | None]:
         keys = jax.random.split(key, self.n_envs + 1)
@@ -147,17 +145,27 @@ class JaxEnvBatch:
     def _step_one(
         self, key: jax.Array, state: Tree, elapsed: jax.Array, action: Tree
     ) -> tuple[Tree, Outcome, Flaw | None]:
-        stepped, obs, reward, *flags = _call(self.env, "step", 5, key, state, action)
+        stepped, obs, reward, is_over, is_cut, *info = _call(self.env, "step", 5, key, state, action)
         _check_alike(state, stepped)
         stepped = jax.tree.map(lambda old, new: strongly_typed(jnp.asarray(new, old.dtype)), state, stepped)
         reward = single("reward", reward).astype(jnp.float32)
-        terminated, truncated, of_flags = checked_flags(*flags)
+        terminated, truncated, of_flags = checked_flags(is_over, is_cut)
         if self.env.max_episode_steps is not None:
             truncated |= elapsed + 1 >= self.env.max_episode_steps
         obs, of_obs = checked_observation(self.spec, obs)
         stuck = without_legal_action(self.spec, obs)
         flaw = first_flaw(of_flags, of_obs, stuck and stuck.only_if(~(terminated | truncated)))
-        return stepped, Outcome(obs, reward, terminated, truncated, obs), flaw
+        return stepped, Outcome(obs, reward, terminated, truncated, obs, self._reported(*info)), flaw
+
+    def _reported(self, info: Any = None) -> dict[str, jax.Array]:
+        found = {key: value for key in (*self.info_keys, SUCCESS) if (value := entry_of(info, key)) is not None}
+        if missing := [key for key in self.info_keys if key not in found]:
+            has = f"has only {list(info)}" if info else "is empty: a JAX env returns it from step, as a sixth value"
+            raise EnvError(f"The info key {missing[0]!r} was asked for, but the env's info {has}.")
+        numbers = {key: x for key, x in found.items() if not isinstance(x, Mapping | str) and jnp.size(x) == 1}
+        if others := [key for key in self.info_keys if key not in numbers]:
+            raise EnvError(f"info[{others[0]!r}] must be one number to be reported, got {found[others[0]]!r}.")
+        return {key: jnp.asarray(value, jnp.float32).reshape(()) for key, value in numbers.items()}
 
     def _restart_one(self, key: jax.Array, ended: jax.Array, *current: Tree) -> tuple[Tree, Tree, Flaw | None]:
         *started, flaw = self._reset_one(key)
@@ -169,7 +177,8 @@ def _call(env: JaxEnv, method: str, n_results: int, key: jax.Array, *arguments: 
     key = jax.random.wrap_key_data(jax.random.key_data(key), impl=env.key_impl)
     try:
         results = tuple(getattr(env, method)(key, *arguments))
-        if len(results) != n_results:
+        has_info = method == "step" and len(results) == n_results + 1 and isinstance(results[-1], Mapping)
+        if len(results) != n_results + has_info:
             raise TypeError(f"it must return {n_results} values, got {len(results)}")
     except RlError:
         raise
@@ -206,10 +215,10 @@ class HostedJaxEnvs:
 
     resetting, reset_infos = None, ()
 
-    def __init__(self, env: JaxEnv, n_envs: int, first_index: int = 0) -> None:
+    def __init__(self, env: JaxEnv, n_envs: int, first_index: int = 0, info_keys: Sequence[str] = ()) -> None:
         self.n_envs, self.observation_space, self.action_space = n_envs, env.observation_space, env.action_space
         self.envs: list[Any] = []
-        batch = JaxEnvBatch(env, n_envs)
+        batch = JaxEnvBatch(env, n_envs, info_keys)
         self._reset, self._step = jax.jit(batch.reset), jax.jit(batch.step)
         self._spec, self._first_index = batch.spec, first_index
 
@@ -222,7 +231,14 @@ class HostedJaxEnvs:
     def step(self, actions: Tree) -> VecStep:
         self._state, outcome, flaw = self._step(self._state, actions)
         raise_any(self._spec, flaw, "step", self._first_index)
-        return VecStep(*jax.device_get(outcome))
+        *fields, infos = jax.device_get(outcome)
+        step = VecStep(*fields)
+        for index in np.flatnonzero(step.dones).tolist() if infos else ():
+            step.reported = {
+                **step.reported,
+                index: {k: float(x[index]) for k, x in infos.items() if np.isfinite(x[index])},
+            }
+        return step
 
     def close(self) -> None:
         """It holds nothing to release."""

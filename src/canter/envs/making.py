@@ -1,12 +1,17 @@
 """Making Python envs, in this process or in another. It imports no JAX, which would slow a worker's start."""
 
-from collections.abc import Callable
+import dis
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from canter.envs.frame_stack import StackedEnvs
+from canter.envs.infos import InfoReader
 from canter.envs.masks import guard_masks
 from canter.envs.normalizers import take_over, taken_over
 from canter.envs.seeding import seeded_globals
 from canter.envs.vec_env import Env, HostEnvs, VecEnv, describe_error
+from canter.envs.wrappers import innermost, layers
 from canter.errors import EnvError, RlError
 from canter.runs import signals
 
@@ -33,12 +38,34 @@ class Reading(NamedTuple):
 
     mask_in_info: bool
     as_given: bool
+    info_keys: Sequence[str] = ()
+    reset_options: Mapping[str, Any] | None = None
+    frame_stack: int = 1
 
-    def guard(self, envs: HostEnvs) -> HostEnvs:
+    def guard(self, envs: HostEnvs, first_index: int = 0) -> HostEnvs:
         """`envs` as Canter uses them."""
         if not self.as_given:
             envs = taken_over(envs)[0]
-        return guard_masks(envs, self.mask_in_info, as_given=self.as_given)
+        return guard_masks(self.adjusted(envs, first_index), self.mask_in_info, first_index, self.as_given)
+
+    def adjusted(self, envs: Any, first_index: int = 0) -> HostEnvs:
+        """All but what concerns masks and normalising wrappers."""
+        if type(envs) is VecEnv and (self.info_keys or self.reset_options):  # The user's own is left as it is.
+            envs = VecEnv(envs.envs, first_index=first_index)
+            envs._reset_options = self.reset_options
+        elif self.reset_options:
+            raise EnvError(
+                "Reset options were given, but this vector env resets its members by itself, without them. "
+                "Pass an id, or a function that makes one env."
+            )
+        if self.reset_options and _ignores_options(env := envs.envs[0]):
+            raise EnvError(
+                f"Reset options were given ({', '.join(self.reset_options)}), but "
+                f"{type(innermost(env)).__name__}.reset never reads its `options`."
+            )
+        if self.info_keys:
+            envs._info_reader = InfoReader(self.info_keys, warns=not first_index)
+        return envs if self.frame_stack == 1 else StackedEnvs(envs, self.frame_stack)
 
 
 def open_share(make: Callable[[], Env], reading: Reading, seed: tuple[int, ...], indices: range) -> HostEnvs:
@@ -49,4 +76,19 @@ def open_share(make: Callable[[], Env], reading: Reading, seed: tuple[int, ...],
             made.append(make())
         if not reading.as_given:  # Now, since that may change its space, and another's may have been already.
             take_over(made[-1])
-    return guard_masks(VecEnv(made, first_index=indices.start), reading.mask_in_info, indices.start, reading.as_given)
+    envs = reading.adjusted(VecEnv(made, first_index=indices.start), indices.start)
+    return guard_masks(envs, reading.mask_in_info, indices.start, reading.as_given)
+
+
+def _ignores_options(env: Any) -> bool:
+    """Most envs take `options` because Gymnasium asks it. A held-out set that was ignored would be the training set."""
+    for layer in layers(env):
+        reset = inspect.unwrap(layer.reset)
+        if str(getattr(reset, "__module__", "")).startswith(("gymnasium.core", "gymnasium.wrappers")):
+            continue
+        code = getattr(reset, "__code__", None)
+        if code is None or code.co_flags & inspect.CO_VARKEYWORDS or "options" in code.co_cellvars:
+            return False
+        if any(op.opname.startswith("LOAD_FAST") and "options" in op.argval for op in dis.get_instructions(code)):
+            return False
+    return True

@@ -177,7 +177,8 @@ class _InInfo(_MaskGuard):
             first_masks = self._masks([start if end else {} for start, end in zip(starts, ended, strict=True)], ~ended)
             masks = np.where(ended[:, None], first_masks, final_masks)
         obs, final_obs = self._playable(with_mask(step.obs, masks)), with_mask(step.final_obs, final_masks)
-        return VecStep(obs, step.rewards, step.terminated, step.truncated, final_obs, step.infos, step.recorded)
+        step.obs, step.final_obs = obs, final_obs
+        return step
 
     def _masks(self, infos: Sequence[dict[str, Any]], optional: np.ndarray) -> np.ndarray:
         """Where a mask is optional and left out, every action is legal."""

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,22 @@ from gymnasium.vector.utils import batch_space
 from canter.envs.adapters.base import Adapted
 from canter.envs.adapters.table import adapt
 from canter.envs.builtin.ports import port_named
-from canter.envs.by_name import env_named, is_maker, is_packaged, names_code
+from canter.envs.by_name import is_packaged, names_code
 from canter.envs.identity.code import code_of
+from canter.envs.identity.text import settings_text
 from canter.envs.identity.variant import variant_of
-from canter.envs.jax_env import HostedJaxEnvs, JaxEnv, MaskDeclared, gives_undeclared_mask
+from canter.envs.jax_env import HostedJaxEnvs, JaxEnv, gives_undeclared_mask
+from canter.envs.jax_wrappers import MaskDeclared, StackedFrames, WithOptions
 from canter.envs.making import Reading, call_maker, make_single, open_share
 from canter.envs.masks import gives_mask_in_info, guard_masks, spec_of
 from canter.envs.normalizers import taken_over
+from canter.envs.recipe import Recipe
 from canter.envs.seeding import position, seeded_globals
+from canter.envs.setup import EnvSetup
 from canter.envs.vec_env import Env, HostEnvs, VecEnv
 from canter.envs.workers import WorkerEnvs
 from canter.envs.wrappers import innermost
+from canter.envs.wrapping import is_gymnasiums
 from canter.errors import EnvError
 from canter.machine import usable_cores
 from canter.runs import signals
@@ -50,25 +55,45 @@ class EnvSource:
     `config` has the keys that stand in for normalising wrappers.
 
     `trained` is the spec of a policy that exists. Without it, an env with choices to make is reset to look for a mask.
-    While an env is made, `np.random` and `random` are seeded from `seed`.
+    `setup` has its arguments, wrappers, reset options and info keys; for `inherited`, see `Recipe`. `n_frames` of its
+    observations are stacked. While an env is made, `np.random` and `random` are seeded from `seed`.
     """
 
-    def __init__(self, env: Any, seed: int = 0, trained: Spec | None = None) -> None:
+    def __init__(
+        self,
+        env: Any,
+        seed: int = 0,
+        trained: Spec | None = None,
+        setup: EnvSetup | None = None,
+        n_frames: int = 1,
+        inherited: Mapping[str, Any] | None = None,
+    ) -> None:
+        setup = setup or EnvSetup()
         self.id = str(env) if isinstance(env, str) and not names_code(env) else None
-        given, env = env, env_named(env) if isinstance(env, str) else env
-        self._make: Callable[[], Any] | None = env if is_maker(env) else None
-        self._seed = seed
+        self.given, self.info_keys, self._seed = env, setup.info_keys, seed
+        recipe = Recipe(env, setup.env_kwargs, setup.wrappers, inherited)
+        self.arguments = recipe.kwargs
+        dataclasses.replace(setup, env_kwargs=recipe.kwargs).require("env_kwargs", "wrappers", "reset_options")
+        self._make, self._has_own_wrappers = recipe.make, not all(map(is_gymnasiums, setup.wrappers))
         with seeded_globals(seed, _TRAINING, 0):
             before = position()
-            first = adapt(made := call_maker(env) if self._make else env)
+            first = adapt(made := (layers := recipe.first()).env)
             is_made_at_random = position() != before
-        self.variant, self.code = variant_of(given, made), code_of(made)
+        self.variant, self.code = recipe.variant(layers), code_of(made)
         self.bare_variant = self.variant if self.id or not self._make else variant_of(None, made)
+        has_port = not (setup.wrappers or setup.reset_options or (recipe.kwargs and self.variant))
+        if options := settings_text(setup.reset_options):
+            told = f"reset options {', '.join(options)}"
+            self.variant, self.bare_variant = (f"{x}, {told}" if x else told for x in (self.variant, self.bare_variant))
         self._make = self._make or first.make
         self._as_single, self._forks, self._is_copyable = first.as_single, first.forks, first.is_copyable
         self._is_jax_only = first.batch is None
         self.name = self.id or first.name
-        self.jax_env = first.jax_env or port_named(self.id or "")
+        self.jax_env = first.jax_env or (port_named(self.id or "") if has_port else None)
+        if self.jax_env and setup.reset_options:
+            self.jax_env = WithOptions(self.jax_env, setup.reset_options) if self._is_jax_only else None
+        if first.batch and setup.info_keys:  # A port has no info.
+            self.jax_env = None
         # With a maker of single envs, the first is kept for later. Any other batch is all that there is to train in.
         self._spare: Env | None = first.batch.envs[0] if first.batch and first.as_single and self._make else None
         self._fixed = first.batch if self._spare is None else None
@@ -79,13 +104,19 @@ class EnvSource:
             as_given = bool(trained and trained.env_as_given)
             batch, keys = taken_over(first.batch) if first.batch and not as_given else (first.batch, set())
             self.config = dict.fromkeys(sorted(keys), True)
-            self._reading = Reading(self._find_mask(first, trained), as_given)
-            spec = spec_of(batch or first.jax_env, self._reading.mask_in_info)
-            self.spec = dataclasses.replace(spec, team=first.team)
+            reading = Reading(False, as_given, setup.info_keys, setup.reset_options, n_frames)
+            batch = batch and reading.adjusted(batch)
+            self._reading = reading._replace(mask_in_info=self._find_mask(batch, trained))
+            if n_frames > 1:
+                _check_stackable(first)
+                self.jax_env = self.jax_env and StackedFrames(self.jax_env, n_frames)
+            spec = spec_of(batch or self.jax_env, self._reading.mask_in_info)
+            self.spec = dataclasses.replace(spec, team=first.team, mask_in_info=self._reading.mask_in_info)
             on_error.pop_all()
         if self._spare is not None and is_made_at_random:  # It could stand for no other seed, and for no evaluation.
             self.close()
-        self.frame_stack = 1 if self.spec.mask_in_info else first.frame_stack
+        is_video = isinstance(space := self.spec.observation_space, spaces.Box) and space.dtype == np.uint8
+        self.frame_stack = 1 if self.spec.mask_in_info else n_frames if is_video and n_frames > 1 else first.frame_stack
         _tell_of_changes(self.config, [] if trained else text_entries(_declared_space(made)))
 
     def spec_for(self, normalize_obs: bool) -> Spec:
@@ -97,7 +128,7 @@ class EnvSource:
             if self._spare is None:
                 envs = stack.enter_context(self.for_evaluation(1, None))
             else:
-                envs = self._reading.guard(VecEnv([self._spare]))
+                envs = self.guard(VecEnv([self._spare]))
             first = [np.float64(x[0]) * _is_wide(leaf) for leaf, x in leaves(space, envs.reset_all(0))]
         origins = [np.where(np.isfinite(x) & (np.abs(x) >= _LARGE), x, 0) for x in first]
         if not any(x.any() for x in origins):
@@ -107,13 +138,17 @@ class EnvSource:
     def open(self, n_envs: int, workers: int | None = 0, seed: int = 0) -> HostEnvs:
         """Envs to train in, to be handed to `release`. `workers=None` starts as many processes as will pay."""
         if self._fixed:
-            return self._reading.guard(self._fixed)
+            return self.guard(self._fixed)
         if self._is_jax_only:
             return self.share_opener(seed)(range(n_envs))
         workers = self._useful_workers(n_envs) if workers is None else workers
         if workers and n_envs > 1:
             return WorkerEnvs(self.share_opener(seed), n_envs, workers)
         return open_share(self._take_single, self._reading, (seed, _TRAINING), range(n_envs))
+
+    def guard(self, envs: HostEnvs) -> HostEnvs:
+        """Such envs, as the run reads them."""
+        return self._reading.guard(envs)
 
     @property
     def real_jax_env(self) -> JaxEnv | None:
@@ -140,7 +175,7 @@ class EnvSource:
     def share_opener(self, seed: int) -> Callable[[range], HostEnvs]:
         """For another process: a function that opens the envs of the given indices."""
         if self._is_jax_only:
-            return functools.partial(_open_jax_share, self.recipe())
+            return functools.partial(_open_jax_share, self.recipe(), self.info_keys)
         return functools.partial(open_share, self.recipe(), self._reading, (seed, _TRAINING))
 
     def release(self, envs: HostEnvs) -> None:
@@ -176,17 +211,17 @@ class EnvSource:
         if self._make and not self._forks:
             batch = adapt(call_maker(self._make)).batch
             assert batch
-            return self._reading.guard(batch), True
+            return self.guard(batch), True
         # A copy may share handles with the original, so it is dropped and not closed.
-        return self._reading.guard(_copy_if_possible(self._fixed) if self._is_copyable else self._fixed), False
+        return self.guard(_copy_if_possible(self._fixed) if self._is_copyable else self._fixed), False
 
-    def _find_mask(self, first: Adapted, trained: Spec | None) -> bool:
+    def _find_mask(self, batch: HostEnvs | None, trained: Spec | None) -> bool:
         """Whether there is one that the observation space does not declare."""
         if not self.jax_env:
-            assert first.batch
-            return trained.mask_in_info if trained else gives_mask_in_info(first.batch)
+            assert batch
+            return trained.mask_in_info if trained else gives_mask_in_info(batch)
         is_ignored = trained and trained.env_as_given and not trained.mask_in_info
-        if first.batch or is_ignored or not gives_undeclared_mask(self.jax_env):
+        if batch or is_ignored or not gives_undeclared_mask(self.jax_env):
             return False
         self.jax_env = MaskDeclared(self.jax_env)
         return True
@@ -198,15 +233,26 @@ class EnvSource:
     def _useful_workers(self, n_envs: int) -> int:
         """Only a package's id is shared out unasked: a user's own env may rely on running in this process."""
         cores = usable_cores()
-        if not self.id or not is_packaged(self.id) or min(cores, n_envs) < 2:
+        if not self.id or not is_packaged(self.id) or self._has_own_wrappers or min(cores, n_envs) < 2:
             return 0
-        with seeded_globals(0), contextlib.closing(VecEnv([self._take_single()])) as probe, signals.interruptible():
+        with (
+            seeded_globals(0),
+            contextlib.closing(self._reading._replace(info_keys=()).adjusted(VecEnv([self._take_single()]))) as probe,
+            signals.interruptible(),
+        ):
             seconds = _seconds_per_step(probe)
         return max(0, min(cores, n_envs, int(seconds * n_envs / _SECONDS_WORTH_A_WORKER)) - 1)
 
 
 def share_an_env(first: HostEnvs, second: HostEnvs | None) -> bool:
     return second is not None and any(innermost(x) is innermost(y) for x in first.envs for y in second.envs)
+
+
+def _check_stackable(env: Adapted) -> None:
+    if env.frame_stack > 1:
+        raise EnvError(f"frame_stack is set, but this env stacks {env.frame_stack} frames already. Leave the key out.")
+    if env.team:
+        raise EnvError("frame_stack is for an env with one agent. Stack each agent's observations in a wrapper.")
 
 
 def _declared_space(made: Any) -> Any:
@@ -228,11 +274,11 @@ def _is_wide(leaf: Any) -> bool:
     return isinstance(leaf, spaces.Box) and not np.can_cast(leaf.dtype, np.float32)
 
 
-def _open_jax_share(env: JaxEnv, indices: range) -> HostEnvs:
-    return guard_masks(HostedJaxEnvs(env, len(indices), indices.start), False, indices.start)
+def _open_jax_share(env: JaxEnv, info_keys: Sequence[str], indices: range) -> HostEnvs:
+    return guard_masks(HostedJaxEnvs(env, len(indices), indices.start, info_keys), False, indices.start)
 
 
-def _seconds_per_step(probe: VecEnv) -> float:
+def _seconds_per_step(probe: HostEnvs) -> float:
     probe.reset_all(0)
     actions, times = batch_space(probe.action_space, 1), []
     for _ in range(7):

@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces import Space
 
+from canter.envs.infos import InfoReader, Reported
 from canter.envs.returns import Recorded, ReturnReader
 from canter.envs.values import BadValue, as_flag, as_leaf, as_numbers, as_reward
 from canter.envs.wrappers import innermost, layers
@@ -48,7 +49,8 @@ class VecStep:
 
     `obs` is what to act on next. `final_obs` is what the step led to, so the two differ only for an env that has ended
     and been reset. `infos` holds a shallow copy of each env's info from this step. For an episode that ends,
-    `recorded` has the return that the env itself has on record, if any, or None if only a life is lost.
+    `recorded` has the return that the env itself has on record, if any, or None if only a life is lost,
+    and `reported` the numbers that were read from its info.
     """
 
     obs: Tree
@@ -58,6 +60,7 @@ class VecStep:
     final_obs: Tree
     infos: Sequence[dict[str, Any]] = ()
     recorded: Recorded = field(default_factory=dict)
+    reported: Reported = field(default_factory=dict)
 
     @property
     def dones(self) -> np.ndarray:
@@ -118,6 +121,8 @@ class VecEnv:
     """
 
     resetting = None
+    _info_reader = InfoReader()
+    _reset_options: Mapping[str, Any] | None = None
 
     def __init__(self, envs: Sequence[Env], *, first_index: int = 0) -> None:
         self.envs, self._first_index = list(envs), first_index
@@ -167,13 +172,18 @@ class VecEnv:
         is_array = type(final_obs) is np.ndarray
         obs = final_obs.copy() if is_array else map_space(lambda _, x: x.copy(), self.observation_space, final_obs)
         recorded: dict[int, float | None] = {}
+        reported: dict[int, dict[str, float]] = {}
         for index in ended:
+            try:
+                reported |= self._info_reader.read(index, infos[index])
+            except BadValue as error:
+                raise env_failure(self._first_index + index, "step", error) from error
             if MASK in infos[index]:  # The reset may edit it in place.
                 infos[index][MASK] = copy.deepcopy(infos[index][MASK])
             reader = ReturnReader(self.envs[index])
             self._reset(obs, index, None)
             recorded |= reader.after_reset(index, infos[index], terminated[index])
-        return VecStep(obs, rewards, terminated, truncated, final_obs, infos, recorded)
+        return VecStep(obs, rewards, terminated, truncated, final_obs, infos, recorded, reported)
 
     def close(self) -> None:
         """Close each env that can be. The first failure is raised once all have been tried."""
@@ -195,7 +205,8 @@ class VecEnv:
 
     def _reset(self, into: Tree, index: int, seed: int | None) -> None:
         try:
-            result = self.envs[index].reset(seed=seed)
+            options = {"options": copy.deepcopy(self._reset_options)} if self._reset_options else {}
+            result = self.envs[index].reset(seed=seed, **options)
             if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
                 raise BadValue(f"reset must return (observation, info), got {reprlib.repr(result)}.")
             if self._has_choices:  # A wrapper may have put in a new env.

@@ -5,6 +5,7 @@ user's script. It closes its envs and ends when its input closes. If it hangs, i
 """
 
 import contextlib
+import itertools
 import os
 import pickle
 import select
@@ -74,8 +75,8 @@ def _joined(parts: Any, dtype: Any) -> np.ndarray:
 
 def _encode_step(space: Space, step: VecStep, first_index: int) -> tuple[Any, ...]:
     scalars = (step.rewards.tobytes(), step.terminated.tobytes(), step.truncated.tobytes())
-    recorded = [(first_index + index, total) for index, total in step.recorded.items()]
-    return _to_bytes(space, step.obs), *scalars, _to_bytes(space, step.final_obs), recorded
+    ends = [[(first_index + index, x) for index, x in found.items()] for found in (step.recorded, step.reported)]
+    return _to_bytes(space, step.obs), *scalars, _to_bytes(space, step.final_obs), *ends
 
 
 def serve() -> None:
@@ -154,8 +155,8 @@ def _wait_for(workers: list[_Worker]) -> None:
 class WorkerEnvs:
     """`n_envs` envs, in equal shares over this process and `n_workers` others. Results equal `VecEnv`'s.
 
-    Infos do not travel, so `open_share` must deal with its envs' masks. After an exception in a call the workers may be
-    out of step, and it must be closed.
+    Whole infos do not travel, so `open_share` must deal with its envs' masks. After an exception in a call the workers
+    may be out of step, and it must be closed.
     """
 
     resetting, reset_infos = None, ()
@@ -194,11 +195,11 @@ class WorkerEnvs:
         space = self.observation_space
         own = _encode_step(space, self._own.step(share(range(self._own.n_envs))), 0)
         replies = [own, *(worker.receive() for worker in self._workers)]
-        obs, rewards, terminated, truncated, final_obs, records = zip(*replies, strict=True)
-        recorded = dict(pair for record in records for pair in record)
+        obs, rewards, terminated, truncated, final_obs, *ends = zip(*replies, strict=True)
+        recorded, reported = (dict(itertools.chain(*shares)) for shares in ends)
         flags = _joined(terminated, bool), _joined(truncated, bool)
         seen, final = _from_bytes(space, *obs), _from_bytes(space, *final_obs)
-        return VecStep(seen, _joined(rewards, float), *flags, final, (), recorded)
+        return VecStep(seen, _joined(rewards, float), *flags, final, (), recorded, reported)
 
     def close(self) -> None:
         self._stop_workers()

@@ -40,7 +40,10 @@ class _Position(NamedTuple):
 
 
 class _Stretch(NamedTuple):
-    """What one call has played. `rewards`, `[time, env]`, is 0 after an episode's end."""
+    """What one call has played. `rewards`, `[time, env]`, is 0 after an episode's end.
+
+    `infos` are those of each episode's last step, if that was among these.
+    """
 
     position: _Position
     memory: Memory
@@ -48,14 +51,15 @@ class _Stretch(NamedTuple):
     n_steps: jax.Array
     lengths: jax.Array
     rewards: jax.Array
+    infos: dict[str, jax.Array]
 
 
 class CompiledGame:
     """The two programs that play `n_envs` of `env`. Games that would compile the same ones share them."""
 
-    def __init__(self, inference: Inference, env: JaxEnv, n_envs: int, deterministic: bool) -> None:
-        learner, envs = inference.learner, JaxEnvBatch(env, n_envs)
-        self.n_envs = n_envs
+    def __init__(self, inference: Inference, envs: JaxEnvBatch, deterministic: bool) -> None:
+        learner = inference.learner
+        self.n_envs = n_envs = envs.n_envs
 
         def start(words: jax.Array) -> _Position:
             state, obs, flaw = envs.reset(key_from(words))
@@ -74,12 +78,12 @@ class CompiledGame:
         self.play = Executable(functools.partial(plays.lower, *shapes), learner.device)
 
 
-def _compiled_game(inference: Inference, env: JaxEnv, n_envs: int, deterministic: bool) -> CompiledGame | None:
+def _compiled_game(inference: Inference, envs: JaxEnvBatch, deterministic: bool) -> CompiledGame | None:
     """None where only the host can play as it must."""
-    if not _reads_as_given(inference.learner.spec, env):
+    if not _reads_as_given(inference.learner.spec, envs.env):
         return None
     try:
-        game = CompiledGame(inference, env, n_envs, deterministic)
+        game = CompiledGame(inference, envs, deterministic)
         for program in (game.start, game.play):
             program.get()
     except EnvError:
@@ -96,7 +100,7 @@ class CompiledGames:
     def __init__(self, inference: Inference) -> None:
         def game(source: EnvSource, n_envs: int, deterministic: bool) -> CompiledGame | None:
             assert source.real_jax_env is not None
-            return _compiled_game(inference, source.real_jax_env, n_envs, deterministic)
+            return _compiled_game(inference, JaxEnvBatch(source.real_jax_env, n_envs, source.info_keys), deterministic)
 
         self._game = functools.lru_cache(_GAMES_KEPT)(game)
 
@@ -131,6 +135,7 @@ class CompiledRound:
         self.returns = np.zeros(n_episodes)
         self.lengths = np.zeros(n_episodes, int)
         self.cut_off = np.zeros(n_episodes, bool)
+        self.infos: list[dict[str, float]] = [{} for _ in range(n_episodes)]
 
     def moves(self) -> Iterator[None]:
         player, game, n = self._player, self._player.game, self.n_episodes
@@ -148,6 +153,9 @@ class CompiledRound:
             # In float64 and in order, as a loop over the steps would add them.
             self.returns = np.cumsum(np.vstack([self.returns, np.asarray(stretch.rewards)[:n_steps, :n]]), axis=0)[-1]
             self.lengths += np.asarray(stretch.lengths)[:n]
+            for key, values in jax.device_get(stretch.infos).items():
+                for index in np.flatnonzero(np.isfinite(values[:n])).tolist():
+                    self.infos[index][key] = float(values[index])
             played += n_steps
             yield
         self.cut_off = playing[:n]
@@ -175,17 +183,20 @@ def _play(
         state, outcome, flaw = envs.step(state, _in_own_dtypes(spec, spec.decode_action(action)))
         is_sound = _is_sound(flaw) & ~not_finite((seen.obs, action, outcome.rewards), playing).any()
         seen = Seen(spec.encode_observation(outcome.obs), jnp.zeros_like(playing), outcome.rewards)
+        ends = playing & (outcome.terminated | outcome.truncated)
         return _Stretch(
             _Position(state, seen, is_sound),
             memory,
-            playing & ~(outcome.terminated | outcome.truncated),
+            playing & ~ends,
             so_far.n_steps + 1,
             so_far.lengths + playing.astype(jnp.int32),
             so_far.rewards.at[so_far.n_steps].set(jnp.where(playing, outcome.rewards, 0)),
+            {key: jnp.where(ends, outcome.infos[key], kept) for key, kept in so_far.infos.items()},
         )
 
     lengths, rewards = jnp.zeros(envs.n_envs, jnp.int32), jnp.zeros((_MOST_STEPS, envs.n_envs), jnp.float32)
-    return jax.lax.while_loop(goes_on, step, _Stretch(position, memory, playing, jnp.int32(0), lengths, rewards))
+    infos = dict.fromkeys(envs.reported_keys(position.envs), jnp.full(envs.n_envs, jnp.nan, jnp.float32))
+    return jax.lax.while_loop(goes_on, step, _Stretch(position, memory, playing, jnp.int32(0), lengths, rewards, infos))
 
 
 def _is_sound(flaw: Flaw | None) -> jax.Array:

@@ -2,11 +2,12 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 
+from canter.envs.infos import SUCCESS, column_of, means_of
 from canter.envs.vec_env import HostEnvs
 from canter.errors import NonFiniteError
 from canter.inference.compiled_playing import CompiledPlayer, CompiledRound, NeedsHost
@@ -17,10 +18,12 @@ from canter.runs.progress import slow_work_printer
 MAX_STEPS = 100_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Evaluation(Mapping[str, float]):
-    """Undiscounted episode returns, in the env's own units. Read a field as an attribute or as a key.
+    """Undiscounted episode returns, in the env's own units. Read a summary figure as an attribute or as a key.
 
+    `returns`, `lengths` and each of `infos` have an entry for each episode. `infos` holds the run's `info_keys` and any
+    `is_success`, from each episode's last step; their means are the keys "info/KEY" and "success_rate".
     `n_cut_off` counts the episodes that were stopped at `max_steps`, whose returns are those of the steps played.
     """
 
@@ -30,16 +33,33 @@ class Evaluation(Mapping[str, float]):
     max_reward: float
     mean_length: float
     n_episodes: int
-    n_cut_off: int = 0
+    n_cut_off: int
+    returns: np.ndarray = field(repr=False)
+    lengths: np.ndarray = field(repr=False)
+    infos: dict[str, np.ndarray] = field(repr=False)
+
+    @property
+    def success_rate(self) -> float | None:
+        """None if no episode's info had `is_success`."""
+        return self.get("success_rate")
+
+    def as_metrics(self, *prefixes: str) -> dict[str, float]:
+        """What a run logs of it, under names such as `eval_mean_reward`."""
+        row = {"mean_reward": self.mean_reward, "mean_length": self.mean_length} | means_of(self.infos)
+        row |= {"cut_off": self.n_cut_off} if self.n_cut_off else {}
+        return {"_".join(filter(None, (*prefixes, name))): value for name, value in row.items()}
 
     def __getitem__(self, name: str) -> float:
-        return asdict(self)[name]
+        return self._summary()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(asdict(self))
+        return iter(self._summary())
 
     def __len__(self) -> int:
-        return len(asdict(self))
+        return len(self._summary())
+
+    def _summary(self) -> dict[str, float]:
+        return {x.name: getattr(self, x.name) for x in fields(self) if x.repr} | means_of(self.infos)
 
 
 def evaluate(
@@ -50,6 +70,7 @@ def evaluate(
     seed: int,
     max_steps: int | None,
     progress: bool | None,
+    info_keys: Sequence[str] = (),
 ) -> Evaluation:
     """With no `max_steps`, an env whose first episodes all reach `MAX_STEPS` is taken to be endless.
 
@@ -87,4 +108,7 @@ def evaluate(
         warnings.warn(message + " Set max_steps, or give the env a time limit." * (max_steps is None), stacklevel=3)
     statistics = (returns.mean(), returns.std(), returns.min(), returns.max(), lengths.mean())
     mean, std, low, high, length = map(float, statistics)
-    return Evaluation(mean, std, low, high, length, len(returns), n_cut_off)
+    reported = [info for round_ in played for info in round_.infos]
+    keys = [*info_keys, *[SUCCESS] * any(SUCCESS in info for info in reported)]
+    infos = {key: column_of(reported, key) for key in keys}
+    return Evaluation(mean, std, low, high, length, len(returns), n_cut_off, returns, lengths, infos)

@@ -31,7 +31,7 @@ class Move(NamedTuple):
 class Round:
     """One episode in each of the first `n_episodes` envs. Making it resets them, and `moves` plays it.
 
-    `returns`, `lengths` and `cut_off`, which marks those stopped at `max_steps`, have an entry for each episode.
+    `returns`, `lengths`, `infos` and `cut_off`, which marks those stopped at `max_steps`, have an entry for each.
     """
 
     def __init__(self, player: Player, envs: HostEnvs, n_episodes: int, seed: int, max_steps: int) -> None:
@@ -40,6 +40,7 @@ class Round:
         self.returns = np.zeros(n_episodes)
         self.lengths = np.zeros(n_episodes, int)
         self.cut_off = np.zeros(n_episodes, bool)
+        self.infos: list[dict[str, float]] = [{}] * n_episodes
         player.reset()
         self._first_obs = envs.reset_all(seed)
 
@@ -59,7 +60,10 @@ class Round:
             np.add(self.returns, step.rewards[:n], out=self.returns, where=counted)
             self.lengths += counted
             if np.count_nonzero(dones := step.dones):
-                playing = playing & ~true_ends(step.recorded, dones[:n] & counted, self.returns)
+                over = true_ends(step.recorded, dones[:n] & counted, self.returns)
+                playing = playing & ~over
+                for index in np.flatnonzero(over).tolist():
+                    self.infos[index] = step.reported.get(index, {})
             if (n_moves := n_moves + 1) >= self._max_steps:
                 self.cut_off |= playing & (self.lengths >= self._max_steps)
                 playing = playing & ~self.cut_off

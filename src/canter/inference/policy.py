@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from canter.envs.frame_stack import RecentFrames
 from canter.envs.jax_env import seed_words
 from canter.errors import DimensionMismatch, InvalidHyperparameter, NonFiniteError
 from canter.inference.act_step import ActStep
 from canter.inference.inputs import all_finite, batch_size, with_info_mask
 from canter.inference.plain_step import PlainStep
 from canter.inference.team_policy import actions_by_agent, joint_observation
-from canter.spaces import map_space
-from canter.steps import Spec, Tree
+from canter.spaces import map_space, split_mask
+from canter.steps import UNMASKED, Spec, Tree
 from canter.training.learner import Learner
 
 _PLAIN_REWARDS = (float, int, np.float64, np.float32)
@@ -89,6 +90,9 @@ class Policy:
         """Forget what was seen. Call it at the start of each episode."""
         self._carry: list[jax.Array] = []
         self._n_envs: int | None = None
+        n_frames, space = self._algorithm.frame_stack, self._spec.observation_space
+        self._unmasked = space[UNMASKED] if self._spec.mask_in_info else space  # type: ignore[index]
+        self._frames = RecentFrames(self._unmasked, n_frames) if n_frames > 1 else None
 
     def act(self, obs: Tree, reward: Any = None, *, action_mask: Any = None) -> Tree:
         """The action for one observation, or actions for `[n, ...]`, as NumPy. `reward` is that of the step before.
@@ -96,6 +100,9 @@ class Policy:
         A return-conditioned policy needs it after an episode's first step; others ignore it.
         If the env gives a mask in its info, pass that as `action_mask`. For a team, all of these are dicts by agent.
         """
+        if self._frames:
+            obs, undeclared = split_mask(self._unmasked, obs)
+            obs, action_mask = self._frames.push(obs), undeclared if action_mask is None else action_mask
         plain = action_mask is None and (reward is None or type(reward) in _PLAIN_REWARDS) and self._plain
         if plain and (action := plain.act(self._weights, obs)) is not None:
             return action

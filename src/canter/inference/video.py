@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from canter.envs.adapters.table import adapt
-from canter.envs.masks import guard_masks
+from canter.envs.setup import EnvSetup
+from canter.envs.source import EnvSource
 from canter.envs.vec_env import VecEnv, describe_error
 from canter.errors import EnvError
 from canter.inference.playing import rounds
 from canter.inference.policy import Inference, Policy
-from canter.steps import Spec
 from canter.training.checkpoint.file import checkpoint_path
 from canter.training.run import Run
 
@@ -29,9 +29,9 @@ _ADVICE = {
 class Film:
     """As its frames are drawn, `episodes` gains each one's return and length, and whether it ended by itself."""
 
-    def __init__(self, camera: "_Camera", spec: Spec, policy: Policy, seed: int) -> None:
+    def __init__(self, camera: "_Camera", source: EnvSource, policy: Policy, seed: int) -> None:
         self._camera, self._policy, self._seed = camera, policy, seed
-        self._envs = guard_masks(VecEnv([self._camera]), spec.mask_in_info, as_given=spec.env_as_given)
+        self._envs = source.guard(VecEnv([self._camera]))
         self.fps = self._camera.fps
         self.episodes: list[tuple[float, int, bool]] = []
 
@@ -45,11 +45,11 @@ class Film:
 
 
 @contextlib.contextmanager
-def filming(checkpoint: Path, env: Any, seed: int, deterministic: bool, device: Any) -> Iterator[Film]:
+def filming(checkpoint: Path, env: Any, setup: EnvSetup, seed: int, deterministic: bool, device: Any) -> Iterator[Film]:
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
     with (
-        contextlib.closing(Run.load(checkpoint_path(checkpoint), env, None, {}, device)) as run,
+        contextlib.closing(Run.load(checkpoint_path(checkpoint), env, None, {}, device, setup=setup)) as run,
         run.source.for_evaluation(1, None) as envs,
     ):
         renderer = adapt(envs.envs[0]).renderer if envs.n_envs == len(envs.envs) == 1 else None
@@ -60,7 +60,7 @@ def filming(checkpoint: Path, env: Any, seed: int, deterministic: bool, device: 
         if sys.platform == "linux" and "DISPLAY" not in os.environ:
             os.environ.setdefault("MUJOCO_GL", "egl")  # Not before now: where EGL is missing, it stops the import.
         policy = Policy(Inference(run.learner), deterministic, (seed, 4), copy=False)
-        yield Film(_Camera(envs.envs[0], renderer, run.record.env_name), run.learner.spec, policy, seed)
+        yield Film(_Camera(envs.envs[0], renderer, run.record.env_name), run.source, policy, seed)
 
 
 class _Camera:

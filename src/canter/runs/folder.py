@@ -51,6 +51,7 @@ class Facts(msgspec.Struct, kw_only=True):
     """What `run.json` says of a run. A language model's has a `model`, and no `env` or `loop`.
 
     `env_variant` says how the env differs from the one that its name stands for; older runs do not say.
+    `env_setup` has its arguments, wrappers and so on, and `evaluated_in` names any other env that scores the run.
     `evaluation` holds the arguments of its `EvalCallback`, and `episodes` those played at the end of a command.
     With `evaluates_in_given_env`, `eval_mean_reward` may be of another env.
     `planned_steps` is where the last call was to end, if that is short of the config's `total_timesteps`.
@@ -65,6 +66,8 @@ class Facts(msgspec.Struct, kw_only=True):
     env_id: str | None = None
     env_variant: str | None = None
     env_code: str | None = None
+    env_setup: dict[str, Any] = {}
+    evaluated_in: str | None = None
     dataset: str | None = None
     data_fingerprint: str | None = None
     model: str | None = None

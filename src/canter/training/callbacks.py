@@ -27,8 +27,9 @@ class EvalCallback(Callback):
     the mean return reaches `stop_at`, or after `patience` evaluations in a row that are no better than the best.
     `history` lists `(step, evaluation)`.
 
-    It logs `eval_mean_reward` and `eval_mean_length`. With a `name` those are `eval_NAME_mean_reward` and so on, and
-    the file is `best_eval_NAME.safetensors`. Of several without one, the second is named "2", the third "3".
+    It logs `eval_mean_reward`, `eval_mean_length`, and any `eval_success_rate` and `eval_info/KEY`. With a `name`
+    those are `eval_NAME_mean_reward` and so on, and the file is `best_eval_NAME.safetensors`. Of several without one,
+    the second is named "2", the third "3".
     """
 
     def __init__(
@@ -65,6 +66,8 @@ class EvalCallback(Callback):
     def on_start(self, trainer: "Trainer") -> None:
         if self._env is None and not trainer.has_env:
             raise InvalidHyperparameter("Evaluating during training needs an env, and this run has only a dataset.")
+        if self._env is None:
+            trainer._run.evaluation_envs.check_stored()
         peers = trainer._member.evaluations if trainer._member else []
         if self not in peers:  # A callback of the user's holds it.
             peers.append(self)
@@ -92,9 +95,7 @@ class EvalCallback(Callback):
                 f"{trainer._evaluated_in}. Give it another name or best_path."
             )
         self.history.append((trainer.num_timesteps, result))
-        row = {"mean_reward": result.mean_reward, "mean_length": result.mean_length}
-        row |= {"cut_off": result.n_cut_off} if result.n_cut_off else {}
-        trainer.log(**{"_".join(filter(None, ("eval", self._name, key))): value for key, value in row.items()})
+        trainer.log(**result.as_metrics("eval", self._name))
         self._since_best += 1
         if result.mean_reward > self.best_reward:
             self._keep(trainer, result.mean_reward)

@@ -6,7 +6,20 @@ from typing import Any
 from canter.algorithms import Algorithm
 from canter.algorithms.pace import pace_keys
 from canter.algorithms.registry import configure
+from canter.config.kinds import Count, parse
+from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource
+from canter.errors import InvalidHyperparameter
+
+
+def source_of(env: Any, seed: int, setup: EnvSetup, algorithm: Any, config: Mapping[str, Any]) -> EnvSource | None:
+    """The env of a new run, if it has one."""
+    if env is not None:
+        n_frames = parse("frame_stack", config.get("frame_stack", getattr(algorithm, "frame_stack", 1)), Count)
+        return EnvSource(env, seed, setup=setup, n_frames=n_frames)
+    if setup.eval_env is None and (given := setup.arguments()):
+        raise InvalidHyperparameter(f"{next(iter(given))} was given, but no env.")
+    return None
 
 
 def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None, preset: bool) -> Algorithm:

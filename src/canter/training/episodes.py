@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from canter.envs.infos import column_of, means_of
 
 WINDOW = 100
 _JUDGED = 500
@@ -17,26 +19,44 @@ class EpisodeLog:
     """The last `WINDOW` episodes, and the count of all.
 
     To judge a run by, `latest` has more of the last returns, and `first` gathers the earliest, unless it is None.
+    `infos` has the numbers that each recent episode reported as it ended: those of `info_keys`, and its success.
     """
 
-    def __init__(self, count: int = 0, recent: Iterable[Any] = (), first: Iterable[float] | None = None) -> None:
+    def __init__(
+        self,
+        count: int = 0,
+        recent: Iterable[Any] = (),
+        first: Iterable[float] | None = None,
+        infos: Iterable[dict[str, float]] = (),
+    ) -> None:
+        self.info_keys: Sequence[str] = ()
+        self.infos, self._reported = deque(infos, WINDOW), dict[str, bool]()
         self.count, self.first = count, None if first is None else list(first)
         self.recent: deque[tuple[float, int]] = deque(((float(r), int(n)) for r, n in recent), WINDOW)
         self.latest = deque((total for total, _ in self.recent), _JUDGED)
 
-    def extend(self, returns: np.ndarray, lengths: np.ndarray, count: int | None = None) -> None:
+    def extend(
+        self,
+        returns: np.ndarray,
+        lengths: np.ndarray,
+        infos: Sequence[dict[str, float]] | None = None,
+        count: int | None = None,
+    ) -> None:
+        self.infos.extend(infos or [{}] * len(returns))
         self.recent.extend(zip(returns.tolist(), lengths.tolist(), strict=True))
         self.count += len(returns) if count is None else count
         self._note(returns.tolist())
 
     def take(self) -> "EpisodeLog":
         """Move everything into a new log."""
-        taken, self.count = EpisodeLog(self.count, self.recent), 0
+        taken, self.count = EpisodeLog(self.count, self.recent, infos=self.infos), 0
         self.recent.clear()
+        self.infos.clear()
         return taken
 
     def join(self, later: "EpisodeLog") -> None:
         self.recent.extend(later.recent)
+        self.infos.extend(later.infos)
         self.count += later.count
         self._note([total for total, _ in later.recent])
 
@@ -49,7 +69,16 @@ class EpisodeLog:
         """The means are NaN until an episode has finished."""
         returns, lengths = zip(*self.recent, strict=True) if self.recent else ([math.nan], [math.nan])
         n = len(returns)
-        return {"mean_reward": sum(returns) / n, "mean_length": sum(lengths) / n, "episodes": self.count}
+        means = {"mean_reward": sum(returns) / n, "mean_length": sum(lengths) / n, "episodes": self.count}
+        if not (self._reported or any(self.infos)):
+            return means
+        columns = {key: column_of(self.infos, key) for key in sorted({*self._reported}.union(*self.infos))}
+        for key, values in columns.items():
+            if not np.isnan(values).all():
+                self._reported[key] = self._reported.get(key, True) and bool(np.isin(values, (0, 1)).all())
+            elif self._reported.get(key):  # A flag that no recent episode has set.
+                values[:] = 0
+        return means | means_of(columns)
 
 
 class Finished(NamedTuple):
@@ -58,25 +87,33 @@ class Finished(NamedTuple):
     returns: jax.Array
     lengths: jax.Array
     n: jax.Array
+    infos: dict[str, jax.Array]
 
     @classmethod
-    def none(cls) -> "Finished":
-        return cls(jnp.zeros(WINDOW, jnp.float32), jnp.zeros(WINDOW, jnp.int32), jnp.zeros((), jnp.int32))
+    def none(cls, info_keys: Iterable[str] = ()) -> "Finished":
+        reals = jnp.zeros(WINDOW, jnp.float32)
+        return cls(reals, jnp.zeros(WINDOW, jnp.int32), jnp.zeros((), jnp.int32), dict.fromkeys(info_keys, reals))
 
-    def add(self, ended: jax.Array, returns: jax.Array, lengths: jax.Array) -> "Finished":
-        """All three are `[time, env]`; the totals count where `ended`."""
+    def add(self, ended: jax.Array, returns: jax.Array, lengths: jax.Array, infos: dict[str, jax.Array]) -> "Finished":
+        """All are `[time, env]`; the totals count where `ended`."""
         counts = jnp.cumsum(ended.ravel(), dtype=jnp.int32)
         # Only as many as the ring holds are looked up, the latest first.
         ranks = counts[-1] - jnp.arange(min(WINDOW, ended.size), dtype=jnp.int32)
         where = jnp.searchsorted(counts, ranks, method="compare_all" if ended.size <= WINDOW else "scan")
         slots = jnp.where(ranks > 0, (self.n + ranks - 1) % WINDOW, WINDOW)
-        return Finished(
-            self.returns.at[slots].set(returns.ravel()[where], mode="drop"),
-            self.lengths.at[slots].set(lengths.ravel()[where], mode="drop"),
-            self.n + counts[-1],
+        returns, lengths, infos = jax.tree.map(
+            lambda ring, totals: ring.at[slots].set(totals.ravel()[where], mode="drop"),
+            (self.returns, self.lengths, self.infos),
+            (returns, lengths, infos),
         )
+        return Finished(returns, lengths, self.n + counts[-1], infos)
 
     def move_to(self, log: EpisodeLog) -> None:
         returns, lengths, n = np.asarray(self.returns), np.asarray(self.lengths), int(self.n)
         slots = np.arange(max(0, n - WINDOW), n) % WINDOW
-        log.extend(returns[slots], lengths[slots], n)
+        columns = {key: np.asarray(ring)[slots].tolist() for key, ring in self.infos.items()}
+        infos = [
+            {k: x for k, x in zip(columns, row, strict=True) if math.isfinite(x)}
+            for row in zip(*columns.values(), strict=True)
+        ]
+        log.extend(returns[slots], lengths[slots], infos, n)

@@ -11,6 +11,7 @@ from typing import Any
 import canter
 from canter.config.kinds import as_plain
 from canter.envs.by_name import trusted_id
+from canter.envs.setup import FLAGS, EnvSetup
 from canter.errors import CheckpointError, InvalidHyperparameter, LearningWarning, NonFiniteError
 from canter.runs import signals
 from canter.runs.callback import Callback
@@ -65,6 +66,8 @@ class RunMember(Member):
         facts: dict[str, Any] = {"algorithm": record.algorithm, "env": record.env_name, "env_id": record.env_id}
         facts |= {"env_variant": record.env_variant, "seed": record.seed, "loop": record.loop}
         facts |= {"env_code": record.env_code} if record.env_code else {}
+        facts |= {"env_setup": record.env_setup} if record.env_setup else {}
+        facts |= {"evaluated_in": record.evaluated_in} if record.evaluated_in else {}
         if record.dataset:
             facts |= {"dataset": record.dataset, "data_fingerprint": record.data_fingerprint, "online": record.online}
         evaluations = [arguments for x in self.evaluations if (arguments := x._arguments(self.evaluations))]
@@ -156,7 +159,7 @@ class RunMember(Member):
             return {}
         with signals.interruptible():
             played = self.trainer.evaluate()
-        return {"mean_reward": played.mean_reward, "mean_length": played.mean_length}
+        return {name: value for name, value in played.as_metrics().items() if name != "cut_off"}
 
     def last_metrics(self) -> dict[str, float]:
         """Of a run that had finished. One that was stopped before its closing evaluation has that now."""
@@ -207,12 +210,17 @@ class RunMember(Member):
 
     def _not_in_checkpoint(self) -> dict[str, str]:
         record = self.run.record
-        return not_stored(bool(record.env_name and not record.env_id), bool(record.dataset), self.run.ray_address)
+        own_env = bool(record.env_name and not record.env_id)
+        return not_stored(own_env, bool(record.dataset), self.run.ray_address, record.env_setup)
 
 
-def not_stored(own_env: bool, dataset: bool, ray_address: str | None) -> dict[str, str]:
+def not_stored(
+    own_env: bool, dataset: bool, ray_address: str | None, env_setup: Mapping[str, Any] | None = None
+) -> dict[str, str]:
     """The arguments that a resume must be given again, each with its value or a stand-in."""
     given = {"env": own_env and "FILE.py:NAME", "dataset": dataset and "DATASET", "ray_address": ray_address}
+    for name, labels in EnvSetup.from_stored(env_setup or {}).missing().items():
+        given[name] = "FILE.py:NAME" if name in ("wrappers", "eval_env") else f"{labels[0]}=VALUE"
     return {name: value for name, value in given.items() if value}
 
 
@@ -226,6 +234,6 @@ def env_to_go_on_in(whose: str, stored: Any, env: Any, dataset: Any) -> Any:
 
 
 def resume_command(path: Path, needed: Mapping[str, str], typed: Mapping[str, Sequence[str]]) -> str:
-    flags = {name.replace("_", "-"): [value] for name, value in needed.items()} | dict(typed)
+    flags = {FLAGS.get(name, name.replace("_", "-")): [value] for name, value in needed.items()} | dict(typed)
     words = [word for name, values in flags.items() for value in values for word in (f"--{name}", value)]
     return shlex.join(["canter", "resume", str(shown(path)), *words])

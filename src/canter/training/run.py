@@ -17,6 +17,7 @@ from canter.config.kinds import as_plain
 from canter.data.dataset import Dataset, fingerprint
 from canter.data.loading import as_dataset
 from canter.envs.by_name import trusted_id
+from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource
 from canter.errors import DatasetError, EnvError, InvalidHyperparameter
 from canter.runs.horizon import horizon_for, outgrows
@@ -33,6 +34,7 @@ from canter.training.checkpoint.spec import fitting_source, spec_fields, stored_
 from canter.training.checkpoint.state import learner_tensors, restore_learner
 from canter.training.diagnosis import Diagnosis
 from canter.training.episodes import EpisodeLog
+from canter.training.evaluation_envs import EvaluationEnvs
 from canter.training.executables import make_room
 from canter.training.learner import Learner
 from canter.training.loops.choice import choose_loop
@@ -49,7 +51,8 @@ class Run:
 
     def __init__(self, record: Header, learner: Learner, saved_replay: SavedReplay | None = None) -> None:
         self.record, self.learner = record, learner
-        self.episodes = EpisodeLog(record.episodes, record.recent_episodes, record.first_returns)
+        self.setup, self.evaluation_envs = EnvSetup.from_stored(record.env_setup), EvaluationEnvs(self)
+        self.episodes = EpisodeLog(record.episodes, record.recent_episodes, record.first_returns, record.recent_infos)
         self.diagnosis = Diagnosis()
         self.saver, self.earlier = Saver(learner, record.seed, saved_replay), EarlierPolicy()
         self.saved_envs: Callable[[], Tensors] = dict
@@ -62,10 +65,19 @@ class Run:
 
     @classmethod
     def start(
-        cls, algorithm: Algorithm, source: EnvSource | None, dataset: Any, seed: int, device: Any, loop: str
+        cls,
+        algorithm: Algorithm,
+        source: EnvSource | None,
+        dataset: Any,
+        seed: int,
+        device: Any,
+        loop: str,
+        setup: EnvSetup | None = None,
     ) -> "Run":
         check_sources(algorithm, source is not None, dataset is not None)
         dataset = None if dataset is None else as_dataset(dataset)
+        if dataset and algorithm.frame_stack > 1:
+            raise InvalidHyperparameter("frame_stack stacks an env's observations, not a dataset's. Leave it out.")
         if dataset and source and source.config:
             raise EnvError(
                 "The env has a normalising wrapper, and nothing says whether the dataset holds values from before it "
@@ -93,8 +105,10 @@ class Run:
             frame_stack=placement.frame_stack if learner.store.is_on_host else 1,
         )
         run = cls(record, learner)
+        run.use(setup or EnvSetup())
         if source:
             run._attach(source, loop)
+        run._name_evaluation_env()
         if dataset:
             run._first_scaling = learner.rule.shapes.learning.scaling.of_dataset(run._hold(dataset), algorithm)
         if record.online and source:
@@ -104,7 +118,14 @@ class Run:
 
     @classmethod
     def load(
-        cls, path: Path, env: Any, algorithm: Any, config: Mapping[str, Any], device: Any, dataset: Any = None
+        cls,
+        path: Path,
+        env: Any,
+        algorithm: Any,
+        config: Mapping[str, Any],
+        device: Any,
+        dataset: Any = None,
+        setup: EnvSetup | None = None,
     ) -> "Run":
         def learner_for(record: Header, configured: Algorithm) -> Learner:
             placement = Placement(0 if record.host_replay else math.inf, record.frame_stack)
@@ -114,8 +135,16 @@ class Run:
         if dataset is not None:
             check_sources(run.learner.algorithm, True, True)
             run._hold(as_dataset(dataset))
-        if env is not None:
-            run._attach(run.source_for(env), "host" if run.record.loop == "host" else "auto")
+        setup, before = setup or EnvSetup(), run.setup
+        run.use(before.updated(setup))
+        if env is not None or setup.env_kwargs or setup.wrappers or setup.reset_options:
+            own = dataclasses.replace(run.setup, env_kwargs=setup.env_kwargs)
+            source = run.source_for(run.given_env if env is None else env, own, before.env_kwargs)
+            if source.arguments or not is_same_env(run.record, source.name, source.variant):
+                run.use(dataclasses.replace(run.setup, env_kwargs=source.arguments))
+            run._attach(source, "host" if run.record.loop == "host" else "auto")
+        if setup.evaluates_elsewhere or (run._source and not run.setup.missing()):
+            run._name_evaluation_env()
         return run
 
     def clone(self, algorithm: Algorithm, seed: int, checkpoint: Path | None = None) -> "Run":
@@ -128,7 +157,7 @@ class Run:
         else:
             run = Run(msgspec.structs.replace(self.record, seed=seed), self.learner.clone(algorithm))
             run.learner.initialize(seed, self._first_scaling, ahead=False)
-        run._source = self._source
+        run._source, run.setup, run.evaluation_envs = self._source, self.setup, self.evaluation_envs
         return run
 
     @classmethod
@@ -161,6 +190,7 @@ class Run:
         header.canter_version, header.config = canter.__version__, as_plain(learner.algorithm)
         header.iterations, header.updates = learner.iterations, learner.updates
         header.episodes, header.recent_episodes = self.episodes.count, list(self.episodes.recent)
+        header.recent_infos = list(self.episodes.infos) if any(self.episodes.infos) else []
         header.first_returns = copy.copy(self.episodes.first)
         return header, learner_tensors(learner) | (
             self.loops[True].tensors() if True in self.loops else self.saved_envs()
@@ -184,27 +214,33 @@ class Run:
 
     @property
     def has_env(self) -> bool:
-        return bool(self._source or self.record.env_id)
+        return bool(self._source or self.record.env_id or self.setup.eval_env is not None)
 
     @property
     def source(self) -> EnvSource:
         """A loaded run makes its env only when it is needed, so that `predict` works without one."""
         if self._source is None:
-            if not self.record.env_name:
-                raise EnvError(
-                    "This run has a dataset and no env. Give one: env= in Python, or --env on the command line."
-                )
-            if self.record.env_id is None:
-                raise EnvError(
-                    f"This run was trained on your own env ({self.record.env_name}), which a checkpoint does not hold. "
-                    "Pass it again: env= in Python, or --env on the command line."
-                )
-            self._attach(self.source_for(self.record.env_id), self.record.loop)
+            self._attach(self.source_for(self.given_env, self.setup), self.record.loop)
         assert self._source
         return self._source
 
-    def source_for(self, env: Any) -> EnvSource:
-        return fitting_source(env, self.learner.spec, self.record.spaces_from_dataset, self.record.seed)
+    @property
+    def given_env(self) -> Any:
+        """What the user passed as `env`, or the id that was stored."""
+        if self._source:
+            return self._source.given
+        if not self.record.env_name:
+            raise EnvError("This run has a dataset and no env. Give one: env= in Python, or --env on the command line.")
+        if self.record.env_id is None:
+            raise EnvError(
+                f"This run was trained on your own env ({self.record.env_name}), which a checkpoint does not hold. "
+                "Pass it again: env= in Python, or --env on the command line."
+            )
+        return self.record.env_id
+
+    def source_for(self, env: Any, setup: EnvSetup, inherited: Mapping[str, Any] | None = None) -> EnvSource:
+        making = {"setup": setup, "n_frames": self.learner.algorithm.frame_stack, "inherited": inherited}
+        return fitting_source(env, self.learner.spec, self.record.spaces_from_dataset, self.record.seed, **making)
 
     def enter(self, online: bool) -> None:
         """Take up a phase, or say what it lacks."""
@@ -270,6 +306,7 @@ class Run:
                 say(self._dropped_replay)
                 self._dropped_replay = ""
             make_room()
+            self.episodes.info_keys = self.setup.info_keys
             self.loops[online] = choose_loop(self, env_workers)
         return self.loops[online]
 
@@ -282,8 +319,19 @@ class Run:
 
     def close(self) -> None:
         self.close_loop()
+        self.evaluation_envs.close()
         if self._source:
             self._source.close()
+
+    def use(self, setup: EnvSetup) -> None:
+        self.setup, self.record.env_setup = setup, setup.stored()
+
+    def _name_evaluation_env(self) -> None:
+        """It is made now, so that one which does not fit is refused before any training."""
+        if self.setup.evaluates_elsewhere:
+            source = self.evaluation_envs.usual
+            is_own = self.record.env_name == source.name and self.record.env_variant == source.variant
+            self.record.evaluated_in = None if is_own else env_label(source.name, source.variant)
 
     def _hold(self, dataset: Dataset) -> DatasetArrays:
         learner, record = self.learner, self.record

@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_env import batched
+from canter.envs.infos import SUCCESS, InfoReader, Reported
 from canter.envs.members import on_members
 from canter.envs.returns import EPISODE, Recorded, has_recorder, return_in, return_so_far
 from canter.envs.seeding import seed_globals
@@ -49,6 +50,19 @@ def _entry(info: Any, key: str, index: int) -> Any:
     return _row(info[key], index) if is_given else None
 
 
+def _wanted_of(info: Any, keys: Sequence[str], index: int) -> Any:
+    """One env's info. Of a dict of batches, only what `keys` may lead to is copied out."""
+    if not isinstance(info, Mapping):
+        return info[index]
+    own = dict.fromkeys(key for key in info if not (key[:1] == "_" and key[1:] in info))
+    for key in own.keys() & {*keys, *(x.partition(".")[0] for x in keys)}:
+        if isinstance(info[key], Mapping):
+            own[key] = _wanted_of(info[key], [x.partition(".")[2] for x in keys], index)
+        else:
+            own[key] = _entry(info, key, index) if np.ndim(info[key]) else info[key]
+    return own
+
+
 def _return_of(info: Any, index: int) -> float | None:
     with contextlib.suppress(TypeError, IndexError):  # A native vector env may give one value for all, such as a count.
         return return_in({EPISODE: _entry(info, EPISODE, index)})
@@ -77,6 +91,8 @@ class GymnasiumVector:
 
     `resetting` marks those envs beforehand, so that the collector can leave the step out.
     """
+
+    _info_reader = InfoReader()
 
     def __init__(self, envs: VectorEnv) -> None:
         self._envs, self.envs, self.n_envs = envs, [envs], envs.num_envs
@@ -116,6 +132,7 @@ class GymnasiumVector:
             truncated = as_flags("truncated", truncated, self.n_envs)
             ended, obs, infos = terminated | truncated, self._own(obs), self._mask_infos(info, self.n_envs)
             final_obs, recorded = obs, self._recorded(info, ended, truncated)
+            reported = self._reported(info, ended)
             if self.resetting is not None:
                 self.resetting = ended
             elif np.count_nonzero(ended) and self._mode == AutoresetMode.SAME_STEP:
@@ -126,7 +143,7 @@ class GymnasiumVector:
             if self._masker:
                 infos = self._with_masks(infos, ~ended | (self.resetting is not None))
                 self.reset_infos = self._with_masks(self.reset_infos, ended & (self.resetting is None))
-            return VecStep(obs, rewards, terminated, truncated, final_obs, infos, recorded)
+            return VecStep(obs, rewards, terminated, truncated, final_obs, infos, recorded, reported)
         except Exception as error:
             raise self._failure("step", error) from error
 
@@ -173,6 +190,13 @@ class GymnasiumVector:
             elif self._has_recorders and not truncated[index] and _entry(own, "lives", index):
                 recorded[index] = None
         return recorded
+
+    def _reported(self, info: Any, ended: np.ndarray) -> Reported:
+        reported: dict[int, dict[str, float]] = {}
+        for index in ended.nonzero()[0].tolist():
+            final = _final_info(info) if self._mode == AutoresetMode.SAME_STEP else info
+            reported |= self._info_reader.read(index, _wanted_of(final, (*self._info_reader.keys, SUCCESS), index))
+        return reported
 
     def _with_masks(self, infos: Sequence[dict[str, Any]], wanted: np.ndarray) -> Sequence[dict[str, Any]]:
         """`infos`, and where one is `wanted`, the mask that `action_masks` now gives."""

@@ -46,7 +46,7 @@ class GymnaxEnv(JaxEnv):
         obs, state = self._env.reset(key, self._params)
         return state, self._shown(obs)
 
-    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Tree, Tree, Any, Any, Any]:
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Any, ...]:
         results = self._env.step(key, state, action, self._params)
         if len(results) != 6 or "final_observation" not in results[5]:
             raise EnvError(
@@ -54,7 +54,7 @@ class GymnaxEnv(JaxEnv):
                 "gymnax 1.1. Upgrade gymnax, or leave out the wrapper that merges terminated and truncated."
             )
         _, state, reward, terminated, truncated, info = results
-        return state, self._shown(info["final_observation"]), reward, terminated, truncated
+        return state, self._shown(info["final_observation"]), reward, terminated, truncated, info
 
     def _shown(self, obs: Tree) -> Tree:
         return obs.astype(np.uint8) if self._is_minatar else obs

@@ -1,5 +1,6 @@
 """A PettingZoo parallel env as one Gymnasium-style env, played by a `Team`."""
 
+import contextlib
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from gymnasium import spaces
 
 from canter.envs.adapters.base import Adapted
 from canter.envs.adapters.gymnasium_env import single
+from canter.envs.returns import EPISODE
 from canter.envs.values import BadValue, as_flag, as_leaf, as_reward
 from canter.envs.vec_env import describe_error
 from canter.errors import DimensionMismatch, EnvError, RlError
@@ -56,8 +58,8 @@ class TeamEnv:
     def unwrapped(self) -> Any:
         return getattr(self._env, "unwrapped", self._env)
 
-    def reset(self, *, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        observations, infos = self._env.reset(seed=seed)
+    def reset(self, *, seed: int | None = None, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        observations, infos = self._env.reset(seed=seed, **options)
         return self._joint(observations, infos, []), {}
 
     def step(self, actions: tuple[Any, ...]) -> tuple[dict[str, Any], float, bool, bool, dict[str, Any]]:
@@ -72,7 +74,13 @@ class TeamEnv:
         joint = self._joint(observations, infos, cut_off, gone)
         paid = np.array([rewards.get(name, 0) for name in names], np.float64)
         joint[REWARDS][:], is_over = paid, not joint[ACTIVE].any()
-        return joint, float(paid.mean()), is_over and not cut_off, is_over and bool(cut_off), {}
+        return (
+            joint,
+            float(paid.mean()),
+            is_over and not cut_off,
+            is_over and bool(cut_off),
+            _team_info(infos) if is_over else {},
+        )
 
     def close(self) -> None:
         self._env.close()
@@ -108,6 +116,16 @@ def _blamed(name: Any, check: Callable[..., Any], *arguments: Any) -> Any:
         return check(*arguments)
     except (BadValue, DimensionMismatch) as error:
         raise BadValue(f"for the agent {name!r}, {error}") from None
+
+
+def _team_info(infos: Any) -> dict[str, Any]:
+    """Each agent's under its name, and the mean of each number over the agents that give it."""
+    own = {str(name): info for name, info in infos.items() if isinstance(info, Mapping)}
+    numbers: dict[str, list[float]] = {}
+    for key, value in (pair for info in own.values() for pair in info.items() if pair[0] != MASK):
+        with contextlib.suppress(BadValue):
+            numbers[key] = [*numbers.get(key, ()), as_reward(value)]
+    return own | {key: np.mean(values) for key, values in numbers.items() if key != EPISODE}
 
 
 def _masks(infos: Any) -> dict[Any, Any]:

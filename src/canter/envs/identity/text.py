@@ -44,6 +44,16 @@ def value_text(value: Any, depth: int = 0) -> str:
     return shortened(text, _MOST_VALUE_CHARS)
 
 
+def holds_a_secret(name: str, value: Any, depth: int = 0) -> bool:
+    """By its name or its look, at any depth."""
+    if _is_named_secret(name, value) or depth > 2 * _MOST_DEPTH:
+        return True
+    if isinstance(value, Mapping | list | tuple):
+        parts = value.items() if isinstance(value, Mapping) else zip(itertools.repeat(name), value)
+        return any(holds_a_secret(str(key), part, depth + 1) for key, part in itertools.islice(parts, 10 * _MOST_READ))
+    return isinstance(value, str) and _string_text(value) == "'...'"
+
+
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 12]}...{_digest(text.encode())}"
 
@@ -68,9 +78,12 @@ def closed_over(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _bears_on_task(name: str, value: Any) -> bool:
-    is_secret = _SECRET_NAME.search(name) or (isinstance(value, str | bytes) and _SECRET_IF_TEXT.search(name))
     is_place = isinstance(value, int) and _PLACE_IN_BATCH.fullmatch(name)
-    return not (is_secret or is_place or _INCIDENTAL.search(name))
+    return not (_is_named_secret(name, value) or is_place or _INCIDENTAL.search(name))
+
+
+def _is_named_secret(name: str, value: Any) -> bool:
+    return bool(_SECRET_NAME.search(name) or (isinstance(value, str | bytes) and _SECRET_IF_TEXT.search(name)))
 
 
 def _key_text(key: Any) -> str:

@@ -30,6 +30,7 @@ class Header(msgspec.Struct, kw_only=True):
     With `env_as_given`, the env's normalising wrappers keep running, and only masks in `info` are read.
     `preset` says whether the env's preset applies.
     `first_returns` are of the earliest episodes, if those were untrained.
+    `env_setup` is a stored `EnvSetup`. `evaluated_in` names the evaluation env, if that differs from the training one.
     """
 
     canter_version: str
@@ -75,6 +76,9 @@ class Header(msgspec.Struct, kw_only=True):
     origins: list[list[float] | None] = []
     max_one_hot: int | None = None
     env_as_given: bool = True
+    env_setup: dict[str, Any] = {}
+    evaluated_in: str | None = None
+    recent_infos: list[dict[str, float]] = []
 
 
 CHECKPOINT_FILE = TensorFile("canter_format", Header, MIGRATIONS, mapped="host_replay")

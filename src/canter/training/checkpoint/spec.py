@@ -40,9 +40,9 @@ def stored_spec(header: Header, path: Path) -> Spec:
         raise CheckpointError(f"{path} holds a space that cannot be read: {error!r}") from error
 
 
-def fitting_source(env: Any, spec: Spec, from_dataset: bool, seed: int) -> EnvSource:
+def fitting_source(env: Any, spec: Spec, from_dataset: bool, seed: int, **making: Any) -> EnvSource:
     """`env`, if a policy made for `spec` can act in it. A dataset shows only part of its env's spaces."""
-    source = EnvSource(as_trained(env, spec.observation_space), seed, spec)
+    source = EnvSource(as_trained(env, spec.observation_space), seed, spec, **making)
     found, needed = spec_fields(source.spec), spec_fields(spec)
     fits = {name: _as_read(name, found[name]) == _as_read(name, needed[name]) for name in _FITTED}
     if from_dataset:

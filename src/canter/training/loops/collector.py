@@ -99,7 +99,8 @@ class HostCollector:
             self._started_at += resetting
             self._needed = self._n_steps + int(np.sum(self._idle, axis=0).max())
         over = true_ends(result.recorded, ended, self._returns)
-        self._episodes.extend(self._returns[over], self._time - self._started_at[over])
+        infos = [result.reported.get(i, {}) for i in np.flatnonzero(over).tolist()] if result.reported else None
+        self._episodes.extend(self._returns[over], self._time - self._started_at[over], infos)
         self._returns[over], self._started_at[over] = 0, self._time
         self._show(result.obs, first)
 

@@ -42,22 +42,23 @@ def start_playing(envs: JaxEnvBatch, spec: Spec, key: jax.Array) -> tuple[Playin
 
 def collect(
     envs: JaxEnvBatch, spec: Spec, behaviour: Behaviour, memory: Memory, playing: Playing, n_steps: int
-) -> tuple[Memory, Playing, Steps, tuple[jax.Array, jax.Array], Flaw | None]:
-    """Also returns each episode's return and length so far, and any flaw in the envs' values, all `[time, env]`."""
+) -> tuple[Memory, Playing, Steps, tuple[Any, ...], Flaw | None]:
+    """Also returns each episode's return, length and infos so far, and any flaw in the values, all `[time, env]`."""
 
     def step(carry: tuple[Memory, Playing], _: None) -> tuple[tuple[Memory, Playing], Any]:
         memory, (before, *rest) = carry
         state, elapsed, seen, returns, lost = split_along((before.envs, before.elapsed, *rest), 0)
         before = before._replace(envs=state, elapsed=elapsed)
         memory, action, extras = behaviour.act(memory, seen)
-        after, (obs, reward, terminated, truncated, final_obs), flaw = envs.step(before, spec.decode_action(action))
+        after, outcome, flaw = envs.step(before, spec.decode_action(action))
+        obs, reward, terminated, truncated, final_obs, infos = outcome
         next_obs = spec.encode_observation(final_obs)
         steps = Steps(seen.obs, action, reward, terminated, truncated, next_obs, seen.first, extras)
         seen = Seen(spec.encode_observation(obs), steps.ended, jnp.where(steps.ended, 0, reward))
         added = reward + lost
         total = returns + added
         kept = (jnp.where(steps.ended, 0, x) for x in (total, added - (total - returns)))
-        return (memory, Playing(after, seen, *kept)), (steps, (total, before.elapsed + 1), flaw)
+        return (memory, Playing(after, seen, *kept)), (steps, (total, before.elapsed + 1, infos), flaw)
 
     (memory, playing), outputs = jax.lax.scan(step, (memory, playing), length=n_steps)
     steps, totals, flaws = unsplit(outputs)
@@ -120,9 +121,10 @@ class CompiledLoop(DeviceLoop):
 
     def __init__(self, learner: Learner, env: JaxEnv, episodes: EpisodeLog, seed: int, saved: Tensors) -> None:
         super().__init__(learner, episodes, seed)
-        self._envs = JaxEnvBatch(env, learner.algorithm.n_envs)
+        self._envs = JaxEnvBatch(env, learner.algorithm.n_envs, episodes.info_keys)
         self._start = jit_for(learner.device, lambda words: start_playing(self._envs, learner.spec, key_from(words)))
         self.playing_shapes = self._start.eval_shape(seed_words(0))[0]
+        self._reported = self._envs.reported_keys(self.playing_shapes.envs)
         self._playing = self.start(seed, 0, saved) if saved else None
 
     def start(self, seed: int, iterations: int, saved: Tensors) -> Playing:
@@ -135,7 +137,7 @@ class CompiledLoop(DeviceLoop):
 
     def no_progress(self) -> Iterations:
         no_faults = jnp.zeros((self.learner.rule.data.n_steps, len(KINDS), self._envs.n_envs), bool)
-        return Iterations(jnp.int32(0), Finished.none(), Report.empty(), no_faults, FirstFlaw.of(None))
+        return Iterations(jnp.int32(0), Finished.none(self._reported), Report.empty(), no_faults, FirstFlaw.of(None))
 
     def turn(self, hyper: jax.Array, dataset: Any, before: jax.Array, carry: Any, guarded: bool) -> Any:
         """A rollout with a fault is never counted. If `guarded`, it is not learned from either."""

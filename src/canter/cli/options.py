@@ -1,0 +1,76 @@
+"""The flags that say how an env is made, reset, reported on and evaluated."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from canter.errors import InvalidHyperparameter
+
+if TYPE_CHECKING:
+    from canter.envs.setup import EnvSetup
+
+_PAIR = "KEY=VALUE"
+EnvArgs = Annotated[list[str] | None, Option("--env-arg", metavar=_PAIR, help="An argument of the env; may repeat.")]
+Wrappers = Annotated[
+    list[str] | None,
+    Option("--wrapper", metavar="NAME", help="Gymnasium's, as 'TimeLimit(50)', or FILE.py:NAME; may repeat."),
+]
+TrainResetOptions = Annotated[
+    list[str] | None, Option("--train-reset-option", metavar=_PAIR, help="An option for every reset; may repeat.")
+]
+InfoKeys = Annotated[
+    list[str] | None, Option("--info-key", metavar="KEY", help="Report this from each episode's last info; may repeat.")
+]
+EvalEnv = Annotated[str | None, Option("--eval-env", metavar="ENV", help="Another env to evaluate in.")]
+EvalEnvArgs = Annotated[
+    list[str] | None, Option("--eval-env-arg", metavar=_PAIR, help="An argument of the env in evaluations.")
+]
+ResetOptions = Annotated[
+    list[str] | None, Option("--reset-option", metavar=_PAIR, help="An option for resets in evaluations; may repeat.")
+]
+PlayedOptions = Annotated[
+    list[str] | None, Option("--reset-option", metavar=_PAIR, help="An option for every reset; may repeat.")
+]
+
+
+def env_setup(
+    env_args: list[str] | None = None,
+    wrappers: list[str] | None = None,
+    train_reset_options: list[str] | None = None,
+    info_keys: list[str] | None = None,
+    eval_env: str | None = None,
+    eval_env_args: list[str] | None = None,
+    reset_options: list[str] | None = None,
+) -> "EnvSetup":
+    from canter.envs.setup import EnvSetup
+
+    return EnvSetup(
+        env_kwargs=_pairs(env_args, "--env-arg"),
+        wrappers=wrappers or (),
+        reset_options=_pairs(train_reset_options, "--train-reset-option"),
+        info_keys=info_keys or (),
+        eval_env=eval_env,
+        eval_env_kwargs=_pairs(eval_env_args, "--eval-env-arg"),
+        eval_options=_pairs(reset_options, "--reset-option"),
+    )
+
+
+def typed_setup(setup: "EnvSetup") -> dict[str, list[str]]:
+    """The words that a later command must repeat, since they name code."""
+    from canter.envs.setup import EnvSetup
+
+    missing = EnvSetup.from_stored(setup.stored()).missing()
+    words = {
+        "wrapper": "wrappers" in missing and [*setup.wrappers],
+        "eval-env": "eval_env" in missing and [setup.eval_env],
+    }
+    return {flag: given for flag, given in words.items() if given}
+
+
+def _pairs(assignments: list[str] | None, flag: str) -> dict[str, Any]:
+    from canter.config.files import parse_assignments
+
+    try:
+        return parse_assignments(assignments or [])
+    except InvalidHyperparameter as error:
+        raise InvalidHyperparameter(str(error).replace("--set", flag, 1)) from None

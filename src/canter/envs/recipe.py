@@ -1,0 +1,92 @@
+"""Making an env with a run's arguments and wrappers."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from canter.envs.by_name import env_named, is_maker, maker_named
+from canter.envs.identity.text import settings_text, value_text
+from canter.envs.identity.variant import variant_of
+from canter.envs.making import call_maker
+from canter.envs.wrapping import wrapped
+from canter.errors import EnvError
+
+
+class Made(NamedTuple):
+    """An env before its wrappers and after them."""
+
+    bare: Any
+    env: Any
+
+
+class Recipe:
+    """`given` is what the user passed as an env. `make` is None if that is an object, of which there is only the one.
+
+    `inherited` arguments were meant for another env, so this one gets those that it has a parameter for.
+    """
+
+    def __init__(
+        self, given: Any, kwargs: Mapping[str, Any], wrappers: Sequence[Any], inherited: Mapping[str, Any] | None
+    ) -> None:
+        self._given, self._env = given, env_named(given) if isinstance(given, str) else given
+        self._own_maker = maker_named(given) if isinstance(given, str) else given
+        if kwargs and not is_maker(self._env):
+            raise EnvError(
+                f"Arguments for the env were given ({', '.join(kwargs)}), but it is an object that has been made "
+                "already. Pass its id, its class, or a function that makes it."
+            )
+        self.kwargs = {key: value for key, value in (inherited or {}).items() if self._takes(key)} | dict(kwargs)
+        self._wrappers, self._may_be_wrapped = wrappers, inherited is not None and not isinstance(given, str)
+        self.make: Callable[[], Any] | None = None
+        if is_maker(self._env):
+            self.make = (
+                functools.partial(_make, self._env, self.kwargs, wrappers) if self.kwargs or wrappers else self._env
+            )
+
+    def first(self) -> Made:
+        bare = call_maker(functools.partial(_make, self._env, self.kwargs, ())) if self.make else self._env
+        return Made(bare, wrapped(bare, self._wrappers, self._may_be_wrapped))
+
+    def variant(self, made: Made) -> str:
+        """Arguments and wrappers that leave no trace on the object are named too."""
+        maker, traceless = self._given, []
+        if self.kwargs and self._own_maker is not None:
+            maker = functools.partial(self._own_maker, **self.kwargs)
+        shows_wrappers = isinstance(made.env, gymnasium.Wrapper) and made.env is not made.bare
+        found = variant_of(maker, made.env if shows_wrappers else made.bare)
+        if self.kwargs and self._own_maker is not None:
+            defaults = {name: x.default for name, x in self._parameters().items()}
+            changed = {
+                k: x for k, x in self.kwargs.items() if k not in defaults or value_text(x) != value_text(defaults[k])
+            }
+            traceless = [text for text in settings_text(changed) if f", {text}," not in f", {found},"]
+        wrappers = [] if shows_wrappers else [value_text(wrapper).strip("'") for wrapper in self._wrappers]
+        return ", ".join(filter(None, [*traceless, found, *wrappers]))
+
+    def _takes(self, key: str) -> bool:
+        if not is_maker(self._env):
+            return False
+        parameters = self._parameters()
+        is_gymnasiums_own = key == "max_episode_steps" and self._spec() is not None
+        return is_gymnasiums_own or key in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        maker = self._own_maker or self._env
+        if (spec := self._spec()) and spec.entry_point:
+            maker = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+        return inspect.signature(maker).parameters
+
+    def _spec(self) -> EnvSpec | None:
+        first = next(iter(getattr(self._env, "args", ())), None) if isinstance(self._given, str) else None
+        return first if isinstance(first, EnvSpec) else None
+
+
+def _make(make: Callable[..., Any], kwargs: Mapping[str, Any], wrappers: Sequence[Any]) -> Any:
+    """Each env gets lists and dicts of its own, since it may edit them. Larger objects are shared."""
+    own = {key: copy.copy(value) if type(value) in (list, dict, set) else value for key, value in kwargs.items()}
+    return wrapped(make(**own), wrappers)
