@@ -38,6 +38,7 @@ from canter.runs import signals
 from canter.runs.callback import Callback, as_callbacks
 from canter.runs.driver import Driver
 from canter.runs.folder import CHECKPOINT, RunFolder
+from canter.runs.progress import say
 from canter.runs.status import LANGUAGE_ALGORITHMS, Status, read_record, status_of
 from canter.steps import Tree
 from canter.training.backend import check_not_forked
@@ -45,6 +46,7 @@ from canter.training.checkpoint.file import checkpoint_path
 from canter.training.configuring import configured_for, inferred_keys, source_of
 from canter.training.member import Options, RunMember
 from canter.training.run import Run, env_label
+from canter.training.warm_start.source import WarmStart
 
 __all__ = ["ALGORITHM_STATUS", "Trainer", "algorithm_status"]
 
@@ -68,6 +70,7 @@ class Trainer:
     env, or an id that has a JAX port, trains compiled unless `loop="host"`. `config` overrides the preset for the env,
     which `preset=False` turns off.
     `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm needs `env` only to be evaluated.
+    With `init_from`, a run folder, a checkpoint or a Trainer, it starts from those weights and observation statistics.
     If `device` is a list, or "all", each batch is split among those.
 
     Each env is made with `env_kwargs`, put inside `wrappers`, and reset with `reset_options`. `info_keys` of each
@@ -89,6 +92,7 @@ class Trainer:
         seed: int = 0,
         *,
         dataset: Dataset | str | Path | None = None,
+        init_from: "str | Path | Trainer | None" = None,
         preset: bool = True,
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] = (),
@@ -118,12 +122,15 @@ class Trainer:
         check_keys(config, [*field_kinds(cls), "total_timesteps"], cls.name)
         config = dict(config)
         budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
+        if warm := warm_start(init_from, algorithm, config):
+            warm.check_outside(options.folder.path if options.folder else None)
+            config = config if warm is init_from else warm.config_for(algorithm, config)
         source = source_of(env, seed, setup, algorithm, config)
         with contextlib.ExitStack() as on_error:
             if source:
                 on_error.callback(source.close)
             configured = configured_for(algorithm, config, source, preset := parse("preset", preset, bool))
-            run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop, setup)
+            run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop, setup, warm)
             run.record.preset = preset
             run.use_workers(n_workers, ray_address)
             chosen = {*config, *(pace_keys(configured) if isinstance(algorithm, Algorithm) else ())}
@@ -131,6 +138,8 @@ class Trainer:
             self._adopt(run, options)
             self._claim(overwrite)
             on_error.pop_all()
+        if warm and warm is not init_from:
+            say(str(run.record.init_from))
         if not run.record.own_algorithm and self.status != "validated":
             validated = ", ".join(name for name, status in ALGORITHM_STATUS.items() if status == "validated")
             message = f"{cls.name} is experimental: no record proves its defaults. Validated: {validated}."
@@ -410,6 +419,14 @@ class Trainer:
 
     def _policy_seed(self) -> tuple[int, ...]:
         return self._run.record.seed, 3, next(self._policies_made)
+
+
+def warm_start(init_from: Any, algorithm: Any, config: Mapping[str, Any]) -> WarmStart | None:
+    """What `init_from` names, read once. A Trainer that is given the result takes its config as it is, in silence."""
+    if isinstance(init_from, Trainer):
+        return WarmStart(*init_from._run.snapshot(), init_from._run.learner.algorithm, None, init_from.log_dir)
+    is_read = init_from is None or isinstance(init_from, WarmStart)
+    return init_from if is_read else WarmStart.read(init_from, algorithm, config)
 
 
 def _workers(n_workers: int, ray_address: str | None, options: Options) -> tuple[int, str | None]:

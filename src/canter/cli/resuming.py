@@ -130,6 +130,7 @@ def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: d
     from canter.runs.progress import say
     from canter.trainer import Trainer
     from canter.training.member import env_to_go_on_in
+    from canter.training.warm_start.source import WarmStart
 
     folder = RunFolder(path)
     facts, config = folder.read_description()
@@ -141,6 +142,8 @@ def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: d
     env = env_to_go_on_in("run", facts, env, options["dataset"])
     if facts.data_fingerprint and facts.data_fingerprint != fingerprint(options["dataset"]):
         raise InvalidHyperparameter(f"This run was on other data ({facts.dataset}). Use `canter train` for a new one.")
+    if facts.init_from is not None:
+        options["init_from"] = WarmStart.read_again(facts.init_from, facts.algorithm)
     say(f"{path} has no checkpoint, so its run starts again.")
     options |= {"loop": "host" if facts.loop == "host" else "auto", "n_workers": options["n_workers"] or 0}
     inferred = {key: value for key, value in facts.inferred.items() if key not in keys}

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key; may repeat.")]
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML, TOML or JSON file of config keys.")]
 Preset = Annotated[bool, Option(help="Use the env's preset, if it has one, or the defaults alone.")]
+InitFrom = Annotated[Path | None, Option(metavar="DIR", help="Start from a run folder's or a checkpoint's weights.")]
 Seed = Annotated[int, Option(metavar="S")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already in --out.")]
@@ -69,6 +70,7 @@ def train(
     eval_env: EvalEnv = None,
     eval_env_args: EvalEnvArgs = None,
     reset_options: ResetOptions = None,
+    init_from: InitFrom = None,
     datasets: Datasets = None,
     dataset_options: DatasetOptions = None,
     online: Online = None,
@@ -100,6 +102,7 @@ def train(
     options |= {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
     options |= {"loop": loop, "n_workers": n_workers or 0, "ray_address": ray_address, "overwrite": overwrite}
     options |= setup.arguments()
+    options |= {"init_from": init_from}
     with Trainer(algorithm, env, keys, seed, dataset=dataset, preset=preset, log_dir=folder, **options) as trainer:
         train_and_report(
             trainer, None, online, episodes, typed_words(env, datasets, dataset_options) | typed_setup(setup)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 import canter
 from canter.config.kinds import as_plain
 from canter.envs.by_name import trusted_id
@@ -68,6 +70,7 @@ class RunMember(Member):
         facts |= {"env_code": record.env_code} if record.env_code else {}
         facts |= {"env_setup": record.env_setup} if record.env_setup else {}
         facts |= {"evaluated_in": record.evaluated_in} if record.evaluated_in else {}
+        facts |= {"init_from": msgspec.to_builtins(record.init_from)} if record.init_from else {}
         if record.dataset:
             facts |= {"dataset": record.dataset, "data_fingerprint": record.data_fingerprint, "online": record.online}
         evaluations = [arguments for x in self.evaluations if (arguments := x._arguments(self.evaluations))]

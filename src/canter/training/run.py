@@ -28,6 +28,7 @@ from canter.training.backend import find_device, use_persistent_cache
 from canter.training.checkpoint.algorithm import retuned, stored_algorithm
 from canter.training.checkpoint.earlier import EarlierPolicy
 from canter.training.checkpoint.file import CHECKPOINT_FILE, Header
+from canter.training.checkpoint.origin import Origin
 from canter.training.checkpoint.replay import SavedReplay
 from canter.training.checkpoint.saver import Saver
 from canter.training.checkpoint.spec import fitting_source, spec_fields, stored_spec
@@ -44,6 +45,8 @@ from canter.training.ray.cluster import check_ray
 from canter.training.ray.loop import Plan
 from canter.training.replay.choice import Placement
 from canter.training.replay.dataset import DatasetArrays
+from canter.training.warm_start.source import WarmStart
+from canter.training.warm_start.taking import take_over
 
 
 class Run:
@@ -61,6 +64,7 @@ class Run:
         """Those that are open, by whether they are online."""
         self._source: EnvSource | None = None
         self._first_scaling: Scaling | None = None
+        self._warm: WarmStart | None = None
         self._dropped_replay = ""
 
     @classmethod
@@ -73,6 +77,7 @@ class Run:
         device: Any,
         loop: str,
         setup: EnvSetup | None = None,
+        warm: WarmStart | None = None,
     ) -> "Run":
         check_sources(algorithm, source is not None, dataset is not None)
         dataset = None if dataset is None else as_dataset(dataset)
@@ -89,8 +94,9 @@ class Run:
             else Spec(dataset.observation_space, dataset.action_space)
         )
         algorithm = algorithm.sized_for(spec)
+        spec = warm.spec_for(spec, algorithm) if warm else spec
         placement = Placement.of(algorithm, source, loop)
-        learner = _learner(algorithm, spec, device, placement)
+        learner = _learner(algorithm, spec, device, placement, warm.origin if warm else None)
         record = Header(
             canter_version=canter.__version__,
             algorithm=algorithm.name,
@@ -114,6 +120,8 @@ class Run:
         if record.online and source:
             run.saver.open_replay()  # What cannot fit is refused now.
         learner.initialize(seed, run._first_scaling, ahead=True)
+        if warm:
+            run._warm, record.init_from = warm, take_over(warm, learner, record)
         return run
 
     @classmethod
@@ -129,7 +137,7 @@ class Run:
     ) -> "Run":
         def learner_for(record: Header, configured: Algorithm) -> Learner:
             placement = Placement(0 if record.host_replay else math.inf, record.frame_stack)
-            return _learner(configured, stored_spec(record, path), device, placement)
+            return _learner(configured, stored_spec(record, path), device, placement, record.init_from)
 
         run = cls._restore(path, algorithm, config, learner_for)
         if dataset is not None:
@@ -157,6 +165,8 @@ class Run:
         else:
             run = Run(msgspec.structs.replace(self.record, seed=seed), self.learner.clone(algorithm))
             run.learner.initialize(seed, self._first_scaling, ahead=False)
+            if self._warm:
+                run.record.init_from = take_over(self._warm, run.learner, run.record)
         run._source, run.setup, run.evaluation_envs = self._source, self.setup, self.evaluation_envs
         return run
 
@@ -382,7 +392,7 @@ def check_learns_online(algorithm: Algorithm) -> None:
         raise InvalidHyperparameter(f"{algorithm.name} learns only from a dataset. Online, use iql or calql.")
 
 
-def _learner(algorithm: Algorithm, spec: Spec, device: Any, placement: Placement) -> Learner:
+def _learner(algorithm: Algorithm, spec: Spec, device: Any, placement: Placement, origin: Origin | None) -> Learner:
     check_fit(algorithm, spec)
     use_persistent_cache()
-    return Learner(algorithm, spec, find_device(device), placement)
+    return Learner(algorithm, spec, find_device(device), placement, origin)

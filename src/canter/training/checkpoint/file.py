@@ -10,6 +10,7 @@ from canter.errors import CheckpointError
 from canter.runs.folder import CHECKPOINT
 from canter.runs.tensor_file import TensorFile
 from canter.training.checkpoint.migrations import MIGRATIONS
+from canter.training.checkpoint.origin import Origin
 from canter.training.checkpoint.replay import SavedRing
 
 
@@ -62,6 +63,7 @@ class Header(msgspec.Struct, kw_only=True):
     first_horizon: int | None = None
     inferred_keys: list[str] = []
     first_step: int = 0
+    init_from: Origin | None = None
     seconds: float = 0.0
     episodes: int = 0
     recent_episodes: list[tuple[float, int]] = []
