@@ -54,6 +54,7 @@ from .primitives.normalizers import ObservationNormalizer as ObservationNormaliz
 from .primitives.normalizers import RewardNormalizer as RewardNormalizer
 from .primitives.normalizers import RunningStats as RunningStats
 from .runs.callback import Callback as Callback
+from .runs.sinks import Sink as Sink
 from .sweeps import sweep as sweep
 from .trainer import Trainer as Trainer
 from .training.callbacks import EvalCallback as EvalCallback

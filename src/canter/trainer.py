@@ -40,6 +40,7 @@ from canter.runs.driver import Driver
 from canter.runs.folder import CHECKPOINT, RunFolder
 from canter.runs.progress import say
 from canter.runs.status import LANGUAGE_ALGORITHMS, Status, read_record, status_of
+from canter.runs.trackers.tracking import Trackers, Tracking, as_trackers
 from canter.steps import Tree
 from canter.training.backend import check_not_forked
 from canter.training.checkpoint.file import checkpoint_path
@@ -80,6 +81,7 @@ class Trainer:
     With `log_dir`, metrics and a curve are written there, and a checkpoint every `checkpoint_seconds` and at the end.
     `progress=None` shows a bar in terminals and notebooks only. `env_workers` is the number of further processes that
     step Python envs; by default as many as pay for one of Gymnasium's ids, and none otherwise.
+    `trackers` get the metrics too: "mlflow", "wandb" or a `Sink` of your own.
 
     With `n_workers`, that many Ray actors step the envs: on the cluster at `ray_address`, or else on this machine.
     """
@@ -102,6 +104,7 @@ class Trainer:
         eval_env_kwargs: Mapping[str, Any] | None = None,
         eval_options: Mapping[str, Any] | None = None,
         callbacks: Callback | Iterable[Callback] = (),
+        trackers: Trackers = (),
         log_dir: str | Path | None = None,
         overwrite: bool = False,
         progress: bool | None = None,
@@ -114,6 +117,7 @@ class Trainer:
     ) -> None:
         setup = EnvSetup.of(locals())
         options = _options(callbacks, log_dir, progress, checkpoint_seconds, env_workers)
+        options.tracking = Tracking(as_trackers(trackers))
         seed, loop = parse("seed", seed, Seed), parse("loop", loop, Literal["auto", "compiled", "host"])
         n_workers, ray_address = _workers(n_workers, ray_address, options)
         if n_workers and loop == "compiled":
@@ -162,6 +166,7 @@ class Trainer:
         eval_env_kwargs: Mapping[str, Any] | None = None,
         eval_options: Mapping[str, Any] | None = None,
         callbacks: Callback | Iterable[Callback] = (),
+        trackers: Trackers | None = None,
         log_dir: str | Path | None = None,
         overwrite: bool = False,
         progress: bool | None = None,
@@ -175,6 +180,7 @@ class Trainer:
 
         Pass `env` and `algorithm` again if they were your own, and any `dataset`; `predict` needs no env or dataset.
         `config` may change float hyperparameters and `schedule_steps`. `n_workers` is by default as it was.
+        A run folder goes on with its tracked run, by default in the built-in `trackers` that it had.
         With another `log_dir`, a new run starts there from these weights, on any env or dataset that fits them.
         The env's arguments, wrappers and options are as they were, but for any that are given.
         """
@@ -185,6 +191,7 @@ class Trainer:
             else (user_path(log_dir) / CHECKPOINT).resolve() == file.resolve()
         )
         options = _options(callbacks, file.parent if in_place else log_dir, progress, checkpoint_seconds, env_workers)
+        options.tracking = Tracking.resumed(trackers, options.folder if in_place else None)
         run = Run.load(file, env, algorithm, config or {}, device, dataset, setup)
         workers = _workers(run.record.n_workers if n_workers is None else n_workers, ray_address, options)
         if n_workers is not None or ray_address is not None:  # Otherwise Ray is needed only once training goes on.
@@ -207,14 +214,17 @@ class Trainer:
         self._policies_made = itertools.count()
 
     def _claim(self, overwrite: bool, loaded: Path | None = None) -> None:
-        if self._options.folder:
-            self._options.folder.claim(overwrite, RunMember(self._run, self._options, self).describe(), loaded)
+        if folder := self._options.folder:
+            describe = RunMember(self._run, self._options, self).describe
+            self._options.tracking.continue_if_started_again(folder, describe)
+            folder.claim(overwrite, describe(), loaded)
 
     def _clone(self, run: Run, log_dir: Path | None) -> Self:
         """The Trainer of a clone of this one's run. It shares what has been compiled."""
         clone = copy.copy(self)
         clone._run, clone._policies_made = run, itertools.count()
         clone._options = dataclasses.replace(self._options, folder=RunFolder(log_dir) if log_dir else None)
+        clone._options.tracking = self._options.tracking.clone()
         clone._inference = copy.copy(self._inference)
         clone._inference.learner = run.learner
         return clone

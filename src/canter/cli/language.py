@@ -6,7 +6,18 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from canter.cli.training import Assignments, CheckpointSeconds, ConfigFile, Device, Out, Overwrite, Seed, config_keys
+from canter.cli.training import (
+    Assignments,
+    CheckpointSeconds,
+    ConfigFile,
+    Device,
+    Out,
+    Overwrite,
+    Seed,
+    Track,
+    config_keys,
+    tracker_names,
+)
 from canter.config.paths import user_path
 from canter.config.python_files import names_in
 from canter.errors import EnvError, InvalidHyperparameter, RlError, unknown_name
@@ -28,11 +39,13 @@ def dpo(
     out: Out = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
+    track: Track = None,
     device: Device = None,
     checkpoint_seconds: CheckpointSeconds = 600,
 ) -> None:
     """Tune a language model on pairs of preferred and rejected replies."""
-    options = {"resume": resume, "overwrite": overwrite, "device": device, "checkpoint_seconds": checkpoint_seconds}
+    options: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "device": device}
+    options |= {"checkpoint_seconds": checkpoint_seconds, "trackers": tracker_names(track)}
     _train("dpo", model, data, eval_data, [_keys(config, assignments, steps), seed], out, options)
 
 
@@ -50,11 +63,13 @@ def grpo(
     out: Out = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
+    track: Track = None,
     device: Device = None,
     checkpoint_seconds: CheckpointSeconds = 600,
 ) -> None:
     """Tune a language model to earn more from reward functions."""
-    options = {"resume": resume, "overwrite": overwrite, "device": device, "checkpoint_seconds": checkpoint_seconds}
+    options: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "device": device}
+    options |= {"checkpoint_seconds": checkpoint_seconds, "trackers": tracker_names(track)}
     keys = _keys(config, assignments, steps)
     _train("grpo", model, data, eval_data, [_reward_functions(reward), keys, seed], out, options)
 

@@ -30,11 +30,13 @@ from canter.cli.training import (
     RayAddress,
     RayWorkers,
     StopAt,
+    Track,
     Workers,
     evaluation_callbacks,
     read_dataset,
     report_results,
     step_count,
+    tracker_names,
     train_and_report,
     typed_words,
 )
@@ -62,6 +64,7 @@ def resume(
     episodes: Annotated[int | None, Option(min=0, metavar="N", help="Episodes in each evaluation.")] = None,
     eval_every: EvalEvery = None,
     stop_at: StopAt = None,
+    track: Track = None,
     checkpoint_seconds: CheckpointSeconds = 60,
     env_workers: Workers = None,
     n_workers: RayWorkers = None,
@@ -85,7 +88,7 @@ def resume(
         from canter.sweeps.plan import read_plan
         from canter.sweeps.running import sweep_settings
 
-        if keys or any(x is not None for x in (count, online, out, eval_every, stop_at, env_workers)):
+        if keys or any(x is not None for x in (count, online, out, eval_every, stop_at, env_workers, track)):
             raise InvalidHyperparameter(
                 "A sweep is finished as it was started. To change a run, resume its own folder."
             )
@@ -100,6 +103,7 @@ def resume(
     facts = RunFolder(path.parent if path.is_file() else path).facts()
     options: dict[str, Any] = {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
     options |= {"n_workers": n_workers, "ray_address": ray_address, "progress": True, "dataset": dataset}
+    options["trackers"] = tracker_names(track)
     options["callbacks"] = evaluation_callbacks(episodes, eval_every, stop_at, facts)
     if episodes is None:
         episodes = facts.episodes if facts and facts.episodes is not None else 20
@@ -146,6 +150,7 @@ def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: d
         options["init_from"] = WarmStart.read_again(facts.init_from, facts.algorithm)
     say(f"{path} has no checkpoint, so its run starts again.")
     options |= {"loop": "host" if facts.loop == "host" else "auto", "n_workers": options["n_workers"] or 0}
+    options["trackers"] = facts.trackers if options["trackers"] is None else options["trackers"]
     inferred = {key: value for key, value in facts.inferred.items() if key not in keys}
     horizon = inferred.pop("schedule_steps", None)
     config = with_implied(config, field_kinds(algorithm_named(facts.algorithm)))

@@ -51,6 +51,7 @@ EvalEvery = Annotated[str | None, Option(metavar="N", help="Evaluate every N ste
 StopAt = Annotated[float | None, Option(metavar="RETURN", help="Stop once an evaluation reaches this mean return.")]
 CheckpointSeconds = Annotated[float, Option(metavar="S", help="Seconds between checkpoints.")]
 Workers = Annotated[int | None, Option(metavar="N", help="Further processes that step Python envs.")]
+Track = Annotated[list[str] | None, Option(metavar="NAME", help="A tracker: mlflow, wandb or none; may repeat.")]
 RayWorkers = Annotated[int | None, Option(metavar="N", help="Ray actors that step the envs.")]
 RayAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="A Ray cluster. By default a local one starts.")]
 
@@ -81,6 +82,7 @@ def train(
     episodes: Episodes = 20,
     eval_every: EvalEvery = None,
     stop_at: StopAt = None,
+    track: Track = None,
     checkpoint_seconds: CheckpointSeconds = 60,
     env_workers: Workers = None,
     n_workers: RayWorkers = None,
@@ -101,12 +103,10 @@ def train(
     options: dict[str, Any] = {"callbacks": evaluation_callbacks(episodes, eval_every, stop_at), "progress": True}
     options |= {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
     options |= {"loop": loop, "n_workers": n_workers or 0, "ray_address": ray_address, "overwrite": overwrite}
-    options |= setup.arguments()
-    options |= {"init_from": init_from}
+    options |= {"init_from": init_from, "trackers": tracker_names(track), **setup.arguments()}
+    typed = typed_words(env, datasets, dataset_options) | typed_setup(setup)
     with Trainer(algorithm, env, keys, seed, dataset=dataset, preset=preset, log_dir=folder, **options) as trainer:
-        train_and_report(
-            trainer, None, online, episodes, typed_words(env, datasets, dataset_options) | typed_setup(setup)
-        )
+        train_and_report(trainer, None, online, episodes, typed)
 
 
 def evaluate(
@@ -147,6 +147,11 @@ def config_keys(config: Path | None, assignments: list[str] | None, steps: int |
     if outgrows(stored, steps or assigned.get("total_timesteps")):
         del stored["schedule_steps"]
     return stored | assigned
+
+
+def tracker_names(track: list[str] | None) -> list[str] | None:
+    """None if the flag was not given, so that a resumed run keeps those that it had."""
+    return [name for name in track if name != "none"] if track else None
 
 
 def subject_of(env: str | None, dataset: Any) -> str:

@@ -33,6 +33,7 @@ from canter.runs.driver import Driver
 from canter.runs.folder import CHECKPOINT, Description, RunFolder
 from canter.runs.horizon import horizon_for
 from canter.runs.status import Status, read_record, status_of
+from canter.runs.trackers.tracking import Trackers, Tracking
 
 Config = TypeVar("Config", bound=LanguageConfig)
 Example = TypeVar("Example", Pair, Prompt)
@@ -50,6 +51,7 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         *,
         tokenizer: Any = None,
         eval_dataset: Data | None = None,
+        trackers: Trackers | None = None,
         log_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
         overwrite: bool = False,
@@ -62,6 +64,8 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         self._folder = None if log_dir is None else RunFolder(user_path(log_dir))
         if resume and (self._folder is None or overwrite):
             raise InvalidHyperparameter("resume needs the run's folder (--out, or log_dir=), and not overwrite.")
+        self._tracking = Tracking.resumed(trackers, self._folder if resume else None)
+        self._tracking.check()
         saved, tensors = _stored(self._folder) if resume and self._folder else (None, {})
         self._config: Config = self._configure({} if config is None else config, saved, resume)
         rows = read_rows(dataset)
@@ -96,6 +100,7 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
         if saved:
             self._optimizer.restore(tensors)
         elif folder := self._folder:  # Last, so that a run which fails to start costs no earlier one.
+            self._tracking.continue_if_started_again(folder, self._describe)
             self._processes.on_main(lambda: model_folders.claim(folder, overwrite, self._describe()))
         if self.status != "validated":
             warnings.warn(f"{self._algorithm} is experimental: its records do not reach every score.", stacklevel=2)
@@ -241,7 +246,7 @@ class LanguageTrainer(abc.ABC, Generic[Config, Example]):
 
     def _describe(self) -> Description:
         facts = {"algorithm": self._algorithm, "model": self._model_name, "seed": self._seed}
-        facts |= {"data_fingerprint": self._data_fingerprint}
+        facts |= {"data_fingerprint": self._data_fingerprint, **self._tracking.facts}
         return Description({**facts, "canter_version": canter.__version__}, self.config)
 
     def _save(self, folder: RunFolder) -> None:

@@ -19,6 +19,7 @@ from canter.llm.learner import in_batches
 from canter.llm.packing import Reply
 from canter.llm.rows import Data, Row
 from canter.primitives.language_losses import group_advantages, grpo_loss
+from canter.runs.trackers.tracking import Trackers
 
 
 class _Rollout(NamedTuple):
@@ -55,6 +56,7 @@ class GRPOTrainer(LanguageTrainer[GRPOConfig, Prompt]):
         *,
         tokenizer: Any = None,
         eval_dataset: Data | None = None,
+        trackers: Trackers | None = None,
         log_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
         overwrite: bool = False,
@@ -65,7 +67,8 @@ class GRPOTrainer(LanguageTrainer[GRPOConfig, Prompt]):
         self._reward_fn = reward_fn
         options: dict[str, Any] = {"tokenizer": tokenizer, "eval_dataset": eval_dataset, "log_dir": log_dir}
         options |= {"resume": resume, "overwrite": overwrite, "progress": progress, "device": device}
-        super().__init__(model, dataset, config, seed, checkpoint_seconds=checkpoint_seconds, **options)
+        options |= {"trackers": trackers, "checkpoint_seconds": checkpoint_seconds}
+        super().__init__(model, dataset, config, seed, **options)
 
     def evaluate(self, *, seed: int = 0, deterministic: bool = True) -> dict[str, float]:
         """`mean_reward` and more, for one completion of each prompt of `eval_dataset`: greedy, or else sampled."""

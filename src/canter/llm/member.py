@@ -1,4 +1,4 @@
-"""A language trainer's run under the driver. Of several processes, only the main one has the folder."""
+"""A language trainer's run under the driver. Of several processes, only the main one has outputs."""
 
 import contextlib
 import shlex
@@ -20,7 +20,8 @@ class LanguageMember(Member):
     trainer: "LanguageTrainer[Any, Any]"
 
     def __init__(self, trainer: "LanguageTrainer[Any, Any]", n_steps: int) -> None:
-        super().__init__(trainer, trainer._folder if trainer._processes.is_main else None, ())
+        is_main = trainer._processes.is_main
+        super().__init__(trainer, trainer._folder if is_main else None, (), trainer._tracking if is_main else None)
         self.title, self._processes, self._last = trainer._title, trainer._processes, self.step + n_steps
         self._latest: dict[str, float] = {}
 

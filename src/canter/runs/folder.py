@@ -57,6 +57,7 @@ class Facts(msgspec.Struct, kw_only=True):
     `planned_steps` is where the last call was to end, if that is short of the config's `total_timesteps`.
     `init_from` says whose weights it started from, and what it took.
     `inferred` holds the values that Canter worked out for config keys. They suit this run alone.
+    `trackers` names the built-in ones that it writes to, which know it by `tracking_id`.
     """
 
     version: int
@@ -81,6 +82,8 @@ class Facts(msgspec.Struct, kw_only=True):
     episodes: int | None = None
     planned_steps: int | None = None
     inferred: dict[str, Any] = {}
+    trackers: list[str] = []
+    tracking_id: str | None = None
 
 
 class Description(NamedTuple):
@@ -100,12 +103,16 @@ class RunFolder:
     def check_free(self, overwrite: bool, new: Description | None = None) -> None:
         """Refuse a folder that a new run cannot have. A run that saved no weights may be started again as it was."""
         found = self._own_files()
-        if found and not overwrite and not (new and self.has_no_weights() and self._describes(new)):
+        if found and not overwrite and not (new and self.starts_again(new)):
             choice = "Resume that run, choose" if found[0].name == CHECKPOINT else "Choose"
             raise CheckpointError(
                 f"{shown(self.path)} already holds {found[0].name}. {choice} another folder, or ask to "
                 "overwrite it (--overwrite, or overwrite=True)."
             )
+
+    def starts_again(self, new: Description) -> bool:
+        """Whether `new` is the run that is here, which saved no weights."""
+        return self.has_no_weights() and self._describes(new)
 
     def has_no_weights(self) -> bool:
         return not any((self.path / name).exists() for name in (*WEIGHTS, *self.named_bests(), "model", "adapter"))

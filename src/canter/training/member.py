@@ -20,6 +20,7 @@ from canter.runs.callback import Callback
 from canter.runs.curve import load_plotting_in_background
 from canter.runs.folder import CHECKPOINT, EARLIER, Description, RunFolder, shown, unused_folder
 from canter.runs.member import Member
+from canter.runs.trackers.tracking import Tracking
 from canter.training.callbacks import EvalCallback
 from canter.training.checkpoint.file import CHECKPOINT_FILE
 from canter.training.run import Run, env_label, is_same_env
@@ -41,11 +42,12 @@ class Options:
     typed: Mapping[str, Sequence[str]] = field(default_factory=dict)
     episodes: int | None = None
     spare_folder: Callable[[], Path] | None = None
+    tracking: Tracking = field(default_factory=Tracking)
 
 
 class RunMember(Member):
     def __init__(self, run: Run, options: Options, trainer: Any) -> None:
-        super().__init__(trainer, options.folder, options.callbacks)
+        super().__init__(trainer, options.folder, options.callbacks, options.tracking)
         self.run, self._options, self._subject = run, options, run.record.env_name or run.record.dataset or ""
         self.title = f"{run.record.algorithm} on {self._subject}"
         self.step_label = "steps" if run.learner.updates or not run.record.online else "env steps"
@@ -79,6 +81,7 @@ class RunMember(Member):
         facts |= {} if options.episodes is None else {"episodes": options.episodes}
         if any(x._is_elsewhere(self.evaluations) for x in self.evaluations):
             facts["evaluates_in_given_env"] = True
+        facts |= self.tracking.facts
         planned = self._planned_steps()
         facts |= {"planned_steps": planned} if planned < (record.budget or 0) else {}
         config = {"total_timesteps": max(planned, record.budget or 0), **as_plain(self.run.learner.algorithm)}
