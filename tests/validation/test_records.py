@@ -58,7 +58,8 @@ def test_shipped_records_are_of_todays_tasks_and_settings(name):
         assert list(recorded.ablations) == ([task.ablation.label] if task.ablation else [])
         today = runner.resolved_config(name, task, task.shrunk, spec_of(recorded))
         ran_with = with_implied(recorded.config, today)
-        assert (ran_with if task.steps else as_plain(ALGORITHMS[name](**recorded.config))) == today
+        with_new_defaults = as_plain(ALGORITHMS[name](**recorded.config).sized_for(spec_of(recorded)))
+        assert (ran_with if task.steps else with_new_defaults) == today
         assert recorded.steps == pytest.approx(task.steps or preset_timesteps(name, task.env), rel=0.03)
         assert bool(recorded.behaviour) == bool(task.steps)
 

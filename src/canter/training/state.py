@@ -16,12 +16,16 @@ MAX_METRICS = 32
 
 
 class Learning(NamedTuple):
-    """What updates change. `replay` is what the store keeps on the device, if anything."""
+    """What updates change. `replay` is what the store keeps on the device, if anything.
+
+    `endings` is what hindsight replay has seen of the rewards that end an episode.
+    """
 
     agent: Any
     scaling: Scaling
     replay: Any
     key: jax.Array
+    endings: Any = None
 
 
 class LearnerState(NamedTuple):

@@ -14,8 +14,9 @@ from canter.training.state import LearnerState, Learning
 
 
 def _groups(state: LearnerState) -> dict[str, Any]:
-    agent, scaling, _, key = state.learning
-    return {"agent": agent, "scaling": scaling, "key": key, "memory": state.memory, "iterations": state.iterations}
+    agent, scaling, _, key, endings = state.learning
+    learning = {"agent": agent, "scaling": scaling, "key": key, "endings": endings}
+    return learning | {"memory": state.memory, "iterations": state.iterations}
 
 
 def learner_tensors(learner: Learner) -> Tensors:
@@ -32,11 +33,11 @@ def learner_tensors(learner: Learner) -> Tensors:
 def restore_learner(learner: Learner, tensors: Tensors) -> None:
     """Replay on the device starts empty."""
     shapes, device = learner.rule.shapes, learner.device
-    agent, scaling, key, memory, iterations = (
+    agent, scaling, key, endings, memory, iterations = (
         from_tensors(tree, tensors, name, device) for name, tree in _groups(shapes).items()
     )
     replay = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes.learning.replay)
     if replay and replay.tree is not None:
         replay = replay._replace(max_priority=np.float32(1))
     replay = jax.device_put(replay, device, may_alias=False)
-    learner.state = LearnerState(Learning(agent, scaling, replay, key), memory, iterations)
+    learner.state = LearnerState(Learning(agent, scaling, replay, key, endings), memory, iterations)
