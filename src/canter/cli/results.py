@@ -23,6 +23,7 @@ def report(
     from canter.reports.comparison import cautions, sort_into_tasks
     from canter.reports.reading import read_runs
     from canter.runs.folder import unused_folder
+    from canter.runs.status import interquartile_mean
 
     left_out: list[str] = []
     tasks, folder = (
@@ -35,9 +36,12 @@ def report(
     for task in tasks:
         for ranking in task.rankings:
             print(f"{task.name}{'' if ranking is task else ', the other runs'}, IQM of the {ranking.score_name}:")
+            groups = {group.label: group for group in ranking.groups}
             for label, (seeds,), estimate in ranking.standings:
                 spread = f"95% interval {span(estimate)}, {len(seeds)} runs" if estimate.interval else "1 run"
-                print(f"  {label}: {rounded(estimate.value)} ({spread})")
+                own = {name: groups[label].scores(name) for name in ranking.own_metrics}
+                more = "".join(f"; {name} {rounded(interquartile_mean(x))}" for name, x in own.items() if len(x))
+                print(f"  {label}: {rounded(estimate.value)} ({spread}){more}")
         for caution in cautions(task):
             print(f"Note on {task.name}: {caution}")
     for problem in left_out:

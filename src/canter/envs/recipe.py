@@ -13,6 +13,7 @@ from canter.envs.by_name import env_named, is_maker, maker_named
 from canter.envs.identity.text import settings_text, value_text
 from canter.envs.identity.variant import variant_of
 from canter.envs.making import call_maker
+from canter.envs.wrappers import layers
 from canter.envs.wrapping import wrapped
 from canter.errors import EnvError
 
@@ -22,6 +23,12 @@ class Made(NamedTuple):
 
     bare: Any
     env: Any
+
+    @property
+    def doubled(self) -> list[str]:
+        """The wrappers that were added though it had them. A second time limit does no harm."""
+        own, whole = ([type(x).__name__ for x in layers(env)] for env in self)
+        return [name for name in own[:-1] if whole.count(name) > own.count(name) and name != "TimeLimit"]
 
 
 class Recipe:
@@ -41,7 +48,7 @@ class Recipe:
                 "already. Pass its id, its class, or a function that makes it."
             )
         self.kwargs = {key: value for key, value in (inherited or {}).items() if self._takes(key)} | dict(kwargs)
-        self._wrappers, self._may_be_wrapped = wrappers, inherited is not None and not isinstance(given, str)
+        self._wrappers = wrappers
         self.make: Callable[[], Any] | None = None
         if is_maker(self._env):
             self.make = (
@@ -50,7 +57,7 @@ class Recipe:
 
     def first(self) -> Made:
         bare = call_maker(functools.partial(_make, self._env, self.kwargs, ())) if self.make else self._env
-        return Made(bare, wrapped(bare, self._wrappers, self._may_be_wrapped))
+        return Made(bare, wrapped(bare, self._wrappers))
 
     def variant(self, made: Made) -> str:
         """Arguments and wrappers that leave no trace on the object are named too."""

@@ -79,7 +79,7 @@ class EnvSource:
             before = position()
             first = adapt(made := (layers := recipe.first()).env)
             is_made_at_random = position() != before
-        self.variant, self.code = recipe.variant(layers), code_of(made)
+        self.variant, self.code, self.doubled = recipe.variant(layers), code_of(made), layers.doubled
         self.bare_variant = self.variant if self.id or not self._make else variant_of(None, made)
         has_port = not (setup.wrappers or setup.reset_options or (recipe.kwargs and self.variant))
         if options := settings_text(setup.reset_options):

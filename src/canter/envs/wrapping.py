@@ -10,7 +10,6 @@ import gymnasium
 from canter.config.paths import user_path
 from canter.envs.by_name import look_up
 from canter.envs.vec_env import describe_error
-from canter.envs.wrappers import layers
 from canter.errors import EnvError, RlError, unknown_name
 
 _CALL = re.compile(r"(?:(?P<file>.+?\.py):)?(?:gymnasium\.wrappers\.)?(?P<name>\w+)(?P<arguments>\(.*\))?", re.DOTALL)
@@ -24,21 +23,18 @@ def is_gymnasiums(wrapper: Any) -> bool:
     return bool(found and not found["file"] and found["name"] in _GYMNASIUMS and found["name"] not in _WITH_EFFECTS)
 
 
-def wrapped(env: Any, wrappers: Sequence[Any], refuses_twice: bool = False) -> Any:
-    """The first is innermost. `refuses_twice` is for an env that the user may have wrapped so already."""
-    kinds = {type(layer) for layer in layers(env)} - {gymnasium.wrappers.TimeLimit} if refuses_twice else set()
+def wrapped(env: Any, wrappers: Sequence[Any]) -> Any:
+    """The first is innermost."""
     for wrapper in wrappers:
         name = wrapper if isinstance(wrapper, str) else getattr(wrapper, "__name__", type(wrapper).__name__)
         try:
-            inner, env = env, (_named(wrapper) if isinstance(wrapper, str) else wrapper)(env)
+            env = (_named(wrapper) if isinstance(wrapper, str) else wrapper)(env)
         except RlError:
             raise
         except Exception as error:
             raise EnvError(f"The wrapper {name} failed: {describe_error(error)}") from error
         if env is None:
             raise EnvError(f"The wrapper {name} returned None, but must return the env.")
-        if env is not inner and type(env) in kinds:
-            raise EnvError(f"This env has {type(env).__name__} already, and the run's wrappers add it. Pass it bare.")
     return env
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from canter.reports.reading import FINAL_METRICS, LoggedRun
+from canter.reports.reading import FINAL_METRIC, LoggedRun
 from canter.reports.statistics import Estimate, Scores, iqm
 from canter.reports.tasks import task_names
 from canter.runs.status import interquartile_mean
@@ -83,7 +83,14 @@ class Task:
     @property
     def metrics(self) -> list[str]:
         """Those that are logged during training."""
-        return list(dict.fromkeys(x for run in self.runs for x in run.series if x not in FINAL_METRICS))
+        return list(dict.fromkeys(x for run in self.runs for x in run.series if not FINAL_METRIC.fullmatch(x)))
+
+    @property
+    def own_metrics(self) -> list[str]:
+        """What the env reports in its info, from the same episodes as the `measure`."""
+        prefix = (self.measure or FINAL).removesuffix("mean_reward")
+        names = sorted({name for run in self.runs for name in run.series})
+        return [name for name in names if name == f"{prefix}success_rate" or name.startswith(f"{prefix}info/")]
 
     @cached_property
     def measure(self) -> str | None:

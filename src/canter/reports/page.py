@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
+import numpy as np
+
 import canter
 from canter.reports import figures
 from canter.reports.comparison import Standing, Task, cautions, overall_standings
 from canter.reports.reading import LoggedRun
-from canter.reports.statistics import Estimate, probability_of_improvement
+from canter.reports.statistics import Estimate, iqm, probability_of_improvement
 from canter.runs.writing import check_unused, replacing
 
 Cell: TypeAlias = str | Element
@@ -93,6 +95,7 @@ class _Page:
             yield _tag("p", f"The {ranking.score_name} that each run logged ({ranking.measure}).")
             suffix = f"{number}-{place + 1}" if place else str(number)
             yield from self._standings(ranking.standings, task.name, ranking.score_name, suffix)
+            yield from self._own_metrics(ranking)
         if figures.diagnostic_metrics(task):
             yield _tag("h3", "Training diagnostics")
             yield self._picture("diagnostics", number, task.name, figures.draw_diagnostics(task, self._colours))
@@ -117,6 +120,17 @@ class _Page:
                 + (f" These are the best {len(best)} groups." if len(best) < len(standings) else ""),
             )
             yield self._chances(best)
+
+    def _own_metrics(self, task: Task) -> Iterator[Element]:
+        def cell(scores: np.ndarray) -> str:
+            estimate = iqm([scores]) if len(scores) else None
+            return "" if estimate is None else rounded(estimate.value) + f" ({span(estimate)})" * (len(scores) > 1)
+
+        if names := task.own_metrics:
+            yield _tag("h3", "The env's own metrics")
+            yield _tag("p", "From the info of each episode's last step: the runs' IQM, and its 95% interval.")
+            rows = [[self._label(x.label), *(cell(x.scores(name)) for name in names)] for x in task.groups]
+            yield _table(["group", *names], rows)  # type: ignore[arg-type]
 
     def _chances(self, standings: list[Standing]) -> Element:
         cells: dict[tuple[int, int], Element] = {}

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from canter.errors import CheckpointError
 from canter.reports.tasks import TaskKey, completed
 from canter.runs.folder import METRICS, RUN, RunFolder
 
-FINAL_METRICS = ("final_mean_reward", "final_mean_length", "final_episodes", "final_cut_off")
+FINAL_METRIC = re.compile(r"final_(?:mean_reward|mean_length|episodes|cut_off|success_rate|info/.*)", re.DOTALL)
 # Sums and axes of larger values overflow.
 _LARGEST_VALUE = 1e300
 
@@ -107,7 +108,11 @@ def _read(folder: RunFolder, name: str) -> LoggedRun:
             if _LARGEST_VALUE < abs(value) < math.inf:
                 raise OverflowError(f"its {metric} is over {_LARGEST_VALUE:g} in size.")
             # A final evaluation says nothing of a run that has since been trained further.
-            if metric != "step" and math.isfinite(value) and (metric not in FINAL_METRICS or row["step"] == steps):
+            if (
+                metric != "step"
+                and math.isfinite(value)
+                and (not FINAL_METRIC.fullmatch(metric) or row["step"] == steps)
+            ):
                 points[_printable(metric)][row["step"]] = value
     online = facts.online if facts.dataset else True
     how = {"online": online} if facts.dataset and online is not None else {}

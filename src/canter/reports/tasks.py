@@ -20,6 +20,7 @@ class TaskKey(NamedTuple):
     dataset: str | None
     data_fingerprint: str | None
     code: str | None = None
+    evaluated_in: str | None = None
 
     @classmethod
     def of(cls, facts: Facts) -> "TaskKey":
@@ -27,7 +28,7 @@ class TaskKey(NamedTuple):
             return cls(f"{facts.algorithm} of {facts.model or 'a model'}", "", None, facts.data_fingerprint)
         is_plain = facts.env_variant is None and (facts.env_id or not facts.env)
         variant = "" if is_plain else facts.env_variant
-        return cls(facts.env or "", variant, facts.dataset, facts.data_fingerprint, facts.env_code)
+        return cls(facts.env or "", variant, facts.dataset, facts.data_fingerprint, facts.env_code, facts.evaluated_in)
 
 
 def task_names(keys: Iterable[TaskKey]) -> dict[TaskKey, str]:
@@ -40,6 +41,7 @@ def task_names(keys: Iterable[TaskKey]) -> dict[TaskKey, str]:
     def name(key: TaskKey) -> str:
         variant = "arguments not recorded" if key.variant is None and variants[key.env] > 1 else key.variant
         parts = [f"{key.env} ({variant})" if variant else key.env, key.dataset and f"dataset {key.dataset}"]
+        parts.append(key.evaluated_in and f"evaluated in {key.evaluated_in}")
         which = f" (data {key.data_fingerprint or 'unknown'})" * (data[key._replace(data_fingerprint=None)] > 1)
         which += f" (code {key.code or 'unknown'})" * (codes[key._replace(code=None)] > 1)
         return ", ".join(filter(None, parts)) + which

@@ -250,7 +250,12 @@ class Run:
 
     def source_for(self, env: Any, setup: EnvSetup, inherited: Mapping[str, Any] | None = None) -> EnvSource:
         making = {"setup": setup, "n_frames": self.learner.algorithm.frame_stack, "inherited": inherited}
-        return fitting_source(env, self.learner.spec, self.record.spaces_from_dataset, self.record.seed, **making)
+        source = fitting_source(env, self.learner.spec, self.record.spaces_from_dataset, self.record.seed, **making)
+        for name in source.doubled:
+            if source.variant.count(name) > (self.record.env_variant or "").count(name):
+                source.close()
+                raise EnvError(f"This env has {name} already, and the run's wrappers add it. Pass the env without it.")
+        return source
 
     def enter(self, online: bool) -> None:
         """Take up a phase, or say what it lacks."""
