@@ -25,6 +25,7 @@ from canter.training.checkpoint.file import CHECKPOINT_FILE
 from canter.training.ray.local import local_ray
 from canter.training.ray.loop import LEAST_REPLAY_STEPS, Plan
 from tests.algorithms.offline.datasets import bandit
+from tests.envs.shop import Shop
 from tests.probe_envs import NUMBER, Counter, FailsInAWorker
 from tests.support import Recorder, last_batch, weights
 
@@ -365,3 +366,12 @@ def test_a_local_ray_keeps_to_loopback_and_ends_with_a_learner_that_is_killed_or
     steps = Trainer.from_checkpoint(tmp_path).num_timesteps
     assert f"Saved at step {steps:,}. To go on: canter resume" in errors
     assert json.loads((tmp_path / "config.json").read_text())["total_timesteps"] == 1e9
+
+
+@pytest.mark.extended
+def test_actors_make_envs_with_the_runs_arguments_and_report_their_infos(two_nodes):
+    setup = {"env_kwargs": {"price": 2.0}, "reset_options": {"split": "test"}, "wrappers": ["TimeLimit(3)"]}
+    config = {"n_envs": 2, "n_steps": 12, "hidden_sizes": [8], "frame_stack": 2}
+    with Trainer("a2c", Shop, config, info_keys="profit", n_workers=2, ray_address=two_nodes, **setup) as trainer:
+        metrics = trainer.train(48)
+    assert (metrics["mean_reward"], metrics["info/profit"], metrics["success_rate"]) == (60, 120, 0.25)
