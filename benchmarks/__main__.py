@@ -21,6 +21,7 @@ from benchmarks import (
     start,
     sweeps,
     training,
+    warm_start,
     workers,
 )
 from benchmarks.harness import ROOT
@@ -43,6 +44,7 @@ OTHERS = {
     "large_algorithms": large_algorithms,
     "language": language,
     "sweeps": sweeps,
+    "warm_start": warm_start,
     "workers": workers,
 }
 

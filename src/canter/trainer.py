@@ -34,6 +34,7 @@ from canter.inference.compiled_playing import CompiledGames
 from canter.inference.evaluation import Evaluation, evaluate
 from canter.inference.policy import Inference, Policy
 from canter.inference.predictions import Predictions, write_predictions
+from canter.inference.values import Values
 from canter.runs import signals
 from canter.runs.callback import Callback, as_callbacks
 from canter.runs.driver import Driver
@@ -209,6 +210,7 @@ class Trainer:
     def _adopt(self, run: Run, options: Options) -> None:
         self._run, self._options, self._inference = run, options, Inference(run.learner)
         self._games = CompiledGames(self._inference)
+        self._values = Values(run.learner)
         self._member: RunMember | None = None
         self._evaluated_in: str | None = None
         self._policies_made = itertools.count()
@@ -334,6 +336,24 @@ class Trainer:
                 f"policy.act(obs{', reward' * self._inference.reads_reward}) at each step."
             )
         return self._inference.predict(obs, bool(deterministic), self._policy_seed(), action_mask)
+
+    def value(self, obs: Tree, *, action_mask: Any = None, state: Tree = None) -> Any:
+        """The discounted return that the critic expects from one raw observation or a batch, in the env's own units.
+
+        A team's is a dict by agent, and needs the env's global `state` if it has one.
+        """
+        return self._values.value(self._inference, obs, action_mask, state)
+
+    def q_values(self, obs: Tree, action: Tree = None, *, action_mask: Any = None) -> Any:
+        """As `value`, after `action`, which is in the env's own units.
+
+        With no `action`: for a Discrete space those of all actions, with -inf for a masked one; otherwise the policy's.
+        """
+        return self._values.q_values(self._inference, obs, action, action_mask)
+
+    def action_probabilities(self, obs: Tree, *, action_mask: Any = None) -> Any:
+        """The chance that `predict(obs, deterministic=False)` picks each option, laid out as an action mask is."""
+        return self._values.action_probabilities(self._inference, obs, action_mask)
 
     def policy(self, deterministic: bool = True) -> Policy:
         """A copy of the current policy, with `reset()` and `act(obs, reward)`. It keeps memory between calls."""

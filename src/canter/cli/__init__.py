@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from canter.cli import datasets, inspection, language, results, resuming, sweep, training, validation
+from canter.cli import datasets, inspection, language, results, resuming, sweep, training, validation, values
 from canter.errors import RlError
 from canter.runs.progress import say
 
@@ -25,6 +25,7 @@ app.command()(datasets.collect)
 app.command()(results.report)
 app.command()(results.play)
 app.command()(results.export)
+app.command()(values.values)
 app.command()(language.dpo)
 app.command()(language.grpo)
 app.command()(validation.validate)

@@ -100,9 +100,11 @@ class Dreamer(OffPolicy):
     """
 
     needs_bounded_actions = True
+    reward_fields = ("largest_reward",)
 
     size: SizeName = "small"
     hidden_sizes: Sizes | None = None  # type: ignore[assignment]
+    critic_hidden_sizes: Sizes | None = None
     activation: Activation = "silu"
     optimizer: Annotated[Literal["laprop", "adam", "rmsprop", "sgd"], OWN_OPTIMIZER] = "laprop"  # type: ignore[assignment]
     normalize_obs: bool = True
@@ -150,7 +152,8 @@ class Dreamer(OffPolicy):
         world_key, key = jax.random.split(key)
         size = SIZES[self.size]
         architecture = self.architecture
-        critic = Stack(size.features, architecture.hidden_sizes, self.activation, size.bins, gain=0)
+        layers = architecture.with_sizes(self.critic_hidden_sizes).hidden_sizes
+        critic = Stack(size.features, layers, self.activation, size.bins, gain=0)
         actor, critic = drawn((LatentActor(spec, size.features, architecture), critic), key)
         networks = Networks(WorldModel(world_key, spec, size, architecture), actor, critic)
         optimizer = Optimizer(laprop if self.optimizer == "laprop" else self.optimizer)
