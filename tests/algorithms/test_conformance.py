@@ -162,6 +162,10 @@ def test_a_run_is_traced_once_learns_true_values_and_resumes_bit_for_bit(name, s
     else:
         assert len(traces) == 1
 
+    if name == "mappo":
+        assert trainer.value({"a": obs, "b": obs})["b"] == pytest.approx([10, 0.9, 1], abs=0.15)
+    elif not trainer._inference.is_recurrent:
+        assert trainer.value(obs) == pytest.approx([10, 0.9, 1], abs=0.1)
     if name in TEAMS:
         obs = jax.vmap(lambda row: env.joint(jnp.stack([row, row])))(obs)
     scale = float(getattr(trainer.state, "largest_reward", trainer.reward_scale))

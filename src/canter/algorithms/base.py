@@ -96,6 +96,21 @@ class Algorithm(ABC):
         """Metrics on a batch of held-out episodes, if `data` asks for any."""
         return {}
 
+    def state_values(self, state: Any, obs: Tree) -> jax.Array:
+        """Optional: V, `[batch]`, for `Trainer.value`. Observations and rewards are scaled as in `update`.
+
+        Without it, that gives the `action_values` of the policy's deterministic action.
+        """
+        raise NotImplementedError
+
+    def action_values(self, state: Any, obs: Tree, action: Tree) -> jax.Array:
+        """Optional: Q, `[batch]`, for `Trainer.q_values`. For a Discrete space `action` is None: give `[batch, n]`."""
+        raise NotImplementedError
+
+    def action_probabilities(self, policy: Any, obs: Tree) -> jax.Array:
+        """Optional: the chance that `act` samples each option, `[batch, sum(spec.action_choices)]`."""
+        raise NotImplementedError
+
     def at(self, progress: Scalar) -> Self:
         """This algorithm with each schedule replaced by its value at `progress`."""
         current = copy.copy(self)

@@ -114,6 +114,12 @@ class TeamPolicy:
             # Each number is a Gaussian of its own, so that padding can be left out of the sum.
             self._reals = GaussianPolicy(means[..., None], jnp.broadcast_to(log_std, means.shape)[..., None])
 
+    @property
+    def probs(self) -> jax.Array:
+        """Of each option of each agent's choices, laid out as the joint mask is."""
+        assert self._choices
+        return self._choices.probs[(..., *self._layout.options.nonzero())]
+
     def mode(self) -> Pair:
         return self._joint(self._choices and self._choices.mode(), self._reals and self._reals.mode())
 

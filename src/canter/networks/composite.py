@@ -22,6 +22,11 @@ class CompositePolicy:
             CategoricalPolicy(logits[..., a:b], mask=None if mask is None else mask[..., a:b]) for a, b in spans
         ]
 
+    @property
+    def probs(self) -> jax.Array:
+        """Of each option of each choice, `[..., sum(sizes)]`."""
+        return jnp.concatenate([choice.probs for choice in self._choices], axis=-1)
+
     def sample(self, key: jax.Array) -> Pair:
         real_key, *keys = jax.random.split(key, len(self._choices) + 1)
         choices = [choice.sample(key) for choice, key in zip(self._choices, keys, strict=True)]

@@ -84,6 +84,12 @@ class Actor(eqx.Module):
     def __call__(self, obs: Tree) -> Distribution:
         return self.parameters(obs).distribution(self.network.spec, obs)
 
+    def probabilities(self, obs: Tree) -> jax.Array:
+        """Of each option of each choice, `[..., sum(spec.action_choices)]`."""
+        distribution = self(obs)
+        assert not isinstance(distribution, GaussianPolicy)
+        return distribution.probs
+
 
 @stored_as("network")
 class SquashedActor(eqx.Module):

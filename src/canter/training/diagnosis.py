@@ -6,6 +6,7 @@ import statistics
 from canter.algorithms.base import VALUE_METRICS
 from canter.training.episodes import EpisodeLog
 from canter.training.learner import Learner
+from canter.training.warm_start.rule import WarmRule
 
 LEAST_STEPS = 10_000
 """A shorter run is taken for a trial, and is not judged."""
@@ -36,7 +37,9 @@ class Diagnosis:
 
 
 def _judged(learner: Learner, episodes: EpisodeLog, is_final: bool) -> dict[str, str]:
-    largest, stalled = _largest_return(learner, episodes), _no_gain(episodes)
+    # The first episodes of a run with init_from are a trained policy's, which may leave nothing to gain.
+    is_warm = isinstance(learner.rule, WarmRule)
+    largest, stalled = _largest_return(learner, episodes), "" if is_warm else _no_gain(episodes)
     causes = {
         "values": _exploded(learner, largest),
         "reward": _no_reward(episodes, largest, is_final and bool(stalled)),
@@ -48,7 +51,9 @@ def _judged(learner: Learner, episodes: EpisodeLog, is_final: bool) -> dict[str,
             "the action. If both hold, train for longer, or try another algorithm."
         )
     found = {kind: f"is not learning. {f'{stalled} {cause}'.strip()}" for kind, cause in causes.items() if cause}
-    return found | ({"scale": text} if is_final and (text := _dwarfed(learner, episodes)) else {})
+    if is_final and (text := _fallen(episodes) if is_warm else _dwarfed(learner, episodes)):
+        found["fall" if is_warm else "scale"] = text
+    return found
 
 
 def _largest_return(learner: Learner, episodes: EpisodeLog) -> float | None:
@@ -74,6 +79,22 @@ def _no_gain(episodes: EpisodeLog) -> str:
     return (
         f"Its mean return of {now:.4g} is, within noise, no better than random play's: its first episodes had "
         f"{statistics.fmean(first[:100]):.4g}."
+    )
+
+
+def _fallen(episodes: EpisodeLog) -> str:
+    """By a fifth, and by more than noise."""
+    n = min(100, episodes.count // 4)
+    first, latest = (episodes.first or [])[:n], list(episodes.latest)[-n:]
+    if min(len(first), len(latest)) < _LEAST_EPISODES:
+        return ""
+    before, now = statistics.fmean(first), statistics.fmean(latest)
+    error = math.sqrt(sum(statistics.variance(x) / len(x) for x in (first, latest)))
+    if before - now <= max(0.2 * abs(before), 3 * error):
+        return ""
+    return (
+        f"is worse than the policy that it started from: its mean return has fallen from {before:.4g} to {now:.4g}. "
+        "Start it again with a lower learning_rate."
     )
 
 

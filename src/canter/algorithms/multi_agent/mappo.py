@@ -115,6 +115,9 @@ class MAPPO(NeuralAlgorithm):
         action, log_prob = choose(policy(seen.obs), key, deterministic)
         return action, carry, log_prob
 
+    def action_probabilities(self, policy: TeamActor, obs: Tree) -> jax.Array:
+        return policy(obs).probs
+
     def loss(self, networks: ActorCritic, samples: Samples) -> PpoLoss:
         distribution, values = networks.actor(samples.obs), networks.critic(samples.obs)
         return ppo_loss(
@@ -135,7 +138,7 @@ class MAPPO(NeuralAlgorithm):
     def update(self, state: MappoState, batch: Batch, key: jax.Array) -> tuple[MappoState, Feedback, Metrics]:
         steps = self._by_agent(batch.steps)
         active = steps.obs[ACTIVE] != 0
-        values, next_values = self._values(state, steps.obs), self._values(state, steps.next_obs)
+        values, next_values = self.state_values(state, steps.obs), self.state_values(state, steps.next_obs)
         samples = Samples.of(steps, steps.extras, values, next_values, self.gamma, self.gae_lambda)
         returns = merge_moments(state.returns, masked_moments(samples.target, active))
         value, target = ((x - returns.mean) / _spread(returns) for x in (samples.value, samples.target))
@@ -148,7 +151,7 @@ class MAPPO(NeuralAlgorithm):
         mean_value = masked_mean(samples.value, active)
         return MappoState(networks, returns), Feedback(), metrics | {"mean_value": mean_value}
 
-    def _values(self, state: MappoState, obs: Tree) -> jax.Array:
+    def state_values(self, state: MappoState, obs: Tree) -> jax.Array:
         """A value is trained only where its agent acts, so a shared return runs on through those of the others."""
         values = state.values(obs)
         if not self.shared_reward:

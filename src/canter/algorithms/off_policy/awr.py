@@ -69,6 +69,12 @@ class AWR(OffPolicy):
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         return choose(policy(seen.obs), key, deterministic)[0], carry, ()
 
+    def action_probabilities(self, policy: Actor, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
+    def state_values(self, state: AwrState, obs: Tree) -> jax.Array:
+        return state.critic.model(obs)
+
     def update(self, state: AwrState, batch: Batch, key: jax.Array) -> tuple[AwrState, Feedback, Metrics]:
         steps = batch.steps
         next_values = state.critic.model(steps.next_obs)

@@ -106,6 +106,9 @@ class CrossQ(OffPolicy):
         distribution = policy(seen.obs)
         return distribution.mode() if deterministic else distribution.sample(key), carry, ()
 
+    def action_values(self, state: CrossQState, obs: Tree, action: Tree) -> jax.Array:
+        return each_output(state.critic.model, state.statistics, obs, action)[0].mean(axis=(0, 1))
+
     def update(self, state: CrossQState, batch: Batch, key: jax.Array) -> tuple[CrossQState, Feedback, Metrics]:
         next_key, actor_key = jax.random.split(key)
         data = n_step_transitions(batch.steps, self.gamma)

@@ -71,6 +71,9 @@ class DDPG(OffPolicy):
             action, carry = noisy_action(action, carry, seen.first, key, *noise)
         return action, carry, ()
 
+    def action_values(self, state: DdpgState, obs: Tree, action: Tree) -> jax.Array:
+        return state.critic.model(obs, action)
+
     def update(self, state: DdpgState, batch: Batch, key: jax.Array) -> tuple[DdpgState, Feedback, Metrics]:
         data = n_step_transitions(batch.steps, self.gamma)
         target_actor, target_critic = state.targets

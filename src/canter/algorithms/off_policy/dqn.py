@@ -75,6 +75,12 @@ class DQN(OffPolicy):
         q, legal = policy.q(seen.obs), policy.q.legal(seen.obs)
         return epsilon_greedy(q, legal, policy.epsilon, None if deterministic else key), carry, ()
 
+    def action_probabilities(self, policy: EpsilonGreedy, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
+    def action_values(self, state: DqnState, obs: Tree, action: Tree) -> jax.Array:
+        return state.q.model(obs)
+
     def update(self, state: DqnState, batch: Batch, key: jax.Array) -> tuple[DqnState, Feedback, Metrics]:
         syncs, steps_since_sync = jnp.divmod(state.steps_since_sync + batch.new_steps, self.target_update_interval)
         target = polyak(state.target, state.q.model, 1 - (1 - self.tau) ** syncs.astype(jnp.float32))

@@ -140,6 +140,9 @@ class MPO(OffPolicy):
         action, log_prob = choose(policy(seen.obs), key, deterministic)
         return action, carry, log_prob
 
+    def action_values(self, state: MpoState, obs: Tree, action: Tree) -> jax.Array:
+        return _value(state.critic.model, obs, action)
+
     def update(self, state: MpoState, batch: Batch, key: jax.Array) -> tuple[MpoState, Feedback, Metrics]:
         value_key, action_key = jax.random.split(key)
         obs, action, targets = self.targets(state, batch.steps, value_key)

@@ -64,6 +64,9 @@ class SAC(OffPolicy):
         distribution = policy(seen.obs)
         return distribution.mode() if deterministic else distribution.sample(key), carry, ()
 
+    def action_values(self, state: SacState, obs: Tree, action: Tree) -> jax.Array:
+        return state.critic.model(obs, action).mean(axis=0)
+
     def update(self, state: SacState, batch: Batch, key: jax.Array) -> tuple[SacState, Feedback, Metrics]:
         next_key, actor_key = jax.random.split(key)
         data = n_step_transitions(batch.steps, self.gamma)

@@ -114,6 +114,9 @@ class TQC(OffPolicy):
         distribution = policy(seen.obs)
         return distribution.mode() if deterministic else distribution.sample(key), carry, ()
 
+    def action_values(self, state: TqcState, obs: Tree, action: Tree) -> jax.Array:
+        return state.critic.model(obs, action).mean(axis=0)
+
     def update(self, state: TqcState, batch: Batch, key: jax.Array) -> tuple[TqcState, Feedback, Metrics]:
         next_key, actor_key = jax.random.split(key)
         data = n_step_transitions(batch.steps, self.gamma)

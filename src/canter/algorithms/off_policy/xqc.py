@@ -145,6 +145,9 @@ class XQC(OffPolicy):
         distribution = policy(seen.obs)
         return distribution.mode() if deterministic else distribution.sample(key), carry, ()
 
+    def action_values(self, state: XqcState, obs: Tree, action: Tree) -> jax.Array:
+        return self.expected(each_output(state.critic.model, state.statistics, obs, action)[0]).mean(axis=0)
+
     def update(self, state: XqcState, batch: Batch, key: jax.Array) -> tuple[XqcState, Feedback, Metrics]:
         next_key, actor_key = jax.random.split(key)
         data = n_step_transitions(batch.steps, self.gamma)

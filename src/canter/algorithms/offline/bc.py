@@ -48,6 +48,9 @@ class BC(NeuralAlgorithm):
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         return choose(policy(seen.obs), key, deterministic)[0], carry, ()
 
+    def action_probabilities(self, policy: Actor, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
     def loss(self, network: Actor, batch: Batch) -> tuple[jax.Array, Metrics]:
         distribution = network(batch.steps.obs)
         loss = -distribution.log_prob(batch.steps.action).mean()

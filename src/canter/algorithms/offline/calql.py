@@ -64,6 +64,9 @@ class CalQL(OffPolicy):
         distribution = policy(seen.obs)
         return distribution.mode() if deterministic else distribution.sample(key), carry, ()
 
+    def action_values(self, state: CalQlState, obs: Tree, action: Tree) -> jax.Array:
+        return state.critic.model(obs, action).mean(axis=0)
+
     def update(self, state: CalQlState, batch: Batch, key: jax.Array) -> tuple[CalQlState, Feedback, Metrics]:
         next_key, proposal_key, actor_key = jax.random.split(key, 3)
         data = n_step_transitions(batch.steps, self.gamma)

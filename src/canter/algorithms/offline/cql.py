@@ -76,6 +76,12 @@ class CQL(OffPolicy):
         distribution = policy(seen.obs)
         return distribution.mode() if deterministic else distribution.sample(key), carry, ()
 
+    def action_probabilities(self, policy: QNetwork, obs: Tree) -> jax.Array:
+        return CategoricalPolicy(policy(obs), mask=policy.legal(obs)).probs
+
+    def action_values(self, state: CqlState, obs: Tree, action: Tree) -> jax.Array:
+        return state.critic.model(obs) if state.actor is None else state.critic.model(obs, action).mean(axis=0)
+
     def update(self, state: CqlState, batch: Batch, key: jax.Array) -> tuple[CqlState, Feedback, Metrics]:
         next_key, proposal_key, actor_key = jax.random.split(key, 3)
         data = n_step_transitions(batch.steps, self.gamma)

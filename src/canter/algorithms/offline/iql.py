@@ -57,6 +57,19 @@ class IQL(OffPolicy):
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         return choose(policy(seen.obs), key, deterministic)[0], carry, ()
 
+    def action_probabilities(self, policy: Actor, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
+    def state_values(self, state: IqlState, obs: Tree) -> jax.Array:
+        return state.value.model(obs)
+
+    def action_values(self, state: IqlState, obs: Tree, action: Tree) -> jax.Array:
+        if action is not None:
+            return state.critic.model(obs, action).mean(axis=0)
+        (n_actions,) = state.policy.network.spec.action_choices
+        every = jnp.broadcast_to(jnp.arange(n_actions)[:, None], (n_actions, len(jax.tree.leaves(obs)[0])))
+        return state.critic.model(obs, every).mean(axis=0).T
+
     def update(self, state: IqlState, batch: Batch, key: jax.Array) -> tuple[IqlState, Feedback, Metrics]:
         data = n_step_transitions(batch.steps, self.gamma)
         target_q = state.target(data.obs, data.action).min(axis=0)

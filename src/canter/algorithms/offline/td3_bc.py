@@ -71,6 +71,9 @@ class TD3BC(OffPolicy):
             action, carry = noisy_action(action, carry, seen.first, key, *noise)
         return action, carry, ()
 
+    def action_values(self, state: Td3BcState, obs: Tree, action: Tree) -> jax.Array:
+        return state.critic.model(obs, action).mean(axis=0)
+
     def update(self, state: Td3BcState, batch: Batch, key: jax.Array) -> tuple[Td3BcState, Feedback, Metrics]:
         data = n_step_transitions(batch.steps, self.gamma)
         target_actor, target_critic = state.targets

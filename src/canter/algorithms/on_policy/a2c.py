@@ -60,6 +60,12 @@ class A2C(NeuralAlgorithm):
         action, log_prob = choose(policy(seen.obs), key, deterministic)
         return action, carry, log_prob
 
+    def action_probabilities(self, policy: Actor, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
+    def state_values(self, state: A2cState, obs: Tree) -> jax.Array:
+        return state.networks.model.critic(obs)
+
     def update(self, state: A2cState, batch: Batch, key: jax.Array) -> tuple[A2cState, Feedback, Metrics]:
         samples = estimate_advantages(state.networks.model.critic, batch.steps, self.gamma, self.gae_lambda)
         advantages = scaled_advantages(samples.advantage, self.normalize_advantage)

@@ -61,6 +61,12 @@ class IMPALA(NeuralAlgorithm):
         action, behaviour_log_prob = choose(policy(seen.obs), key, deterministic)
         return action, carry, behaviour_log_prob
 
+    def action_probabilities(self, policy: Actor, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
+    def state_values(self, state: ImpalaState, obs: Tree) -> jax.Array:
+        return state.networks.model.critic(obs)
+
     def update(self, state: ImpalaState, batch: Batch, key: jax.Array) -> tuple[ImpalaState, Feedback, Metrics]:
         steps = batch.steps
         next_values = state.networks.model.critic(steps.next_obs)

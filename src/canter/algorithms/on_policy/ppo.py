@@ -83,6 +83,12 @@ class PPO(NeuralAlgorithm):
         action, log_prob = choose(policy(seen.obs), key, deterministic)
         return action, carry, log_prob
 
+    def action_probabilities(self, policy: Actor, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
+    def state_values(self, state: PpoState, obs: Tree) -> jax.Array:
+        return state.networks.model.critic(obs)
+
     def loss(self, networks: ActorCritic, samples: Samples) -> PpoLoss:
         distribution, values = networks.actor(samples.obs), networks.critic(samples.obs)
         return ppo_loss(

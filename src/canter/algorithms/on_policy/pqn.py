@@ -62,6 +62,12 @@ class PQN(NeuralAlgorithm):
         q, legal = policy.q(seen.obs), policy.q.legal(seen.obs)
         return epsilon_greedy(q, legal, policy.epsilon, None if deterministic else key), carry, ()
 
+    def action_probabilities(self, policy: EpsilonGreedy, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
+    def action_values(self, state: PqnState, obs: Tree, action: Tree) -> jax.Array:
+        return state.q.model(obs)
+
     def targets(self, q: QNetwork, steps: Steps) -> jax.Array:
         """Peng's Q(lambda), whose traces run on through exploring actions."""
         best = q.best_value(steps.next_obs)

@@ -96,6 +96,12 @@ class TRPO(NeuralAlgorithm):
         action, log_prob = choose(policy(seen.obs), key, deterministic)
         return action, carry, log_prob
 
+    def action_probabilities(self, policy: Actor, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
+    def state_values(self, state: TrpoState, obs: Tree) -> jax.Array:
+        return state.critic.model(obs)
+
     def update(self, state: TrpoState, batch: Batch, key: jax.Array) -> tuple[TrpoState, Feedback, Metrics]:
         samples = estimate_advantages(state.critic.model, batch.steps, self.gamma, self.gae_lambda)
         actor, metrics = self.improve(state.policy, samples)

@@ -64,6 +64,12 @@ class VPG(NeuralAlgorithm):
         action, log_prob = choose(policy(seen.obs), key, deterministic)
         return action, carry, log_prob
 
+    def action_probabilities(self, policy: Actor, obs: Tree) -> jax.Array:
+        return policy.probabilities(obs)
+
+    def state_values(self, state: VpgState, obs: Tree) -> jax.Array:
+        return state.critic.model(obs)
+
     def update(self, state: VpgState, batch: Batch, key: jax.Array) -> tuple[VpgState, Feedback, Metrics]:
         samples = estimate_advantages(state.critic.model, batch.steps, self.gamma, self.gae_lambda)
         advantages = scaled_advantages(samples.advantage, self.normalize_advantage)

@@ -19,6 +19,12 @@ class EpsilonGreedy(NamedTuple):
     q: Any
     epsilon: jax.Array
 
+    def probabilities(self, obs: Tree) -> jax.Array:
+        """Those with which `epsilon_greedy` picks each action of a `QNetwork`, `[..., n_actions]`."""
+        q, legal = self.q(obs), self.q.legal(obs)
+        best = jax.nn.one_hot(epsilon_greedy(q, legal, 0.0, None), q.shape[-1], dtype=q.dtype)
+        return (1 - self.epsilon) * best + self.epsilon * CategoricalPolicy(jnp.zeros_like(q), mask=legal).probs
+
 
 def epsilon_greedy(q: jax.Array, legal: jax.Array | None, epsilon: Scalar, key: jax.Array | None) -> jax.Array:
     """A uniform legal action with the chance `epsilon`, and otherwise, or with no `key`, the legal argmax of `q`.
