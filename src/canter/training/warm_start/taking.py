@@ -115,10 +115,12 @@ def _obstacle(start: WarmStart, layout: Layout, algorithm: Algorithm, names: lis
 
 
 def _has_same_rewards(start: WarmStart, algorithm: Algorithm, record: Header) -> bool:
-    facts = ("env_name", "env_variant", "env_code", "data_fingerprint")
-    return all(getattr(record, x) == getattr(start.header, x) for x in facts) and all(
-        getattr(algorithm, key) == getattr(start.algorithm, key) for key in ("gamma", "normalization")
-    )
+    def facts(header: Header, config: Algorithm) -> list[Any]:
+        env = header.env_name, header.env_variant, header.env_code
+        making = (header.env_setup.get(key) for key in ("env_kwargs", "wrappers", "reset_options"))
+        return [*env, *making, header.data_fingerprint, config.gamma, config.normalization]
+
+    return facts(record, algorithm) == facts(start.header, start.algorithm)
 
 
 def _stored_moments(tensors: Tensors, prefix: str) -> Moments | None:
