@@ -24,6 +24,7 @@ Tree: TypeAlias = Any
 """Arrays, nested in dicts, tuples or other pytrees."""
 ActionKind: TypeAlias = Literal["discrete", "continuous", "composite"]
 UNMASKED = "observation"
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete)
 _LARGEST_WHOLE = 2**31 - 128  # Both an int32 and a float32 hold it.
 _FEW = 4096
@@ -111,6 +112,15 @@ class Spec:
         boxes = (leaf for (leaf,) in leaves(self.action_space) if isinstance(leaf, spaces.Box))
         return all(_bounded(box).all() for box in boxes)
 
+    @cached_property
+    def goal_offsets(self) -> dict[str, np.ndarray]:
+        """What encoding takes from each of a goal env's two goals, in float64."""
+        encoders = iter(self._encoders)
+        offsets = goal_entries(
+            map_space(lambda leaf: np.zeros(leaf.shape) + next(encoders).offset, self.observation_space)
+        )
+        return {key: np.asarray(offsets[key]) for key in (ACHIEVED, DESIRED)}
+
     def embeds(self, n_values: int) -> bool:
         return self.max_one_hot is not None and n_values > self.max_one_hot
 
@@ -191,6 +201,21 @@ def with_mask(obs: Tree, mask: Any) -> dict[str, Any]:
     return {MASK: mask, UNMASKED: obs}
 
 
+def goal_entries(obs: Tree) -> Tree:
+    """The dict, in an observation or its space, that has `achieved_goal` and `desired_goal`; or None."""
+    entries = obs.spaces if isinstance(obs, spaces.Dict) else obs
+    if not isinstance(entries, dict):
+        return None
+    if entries.keys() == {MASK, UNMASKED}:
+        return goal_entries(entries[UNMASKED])
+    return entries if entries.keys() >= {ACHIEVED, DESIRED} else None
+
+
+def with_goals(obs: Tree, **goals: Array) -> Tree:
+    """A goal env's observation with other goals."""
+    return obs | goals if ACHIEVED in obs else obs | {UNMASKED: obs[UNMASKED] | goals}
+
+
 def _inner_dtype(leaf: Space) -> type:
     if isinstance(leaf, spaces.Box):
         return np.uint8 if leaf.dtype.char in "B?" else np.float32
@@ -202,6 +227,7 @@ class _Encoder:
         self._dtype, self._origin = np.dtype(_inner_dtype(leaf)), origin
         self._start = np.asarray(leaf.start, np.int64) if isinstance(leaf, _CHOICES) else None
         self._only_casts = origin is None and (self._start is None or not self._start.any())
+        self.offset = sum(x for x in (origin, self._start) if x is not None)
 
     def __call__(self, value: Array) -> Array:
         if self._only_casts and type(value) is np.ndarray:

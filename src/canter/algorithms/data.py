@@ -41,7 +41,8 @@ class Replay:
     `held_noise_share` of the episodes have slow noise added to those. For other actions it is as in `Rollouts`.
     `alpha`, `beta` and `eps` are those of `JaxReplay`. `storage` says in whose memory the steps are kept.
     `whole_windows` says that networks are run on every step of a window, which decides how many threads pay.
-    With `rewrites_extras`, each update gives `Feedback.extras`.
+    With `rewrites_extras`, each update gives `Feedback.extras`. In a goal env, `hindsight_goals` windows get a goal
+    that was achieved later in their episode, for each window that keeps its own.
 
     Given a dataset, it can also learn from that alone; and in an env, `dataset_percent` of each batch comes from it.
     """
@@ -69,6 +70,7 @@ class Replay:
     whole_windows: bool = False
     dataset_percent: int = 50
     rewrites_extras: bool = False
+    hindsight_goals: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +100,7 @@ class Hindsight(NamedTuple):
 
     `returns` sum the env's own rewards to the episode's end. `values` are discounted, scaled as rewards are, and
     estimate what a time limit cut off. `valid` is false on a window's padding. The last two are of the whole dataset:
-    the least and greatest of `returns`, and the best episode's return.
+    the least and greatest of `returns`, and the best episode's return. For a relabelled goal, `values` are -inf.
     """
 
     returns: jax.Array

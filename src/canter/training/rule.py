@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.algorithms import Algorithm
+from canter.envs.goals import Goals
 from canter.envs.jax_env import key_from, seed_words, strongly_typed
 from canter.steps import Seen, Spec, Steps
 from canter.training.acting import Behaviour, Memory
@@ -17,6 +18,7 @@ from canter.training.jax_internals import largest_product
 from canter.training.normalization import Scaling
 from canter.training.replay.choice import Placement, choose_store
 from canter.training.replay.dataset import DatasetArrays, DatasetStore
+from canter.training.replay.hindsight import SHARE, Endings, Relabeller, with_pooled_goals, with_pooled_moments
 from canter.training.replay.store import Round, Store
 from canter.training.replay.updates import clipped, run_updates
 from canter.training.state import LearnerState, Learning, MetricSlots, Report, as_real, count_on
@@ -35,10 +37,12 @@ class LearningRule:
     step_shapes: Steps
     store: Store
     largest_in_act: int
+    _relabeller: Relabeller | None = None
 
     def __init__(self, algorithm: Algorithm, spec: Spec, placement: Placement, device: Any) -> None:
         self.spec, self.slots, self._placement, self._device = spec, MetricSlots(), placement, device
         self.data: Any = algorithm.data()
+        self.hindsight_goals: int = getattr(self.data, "hindsight_goals", 0)
         self.steps_per_iteration = self.data.n_steps * algorithm.n_envs
         # No traced code reads schedule_steps, which as a constant would tie the compiled program to one run length.
         self._structure = jax.tree.structure(dataclasses.replace(algorithm, schedule_steps=None))
@@ -53,6 +57,16 @@ class LearningRule:
         is_recurrent = bool(jax.tree.leaves(self.shapes.memory.carry)) and not self._plain.carries_only_noise
         rows = self.store.rows_in_a_pass(self._plain, is_recurrent)
         return max(widest, self.largest_in_act) * rows
+
+    def relabel_with(self, goals: Goals) -> None:
+        """With `hindsight_goals`, call it before an update is traced. A loaded run has no env until it trains."""
+        self._relabeller = Relabeller(goals, self.spec, self.hindsight_goals)
+        self.slots.faults[SHARE] = self._relabeller.fault
+
+    def scaling_of(self, dataset: DatasetArrays, algorithm: Algorithm) -> Scaling:
+        """The statistics that a run on it starts with."""
+        scaling = self.shapes.learning.scaling.of_dataset(dataset, algorithm)
+        return with_pooled_moments(scaling, self.spec) if self.hindsight_goals else scaling
 
     def algorithm_at(self, hyper: jax.Array, progress: Any) -> Algorithm:
         return jax.tree.unflatten(self._structure, list(hyper[2:])).at(progress)
@@ -70,17 +84,18 @@ class LearningRule:
         progress, iterations = self._progress(hyper, state.iterations), count_on(state.iterations, 1)
         algorithm, started = self.algorithm_at(hyper, progress), self._has_started(iterations)
         scaling = state.learning.scaling.with_rewards(clipped(algorithm, steps), algorithm.gamma)  # type: ignore[arg-type]
-        moved = scaling.with_obs(steps)
+        moved = scaling.with_obs(with_pooled_goals(steps, self.spec) if self.hindsight_goals else steps)
         # An on-policy update must see the very inputs that the policy acted on.
         learning = state.learning._replace(scaling=scaling if self.data.on_policy else moved)
         report = Report.empty()._replace(updated=started)
         if drawing := self.store.add(algorithm, learning.replay, steps, started):
             learning, drawing, total = run_updates(
-                algorithm, self.store, learning, drawing, progress, self.slots, dataset
+                algorithm, self.store, learning, drawing, progress, self.slots, dataset, self._relabeller
             )
             learning = learning._replace(replay=self.store.held_after(drawing))
             report = Report(total / self.data.gradient_steps, jnp.asarray(drawing.is_ready))
-        return LearnerState(learning._replace(scaling=moved), state.memory, iterations), report
+        learning = learning._replace(scaling=moved) if self.data.on_policy else learning
+        return LearnerState(learning, state.memory, iterations), report
 
     def learn_round(
         self, hyper: jax.Array, state: LearnerState, dataset: DatasetArrays | None, drawing: Round
@@ -88,8 +103,9 @@ class LearningRule:
         """Updates of the iteration that `learn` has just counted. Gives their share of its metrics, and `changes`."""
         high, low = state.iterations
         progress = self._progress(hyper, jnp.stack([high - (low == 0).astype(jnp.uint32), low - 1]))
+        algorithm = self.algorithm_at(hyper, progress)
         learning, drawing, total = run_updates(
-            self.algorithm_at(hyper, progress), self.store, state.learning, drawing, progress, self.slots, dataset
+            algorithm, self.store, state.learning, drawing, progress, self.slots, dataset, self._relabeller
         )
         return state._replace(learning=learning), (total / self.data.gradient_steps, drawing.changes)
 
@@ -100,7 +116,7 @@ class LearningRule:
         progress = jnp.minimum(as_real(steps_before) / hyper[0], 1)
         algorithm, drawing = self.algorithm_at(hyper, progress), Round(dataset, 1, 1)
         learning, _, metrics = run_updates(
-            algorithm, DatasetStore(), state.learning, drawing, progress, self.slots, None
+            algorithm, DatasetStore(), state.learning, drawing, progress, self.slots, None, self._relabeller
         )
         return state._replace(learning=learning), Report(metrics, jnp.asarray(True))
 
@@ -120,7 +136,8 @@ class LearningRule:
         self.step_shapes, self.largest_in_act = step, largest_product(acting.jaxpr)
         check_memory(f"A rollout of {n_steps:,} steps", step, n_steps, self._device)
         self.store = choose_store(self._plain, step, self._placement, self._device)
-        learning = Learning(agent, scaling, self.store.empty(algorithm, step), learn_key)
+        endings = Endings.unknown() if self.hindsight_goals else None
+        learning = Learning(agent, scaling, self.store.empty(algorithm, step), learn_key, endings)
         return jax.tree.map(strongly_typed, LearnerState(learning, memory, jnp.zeros(2, jnp.uint32)))
 
     def _one_step(self, behaviour: Behaviour, key: jax.Array) -> tuple[Any, Steps]:

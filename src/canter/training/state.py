@@ -1,5 +1,7 @@
 """What a learner carries from one iteration to the next, and what it reports of each."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -51,10 +53,14 @@ class Report(NamedTuple):
 
 
 class MetricSlots:
-    """Metrics travel as one vector of a fixed size, so that a loop can carry them before the update has been traced."""
+    """Metrics travel as one vector of a fixed size, so that a loop can carry them before the update has been traced.
+
+    A program cannot raise, so it makes a metric NaN instead. `faults` gives the error that this stands for, by metric.
+    """
 
     def __init__(self) -> None:
         self._names: list[str] = []
+        self.faults: dict[str, Callable[[], Exception]] = {}
 
     def pack(self, metrics: Metrics) -> jax.Array:
         if len(metrics) > MAX_METRICS or any(jnp.ndim(value) for value in metrics.values()):
@@ -65,7 +71,11 @@ class MetricSlots:
         return jnp.concatenate([*values, jnp.zeros(MAX_METRICS - len(values), jnp.float32)])
 
     def unpack(self, metrics: Array) -> dict[str, float]:
-        return dict(zip(self._names, np.asarray(metrics).tolist(), strict=False))
+        named = dict(zip(self._names, np.asarray(metrics).tolist(), strict=False))
+        for name, fault in self.faults.items():
+            if math.isnan(named.get(name, 0)):
+                raise fault()
+        return named
 
 
 def as_words(count: int) -> np.ndarray:

@@ -130,9 +130,16 @@ class Dreamer(OffPolicy):
     refresh_memory: bool = True
     sample_latents: bool = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.action_repeat > 1 and self.data().hindsight_goals:
+            raise InvalidHyperparameter(
+                "A relabelled goal may end an episode in a held action. Set action_repeat=1 or hindsight_goals=0."
+            )
+
     def sized_for(self, spec: Spec) -> Self:
-        rate = falling(SIZES[self.size].learning_rate)
-        return dataclasses.replace(self, learning_rate=rate) if self.learning_rate == "auto" else self
+        rate = falling(SIZES[self.size].learning_rate) if self.learning_rate == "auto" else self.learning_rate
+        return dataclasses.replace(self, learning_rate=rate, hindsight_goals=self.data().hindsight_goals)
 
     @property
     def architecture(self) -> Architecture:

@@ -1,12 +1,13 @@
 """The config keys of every algorithm that learns from replay."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from canter.algorithms.data import Replay, Storage
-from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.neural import Auto, NeuralAlgorithm
 from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Percent
 from canter.config.schedule import Schedule
+from canter.steps import Spec
 
 _ANNEALED_BETA = Schedule(0.4, 1.0)
 EARLY_EPISODES: Any = Schedule(0.4, 0.0, fraction=0.5)
@@ -19,6 +20,7 @@ class OffPolicy(NeuralAlgorithm):
 
     Each env plays `train_freq` steps between rounds of `gradient_steps` updates. `n_steps` is the length of the return
     that a target sums before it bootstraps. Given a dataset, `dataset_percent` of each online batch comes from it.
+    `hindsight_goals` are the relabelled goals for each real one; "auto" is 4 in a goal env, and otherwise 0.
     """
 
     buffer_size: LargeCount = 1_000_000
@@ -32,6 +34,11 @@ class OffPolicy(NeuralAlgorithm):
     priority_alpha: NonNegative = 0.6
     priority_beta: Fraction = _ANNEALED_BETA  # type: ignore[assignment]
     dataset_percent: Percent = 50
+    hindsight_goals: CountOrZero | Auto = "auto"
+
+    def sized_for(self, spec: Spec) -> Self:
+        """Spaces do not make a goal env, so `hindsight_goals` that no env has settled are 0."""
+        return replace(super().sized_for(spec), hindsight_goals=self.data().hindsight_goals)
 
     def data(self) -> Replay:
         return Replay(
@@ -48,4 +55,5 @@ class OffPolicy(NeuralAlgorithm):
             beta=self.priority_beta,
             storage=self.replay_storage,
             dataset_percent=self.dataset_percent,
+            hindsight_goals=0 if self.hindsight_goals == "auto" else self.hindsight_goals,
         )

@@ -342,6 +342,11 @@ class UniformReplayBuffer:
         end = self._packing.starts[-4]
         self._rows[rows.ravel(), end - packed.shape[1] : end] = packed
 
+    def _first_action_leaf(self) -> np.ndarray:
+        """For the Trainer, on NumPy: a view of its bytes in every row."""
+        place = -4 - len(self._action.leaves)
+        return self._rows[:, self._packing.starts[place] : self._packing.starts[place + 1]]
+
     def _read(self, rows: Array, window: int | None) -> tuple[Any, ...]:
         """The fields of a `Transition`, for the steps or the windows that begin at `rows`."""
         if window is not None:

@@ -12,6 +12,7 @@ from canter.training.loops.loop import Loop
 from canter.training.loops.offline import FitLoop, OfflineLoop
 from canter.training.loops.on_device import DeviceLoop
 from canter.training.ray.loop import RayLoop
+from canter.training.replay.choice import needed_goals
 
 if TYPE_CHECKING:
     from canter.training.run import Run
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 def choose_loop(run: "Run", env_workers: int | None) -> Loop:
     learner, record = run.learner, run.record
+    if learner.rule.hindsight_goals:
+        learner.rule.relabel_with(needed_goals(run.source))
     if not record.online:
         is_fitted = isinstance(learner.algorithm, Fitted)
         return FitLoop(learner, record.seed) if is_fitted else OfflineLoop(learner, run.episodes, record.seed)

@@ -10,7 +10,8 @@ from canter.algorithms import Algorithm, Hindsight
 from canter.arrays import Array
 from canter.data.dataset import Dataset
 from canter.errors import DatasetError
-from canter.steps import Spec, Steps, Tree
+from canter.steps import ACHIEVED, Spec, Steps, Tree, goal_entries
+from canter.training.replay.futures import Future
 from canter.training.replay.store import Round, Sample, Store
 
 
@@ -18,6 +19,7 @@ class DatasetArrays(NamedTuple):
     """Arrays with a row for each step. `observations` goes on with each episode's final one, so none is held twice.
 
     Batches are drawn from the steps listed in `training`. `remaining` counts the steps that follow in the episode.
+    `has_final` says whether that episode's final observation is known.
     """
 
     observations: Tree
@@ -28,6 +30,7 @@ class DatasetArrays(NamedTuple):
     truncated: Array
     timestep: Array
     remaining: Array
+    has_final: Array
     returns: Array
     values: Array
     return_range: Array
@@ -72,6 +75,7 @@ class DatasetArrays(NamedTuple):
             truncated,
             np.repeat(lengths.astype(np.int32), lengths) - 1 - remaining,
             remaining,
+            np.repeat(dataset.has_next[last_rows], lengths),
             returns,
             values,
             np.array([returns.min(), returns.max()]),
@@ -82,15 +86,23 @@ class DatasetArrays(NamedTuple):
 
     def draw(self, key: jax.Array, size: int, data: Any, held_out: bool = False) -> tuple[Steps, Hindsight]:
         """Windows `[window, size, ...]`. Like replay's, those of a `Replay` run on past an episode's end."""
-        rows = self.held_out if held_out else self.training
-        picks = jax.random.randint(key, (1, size), 0, len(rows), jnp.int32)
-        offsets = jnp.arange(data.window, dtype=jnp.int32)[:, None]
         if data.learns_online:
-            return self.at(rows[(picks + offsets) % len(rows)])
-        anchors, offsets = rows[picks], offsets - data.history
+            return self.at(self._runs(key, size, data.window, held_out))
+        anchors = self._runs(key, size, 1, held_out)
+        offsets = jnp.arange(data.window, dtype=jnp.int32)[:, None] - data.history
         inside = jnp.clip(offsets, -self.timestep[anchors], self.remaining[anchors])
         steps, hindsight = self.at(anchors + inside)
         return steps, hindsight._replace(valid=inside == offsets)
+
+    def future(self, key: jax.Array, size: int, data: Any) -> Future | None:
+        """Of the windows that `draw` gives for the same key."""
+        if not getattr(data, "hindsight_goals", 0):
+            return None
+        rows = self._runs(key, size, data.window, held_out=False)
+        left = self.remaining[rows] - jnp.where(self.has_final[rows], 0, 1)
+        ahead = jax.random.randint(jax.random.fold_in(key, 2**31 - 1), rows.shape, 0, left + 1, jnp.int32)
+        goal = goal_entries(self.observations)[ACHIEVED][self.next_row[rows + ahead]]
+        return Future(goal, jnp.minimum(ahead, left))
 
     def at(self, rows: Array) -> tuple[Steps, Hindsight]:
         obs, action = jax.tree.map(lambda x: x[rows], (self.observations, self.action))
@@ -100,6 +112,11 @@ class DatasetArrays(NamedTuple):
         known = self.returns[rows], self.values[rows], timestep, rows >= 0
         return steps, Hindsight(*known, self.return_range, self.best_return)
 
+    def _runs(self, key: jax.Array, size: int, length: int, held_out: bool) -> jax.Array:
+        rows = self.held_out if held_out else self.training
+        picks = jax.random.randint(key, (1, size), 0, len(rows), jnp.int32)
+        return rows[(picks + jnp.arange(length, dtype=jnp.int32)[:, None]) % len(rows)]
+
 
 class DatasetStore(Store):
     """Draws from the `DatasetArrays` that a round holds."""
@@ -107,7 +124,8 @@ class DatasetStore(Store):
     def sample(self, algorithm: Algorithm, drawing: Round, index: Any, key: jax.Array, size: int) -> Sample:
         key, draw_key, update_key = jax.random.split(key, 3)
         steps, hindsight = drawing.contents.draw(draw_key, size, algorithm.data())
-        return Sample(steps, key, update_key, hindsight=hindsight)
+        future = drawing.contents.future(draw_key, size, algorithm.data())
+        return Sample(steps, key, update_key, hindsight=hindsight, future=future)
 
     def rows_in_a_pass(self, algorithm: Algorithm, is_recurrent: bool) -> int:
         return algorithm.data().batch_size  # type: ignore[union-attr]  # Acting already takes in a whole window.

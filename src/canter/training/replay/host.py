@@ -13,11 +13,13 @@ from canter.algorithms import Algorithm
 from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparameter
 from canter.handle import RlHandle
 from canter.primitives.buffers.prioritized import PrioritizedReplayBuffer
+from canter.primitives.buffers.transitions import ReplayBatch
 from canter.primitives.buffers.uniform import UniformReplayBuffer
 from canter.runs.tensor_file import Tensors
-from canter.steps import Steps, Tree
+from canter.steps import ACHIEVED, Steps, Tree, goal_entries
 from canter.training.backend import bytes_in
 from canter.training.checkpoint.replay import Ring, SavedReplay
+from canter.training.replay.futures import Future, episode_marks, steps_left
 from canter.training.replay.store import Round, Sample, Store, flag_resets, steps_before_updates
 
 DRAWN_BYTES = 32 * 2**20
@@ -57,7 +59,8 @@ class HostStore(Store):
         data: Any = algorithm.data()
         self._data = data
         self._options: dict[str, Any] = {"n_envs": algorithm.n_envs, "frame_stack": frame_stack}
-        self._obs, self._rest = _Bits(step.obs), _Bits((step.action, step.first, step.extras))
+        mark = np.uint32(0) if data.hindsight_goals else None
+        self._obs, self._rest = _Bits(step.obs), _Bits((mark, step.action, step.first, step.extras))
         self._least = steps_before_updates(algorithm) * algorithm.n_envs
         most = max(1, DRAWN_BYTES // (bytes_in(step) * self._data.window * self._data.batch_size))
         calls = math.ceil(self._data.gradient_steps / min(most, DRAWN_BY_PRIORITY if self._data.prioritized else most))
@@ -66,9 +69,9 @@ class HostStore(Store):
     def sample(self, algorithm: Algorithm, drawing: Round, index: Any, key: jax.Array, size: int) -> Sample:
         data: Any = algorithm.data()
         key, update_key = jax.random.split(key)
-        windows, weights = jax.tree.map(lambda x: x[index], drawing.contents)
+        windows, weights, future = jax.tree.map(lambda x: x[index], drawing.contents)
         weights = weights**data.beta if data.prioritized else None
-        return Sample(flag_resets(windows), key, update_key, weights, places=index)
+        return Sample(flag_resets(windows), key, update_key, weights, places=index, future=future)
 
     def write_back(self, algorithm: Algorithm, drawing: Round, sample: Sample, td_errors: jax.Array) -> Any:
         data: Any = algorithm.data()
@@ -100,7 +103,7 @@ class HostStore(Store):
         """Each is padded to `batches_per_draw`, so that one program serves."""
         data, rows = self._data, jax.tree.map(lambda x: x.reshape(steps.reward.size, *x.shape[2:]), steps)
         obs, next_obs = self._obs.encode(rows.obs), self._obs.encode(rows.next_obs)
-        rest = self._rest.encode((rows.action, rows.first, rows.extras))
+        rest = self._rest.encode((self._new_marks(steps), rows.action, rows.first, rows.extras))
         self._buffer.push_batch(obs, rest, rows.reward, next_obs, rows.terminated, rows.truncated)
         if len(self._buffer) < self._least or not np.asarray(started):
             return
@@ -110,7 +113,10 @@ class HostStore(Store):
             for _ in range(count):
                 self._drawn.append(self._buffer.sample(size, window=data.window, allow_fewer=True))
                 self._rows.append(self._buffer._sampled_rows)
-            parts = [(self._steps(batch), batch.weights if data.prioritized else None) for batch in self._drawn]
+            parts = [
+                (self._steps(batch), batch.weights if data.prioritized else None, self._future(rows))
+                for batch, rows in zip(self._drawn, self._rows, strict=True)
+            ]
             contents = jax.tree.map(_stack, *parts, *parts[:1] * (self.batches_per_draw - count))
             changes = contents[1], contents[0].extras if data.rewrites_extras else None
             yield Round(contents, np.int32(count), np.int32(0 if done else steps.reward.size), changes)
@@ -135,9 +141,28 @@ class HostStore(Store):
         }
         return tensors, rings
 
+    def _new_marks(self, steps: Steps) -> np.ndarray | None:
+        if not self._data.hindsight_goals:
+            return None
+        latest = self._buffer._cursor + np.arange(-self._options["n_envs"], 0)
+        return episode_marks(jax.device_get(steps), self._marks(latest)).ravel()
+
+    def _marks(self, rows: np.ndarray) -> np.ndarray:
+        return self._buffer._first_action_leaf().view(np.uint32)[rows % self._buffer.capacity, 0]
+
+    def _future(self, rows: np.ndarray) -> Future | None:
+        if not self._data.hindsight_goals:
+            return None
+        buffer, n_envs = self._buffer, self._options["n_envs"]
+        age = (buffer._cursor - 1 - rows) % buffer.capacity // n_envs
+        left = steps_left(lambda n: self._marks(rows + n * n_envs), age, len(buffer) // n_envs)
+        ahead = buffer._backend.handle.rng.integers(left + 1, dtype=np.int32)
+        later = ReplayBatch(*buffer._read((rows + ahead * n_envs) % buffer.capacity, None))
+        return Future(goal_entries(self._obs.decode(later.next_obs))[ACHIEVED], ahead)
+
     def _steps(self, batch: Any) -> Steps:
         obs, next_obs = self._obs.decode(batch.obs), self._obs.decode(batch.next_obs)
-        action, first, extras = self._rest.decode(batch.action)
+        _, action, first, extras = self._rest.decode(batch.action)
         return Steps(obs, action, batch.reward, batch.terminated, batch.truncated, next_obs, first, extras)
 
 

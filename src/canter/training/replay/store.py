@@ -12,6 +12,7 @@ from canter.errors import InvalidHyperparameter
 from canter.runs.tensor_file import Tensors
 from canter.steps import Steps, Tree
 from canter.training.checkpoint.replay import Ring, SavedReplay
+from canter.training.replay.futures import Future
 
 
 class Round(NamedTuple):
@@ -28,7 +29,10 @@ class Round(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """One raw batch, the key to go on with, and the update's. `places` are the store's own, for `write_back`."""
+    """One raw batch, the key to go on with, and the update's. `places` are the store's own, for `write_back`.
+
+    It has a `future` if the algorithm has `hindsight_goals`.
+    """
 
     steps: Steps
     key: jax.Array
@@ -36,6 +40,7 @@ class Sample(NamedTuple):
     weights: jax.Array | None = None
     hindsight: Hindsight | None = None
     places: Any = None
+    future: Future | None = None
 
 
 class Store(ABC):

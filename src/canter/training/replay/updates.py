@@ -13,6 +13,7 @@ from canter.networks.batch_axis import split_along, unsplit
 from canter.steps import Steps
 from canter.training.normalization import Scaling
 from canter.training.replay.dataset import DatasetArrays
+from canter.training.replay.hindsight import Relabeller
 from canter.training.replay.store import Round, Store
 from canter.training.state import MAX_METRICS, Learning, MetricSlots
 
@@ -25,39 +26,52 @@ def run_updates(
     progress: jax.Array,
     slots: MetricSlots,
     dataset: DatasetArrays | None,
+    relabeller: Relabeller | None,
 ) -> tuple[Learning, Round, jax.Array]:
     """The last result is the sum of the updates' metrics. `dataset` gives the leading columns of each batch."""
     data: Any = algorithm.data()
     n_recorded, size = batch_shares(data, dataset)
 
     def update(index: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        agent, changes, key, total = carry
+        agent, changes, key, total, (scaling, endings) = carry
         current = drawing._replace(changes=changes)
         sample = store.sample(algorithm, current, index, key, size)
         key, steps, weights, hindsight = sample.update_key, sample.steps, sample.weights, sample.hindsight
+        future = sample.future
         new_steps = jnp.where(index == 0, drawing.new_steps, 0).astype(jnp.int32)
         if dataset and n_recorded:
             key, draw_key = jax.random.split(key)
             recorded, hindsight = dataset.draw(draw_key, n_recorded, data)
-            steps = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), recorded, steps)
+            parts = (recorded, dataset.future(draw_key, n_recorded, data)), (steps, future)
+            steps, future = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *parts)
             weights = None if weights is None else jnp.pad(weights, (n_recorded, 0), constant_values=1)
-        batch = prepared(algorithm, learning.scaling, steps, hindsight, progress, key)
+        if future:
+            assert relabeller
+            key, goal_key = jax.random.split(key)
+            relabelled = relabeller(steps, future, endings, goal_key)
+            steps, endings, hindsight = relabelled.steps, relabelled.endings, relabelled.known(hindsight)
+            scaling = relabelled.covered_by(scaling, algorithm.clip_reward)
+        batch = prepared(algorithm, scaling or learning.scaling, steps, hindsight, progress, key)
         # Networks merge a rollout's two axes, which only a split of the first survives. Windows are read step by step.
         steps = split_along(batch.steps, 0 if data.on_policy else 1)
         batch = batch._replace(steps=steps, weights=weights, new_steps=new_steps)
         agent, feedback, metrics = algorithm.update(agent, batch, key)
-        metrics = in_env_units(metrics, batch.reward_scale)
+        metrics = in_env_units(metrics, batch.reward_scale) | (relabelled.metrics if future else {})
         if sample.weights is not None:
             td_errors = _td_errors(unsplit(feedback), data.batch_size)[n_recorded:]
             changes = store.write_back(algorithm, current, sample, td_errors)
         if getattr(data, "rewrites_extras", False):
-            changes = store.rewrite(algorithm, drawing._replace(changes=changes), sample, unsplit(feedback.extras))
-        return agent, changes, sample.key, total + slots.pack(metrics)
+            extras = relabelled.real_extras(unsplit(feedback.extras)) if future else unsplit(feedback.extras)
+            changes = store.rewrite(algorithm, drawing._replace(changes=changes), sample, extras)
+        return agent, changes, sample.key, total + slots.pack(metrics), (scaling, endings)
 
-    start = learning.agent, drawing.changes, learning.key, jnp.zeros(MAX_METRICS, jnp.float32)
+    moving = learning.scaling if relabeller else None, learning.endings  # Only hindsight replay changes these.
+    start = learning.agent, drawing.changes, learning.key, jnp.zeros(MAX_METRICS, jnp.float32), moving
     is_single = type(drawing.count) is int and drawing.count == 1
-    agent, changes, key, total = update(0, start) if is_single else jax.lax.fori_loop(0, drawing.count, update, start)
-    return learning._replace(agent=agent, key=key), drawing._replace(changes=changes), total
+    done = update(0, start) if is_single else jax.lax.fori_loop(0, drawing.count, update, start)
+    agent, changes, key, total, (scaling, endings) = done
+    learning = learning._replace(agent=agent, key=key, scaling=scaling or learning.scaling, endings=endings)
+    return learning, drawing._replace(changes=changes), total
 
 
 def batch_shares(data: Any, dataset: DatasetArrays | None) -> tuple[int, int]:
