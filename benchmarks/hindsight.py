@@ -59,7 +59,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "bits": Task("dqn", BitFlipping, 100_000, None),
-    "maze": Task("sac", "gymnasium_robotics:PointMaze_UMaze-v3", 50_000, "success"),
+    "maze": Task("sac", "gymnasium_robotics:PointMaze_UMaze-v3", 20_000, "success"),
     "parking": Task("sac", "highway_env:parking-v0", 30_000, "is_success"),
 }
 

@@ -16,14 +16,14 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.arrays import Array
+from canter.envs.goal_probe import STEPS, Played, WithInfo, play
 from canter.envs.source import EnvSource
-from canter.envs.vec_env import HostEnvs, describe_error
+from canter.envs.vec_env import VecEnv, describe_error
 from canter.envs.wrappers import layers
 from canter.errors import EnvError
 from canter.runs import signals
-from canter.steps import ACHIEVED, DESIRED, Spec, Tree, goal_entries
+from canter.steps import ACHIEVED, DESIRED, Spec, goal_entries
 
-_EPISODES, _STEPS = 4, 32
 _ROUNDING = 1e-4
 CONTRACT = "each step's reward must be compute_reward(obs['achieved_goal'], obs['desired_goal'], info)"
 _found: weakref.WeakKeyDictionary[EnvSource, "Goals"] = weakref.WeakKeyDictionary()
@@ -34,16 +34,6 @@ class Scores(NamedTuple):
 
     reward: Array
     terminated: Array
-
-
-class _Played(NamedTuple):
-    """Real steps, with goals in the env's own form."""
-
-    achieved: np.ndarray
-    desired: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-    infos: list[dict[str, Any]]
 
 
 class _Info(dict[str, Any]):
@@ -66,9 +56,7 @@ class _Info(dict[str, Any]):
 class _GoalFunction:
     """`compute_reward` or `compute_terminated`, for batches. It is called once a row unless it proves vectorised."""
 
-    def __init__(
-        self, function: Callable[..., Any], played: _Played, achieved: np.ndarray, desired: np.ndarray
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], played: Played, achieved: np.ndarray, desired: np.ndarray) -> None:
         self._function, self._info = function, played.infos[played.terminated.argmin()]
         watched = _Info(self._info)
         expected = self.each(achieved, desired, [watched] * len(achieved))
@@ -105,11 +93,11 @@ class Goals:
 
     failure: Exception | None = None
 
-    def __init__(self, chain: Sequence[Any], played: _Played, is_jax: bool) -> None:
+    def __init__(self, chain: Sequence[Any], played: Played, is_jax: bool) -> None:
         """`chain` is the env and each env inside it."""
         place, ending_place = (_place_of(name, chain) for name in ("compute_reward", "compute_terminated"))
         # Each achieved goal beside the real goal, itself, the next one, and one from another episode.
-        others = [played.achieved, *(np.roll(played.achieved, -by, axis=0) for by in (1, _STEPS))]
+        others = [played.achieved, *(np.roll(played.achieved, -by, axis=0) for by in (1, STEPS))]
         desired = np.concatenate([played.desired, *others]).astype(played.desired.dtype)
         achieved = np.concatenate([played.achieved] * 4)
         self._reward, self._ending = _GoalFunction(chain[place].compute_reward, played, achieved, desired), None
@@ -177,7 +165,7 @@ class Goals:
         shapes = Scores(jax.ShapeDtypeStruct(leading, np.float32), jax.ShapeDtypeStruct(leading, bool))
         return jax.pure_callback(on_host, shapes, achieved, desired, vmap_method="broadcast_all")
 
-    def _check_real_steps(self, played: _Played, computed: np.ndarray) -> None:
+    def _check_real_steps(self, played: Played, computed: np.ndarray) -> None:
         wrong = ~self.alike(played.reward, computed) & ~self.is_penalty(played.reward, computed, played.terminated)
         if wrong.any():
             raise EnvError(
@@ -194,7 +182,7 @@ class Goals:
                     "give it a compute_reward of its own"
                 )
 
-    def _check_endings(self, played: _Played, achieved: np.ndarray, desired: np.ndarray) -> None:
+    def _check_endings(self, played: Played, achieved: np.ndarray, desired: np.ndarray) -> None:
         if self._ending is None:
             return
         true = self._ending.each(achieved, desired, played.infos * 4).reshape(4, -1) != 0
@@ -225,8 +213,9 @@ def goals_of(source: EnvSource) -> Goals:
     space = goal_entries(source.spec.observation_space)
     if not _are_alike(space[ACHIEVED], space[DESIRED]):
         raise EnvError(f"its two goals must be arrays of one kind, but are {space[ACHIEVED]} and {space[DESIRED]}")
+    jax_env = source.real_jax_env
     with source.for_evaluation(1, None) as envs, signals.interruptible():
-        chain = _inward(source.real_jax_env or next(iter(envs.envs), None))
+        chain = _inward(jax_env or next(iter(envs.envs), None))
         if (place := _place_of("compute_reward", chain)) == len(chain):
             raise EnvError(
                 "it has no method compute_reward(achieved_goal, desired_goal, info) in this process; if that is inside "
@@ -238,9 +227,9 @@ def goals_of(source: EnvSource) -> Goals:
                 f"its compute_reward takes goals of shape {own[ACHIEVED].shape}, but frame_stack or a wrapper gives "
                 f"them the shape {space[ACHIEVED].shape}; remove that"
             )
-        played = _play(envs, source.spec)
+        played = play(VecEnv([WithInfo(jax_env)]) if jax_env else envs, source.spec)
     try:
-        _found[source] = Goals(chain, played, bool(source.real_jax_env))
+        _found[source] = Goals(chain, played, bool(jax_env))
     except EnvError:
         raise
     except Exception as error:
@@ -265,31 +254,3 @@ def _inward(env: Any) -> list[Any]:
 def _place_of(method: str, chain: Sequence[Any]) -> int:
     """The outermost layer that has it, and does not merely pass it on from inside; or else the chain's length."""
     return [*(callable(inspect.getattr_static(layer, method, None)) for layer in chain), True].index(True)
-
-
-def _play(envs: HostEnvs, spec: Spec) -> _Played:
-    """Random legal actions, the same ones each time. A step that changes its goal says nothing certain."""
-    rng, found = np.random.default_rng(0), []
-    for episode in range(-(-_EPISODES // envs.n_envs)):
-        obs = envs.reset_all(episode * envs.n_envs)
-        for _ in range(_STEPS):
-            idle, step = envs.resetting, envs.step(_random_actions(spec, obs, envs.n_envs, rng))
-            before, after, obs = goal_entries(obs), goal_entries(step.final_obs), step.obs
-            for i in np.flatnonzero(np.ones(envs.n_envs) if idle is None else ~idle).tolist():
-                row = after[ACHIEVED][i], after[DESIRED][i], step.rewards[i], step.terminated[i]
-                is_kept = np.array_equal(before[DESIRED][i], after[DESIRED][i])
-                found.append((*row, step.infos[i] if len(step.infos) else {}) if is_kept else None)
-    if len(kept := [row for row in found if row]) < len(found) / 2:
-        raise EnvError("its desired_goal changes at most steps, so no one goal could stand in for it")
-    achieved, desired, reward, terminated, infos = zip(*kept[: _EPISODES * _STEPS], strict=True)
-    return _Played(np.array(achieved), np.array(desired), np.array(reward), np.array(terminated), list(infos))
-
-
-def _random_actions(spec: Spec, obs: Tree, n: int, rng: np.random.Generator) -> Tree:
-    mask, reals = spec.action_mask(obs), rng.uniform(-1, 1, (n, spec.action_size)).astype(np.float32)
-    if spec.action_kind == "continuous":
-        return spec.decode_action(reals)
-    draws = rng.random((n, sum(spec.action_choices))) + (0 if mask is None else mask)
-    parts = np.split(draws, np.cumsum(spec.action_choices, dtype=int), axis=1)[:-1]
-    choices = np.array([part.argmax(axis=1) for part in parts], np.int32).reshape(-1, n).T
-    return spec.decode_action(choices[:, 0] if spec.action_kind == "discrete" else (choices, reals))
