@@ -95,9 +95,6 @@ class Block:
 
     def _length(self) -> None:
         given = {key: self._unread.pop(key, None) for key in ("n_timesteps", "total_timesteps")}
-        for key in ("frame_stack", "n_envs"):
-            if self._unread.get(key, 0) is None:
-                del self._unread[key]
         for key, value in given.items():
             if value is not None:
                 self._keys["total_timesteps"] = parse(key, value, LargeCount)

@@ -6,11 +6,9 @@ from typing import Any
 
 from canter.algorithms.base import Algorithm
 from canter.algorithms.registry import ALGORITHMS, algorithm_class
-from canter.algorithms.zoo.block import Block
 from canter.algorithms.zoo.defaults import SB3_DEFAULTS
 from canter.config.kinds import field_kinds
 from canter.errors import InvalidHyperparameter, unknown_name
-from canter.steps import Spec
 
 
 def is_zoo(algorithm: Any, config: Any) -> bool:
@@ -30,10 +28,8 @@ def check_not_half_zoo(cls: type[Algorithm], config: Any) -> None:
         )
 
 
-def translate(
-    algorithm: Any, config: Mapping[str, Any], env: str, is_atari: bool, spec: Spec, n_envs: int | None
-) -> dict[str, Any]:
-    """The Canter config of a block or a file. `n_envs` is that of an env object. Keys beside a file's blocks win."""
+def block_for(algorithm: Any, config: Mapping[str, Any], env_id: str | None, is_atari: bool) -> dict[str, Any]:
+    """The block that `config` is, or that it holds for the env. Keys beside a file's blocks override the one found."""
     cls = algorithm_class(algorithm)
     if isinstance(algorithm, Algorithm) or cls.name not in SB3_DEFAULTS or cls is not ALGORITHMS[cls.name]:
         raise InvalidHyperparameter(
@@ -43,13 +39,23 @@ def translate(
     blocks = {key: value for key, value in config.items() if key not in field_kinds(cls) and _is_block(value)}
     block = {key: value for key, value in config.items() if key not in blocks}
     if blocks:
-        name = next((x for x in (env, "atari" if is_atari else env, "default") if x in blocks), None)
-        if name is None:
-            raise unknown_name("RL Zoo block", env, map(str, blocks), "The file has none for it, and no default.")
-        if name == "default":
-            warnings.warn(f"The RL Zoo file has no block for {env}, so its default is used.", stacklevel=1)
-        block = {**blocks[name], **block}
-    return Block(cls, block, spec, n_envs).config()
+        block = {**blocks[_name_among(blocks, env_id, is_atari)], **block}
+    # The env is made with its frame_stack before the rest is read.
+    return {"policy": None, **block, "frame_stack": 1 if block.get("frame_stack") is None else block["frame_stack"]}
+
+
+def _name_among(blocks: Mapping[str, Any], env_id: str | None, is_atari: bool) -> str:
+    if env_id is None:
+        raise InvalidHyperparameter(
+            "An RL Zoo file is keyed by env id, and this env shows none. Give one of its blocks as the config."
+        )
+    if env_id in blocks:
+        return env_id
+    if (name := "atari" if is_atari else "default") not in blocks:
+        raise unknown_name("RL Zoo block", env_id, map(str, blocks), f"The file has none for it, and no {name} one.")
+    if not is_atari:
+        warnings.warn(f"The RL Zoo file has no block for {env_id}, so its default is used.", stacklevel=1)
+    return name
 
 
 def _is_block(value: Any) -> bool:
