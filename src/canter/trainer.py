@@ -20,8 +20,6 @@ from canter.config.kinds import (
     NonNegative,
     Seed,
     as_plain,
-    check_keys,
-    field_kinds,
     parse,
 )
 from canter.config.paths import user_path
@@ -45,7 +43,7 @@ from canter.runs.trackers.tracking import Trackers, Tracking, as_trackers
 from canter.steps import Tree
 from canter.training.backend import check_not_forked
 from canter.training.checkpoint.file import checkpoint_path
-from canter.training.configuring import configured_for, inferred_keys, source_of
+from canter.training.configuring import configured_for, given_keys, inferred_keys, source_of, translated
 from canter.training.member import Options, RunMember
 from canter.training.run import Run, env_label
 from canter.training.warm_start.source import WarmStart
@@ -70,7 +68,7 @@ class Trainer:
 
     `env` is a Gymnasium id, `"file.py:Name"`, an env or vector env, a `JaxEnv`, or a function that makes one. A JAX
     env, or an id that has a JAX port, trains compiled unless `loop="host"`. `config` overrides the preset for the env,
-    which `preset=False` turns off.
+    which `preset=False` turns off. It may instead be a block of RL Zoo's hyperparameters, or a whole file of them.
     `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm needs `env` only to be evaluated.
     With `init_from`, a run folder, a checkpoint or a Trainer, it starts from those weights and observation statistics.
     If `device` is a list, or "all", each batch is split among those.
@@ -123,10 +121,7 @@ class Trainer:
         n_workers, ray_address = _workers(n_workers, ray_address, options)
         if n_workers and loop == "compiled":
             raise InvalidHyperparameter("Ray actors step envs from Python, but loop is 'compiled'. Use 'auto'.")
-        cls, config = algorithm_class(algorithm), {} if config is None else config
-        check_keys(config, [*field_kinds(cls), "total_timesteps"], cls.name)
-        config = dict(config)
-        budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
+        cls, config = algorithm_class(algorithm), given_keys(algorithm, config, env)
         if warm := warm_start(init_from, algorithm, config):
             warm.check_outside(options.folder.path if options.folder else None)
             config = config if warm is init_from else warm.config_for(algorithm, config)
@@ -134,6 +129,8 @@ class Trainer:
         with contextlib.ExitStack() as on_error:
             if source:
                 on_error.callback(source.close)
+            config = translated(algorithm, config, source)
+            budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
             configured = configured_for(algorithm, config, source, preset := parse("preset", preset, bool))
             run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop, setup, warm)
             run.record.preset = preset

@@ -5,11 +5,36 @@ from typing import Any
 
 from canter.algorithms import Algorithm
 from canter.algorithms.pace import pace_keys
-from canter.algorithms.registry import configure
-from canter.config.kinds import Count, parse
+from canter.algorithms.registry import algorithm_class, configure
+from canter.algorithms.zoo.block import Block
+from canter.algorithms.zoo.finding import block_for, check_not_half_zoo, is_zoo
+from canter.config.kinds import Count, check_keys, field_kinds, parse
+from canter.envs.atari import is_atari
 from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter
+
+
+def given_keys(algorithm: Any, config: Any, env: Any) -> dict[str, Any]:
+    """A copy of the user's config, whose keys are all known; or of RL Zoo's block for the env, to be `translated`."""
+    cls, config = algorithm_class(algorithm), {} if config is None else config
+    if not is_zoo(algorithm, config):
+        check_not_half_zoo(cls, config)
+        check_keys(config, [*field_kinds(cls), "total_timesteps"], cls.name)
+        return dict(config)
+    if env is None:
+        raise InvalidHyperparameter("This config has a policy, as RL Zoo's blocks do, and those need an env.")
+    env_id = env if isinstance(env, str) else getattr(getattr(env, "spec", None), "id", None)
+    if env_id and not (module := env_id.rpartition(":")[0]).endswith(".py"):
+        env_id = env_id.removeprefix(f"{module}:")
+    return block_for(algorithm, config, env_id, is_atari(env_id or ""))
+
+
+def translated(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None) -> dict[str, Any]:
+    """In Canter's keys, if it is a block of RL Zoo's."""
+    if source and is_zoo(algorithm, config):
+        return Block(algorithm_class(algorithm), config, source.spec, source.fixed_n_envs).config()
+    return dict(config)
 
 
 def source_of(env: Any, seed: int, setup: EnvSetup, algorithm: Any, config: Mapping[str, Any]) -> EnvSource | None:

@@ -39,6 +39,7 @@ class A2C(NeuralAlgorithm):
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
     activation: Activation | Auto = "auto"
+    ortho_init: bool = True
     n_envs: Count = 16
     n_steps: Count = 5
     gae_lambda: Fraction = 1.0
@@ -52,7 +53,7 @@ class A2C(NeuralAlgorithm):
         return Rollouts(self.n_steps)
 
     def init(self, key: jax.Array, spec: Spec) -> A2cState:
-        architecture = self.architecture._replace(orthogonal=True)
+        architecture = self.architecture._replace(orthogonal=self.ortho_init)
         networks = ActorCritic.create(key, spec, architecture, self.log_std_init, self.critic_hidden_sizes)
         return A2cState(self.trained(networks, eps=1e-5))
 

@@ -46,6 +46,7 @@ class PPO(NeuralAlgorithm):
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
     activation: Activation | Auto = "auto"
+    ortho_init: bool = True
     gamma: Fraction = 0.995
     n_envs: Count = 8
     n_steps: Count = 256
@@ -75,7 +76,7 @@ class PPO(NeuralAlgorithm):
         return Rollouts(self.n_steps, held_noise_share=self.held_noise_share)
 
     def init(self, key: jax.Array, spec: Spec) -> PpoState:
-        architecture = self.architecture._replace(orthogonal=True)
+        architecture = self.architecture._replace(orthogonal=self.ortho_init)
         networks = ActorCritic.create(key, spec, architecture, self._log_std(spec), self.critic_hidden_sizes)
         return PpoState(self.trained(networks, eps=1e-5))
 

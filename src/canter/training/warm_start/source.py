@@ -16,6 +16,7 @@ from gymnasium import spaces
 
 from canter.algorithms import Algorithm, Fitted
 from canter.algorithms.registry import ALGORITHMS, algorithm_class
+from canter.algorithms.zoo.finding import is_zoo
 from canter.config.kinds import field_kinds, own_keys
 from canter.config.schedule import Schedule
 from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparameter
@@ -138,6 +139,8 @@ class WarmStart:
         if issubclass(cls, Fitted) or isinstance(self.algorithm, Fitted):
             name = cls.name if issubclass(cls, Fitted) else self.algorithm.name
             raise InvalidHyperparameter(f"init_from cannot be used with {name}, which is always fitted anew.")
+        if is_zoo(algorithm, config):  # A block settles every key.
+            return dict(config)
         followed = [*_POLICY_KEYS, *_OPTIONS]
         if self.is_by(cls):
             built_in = {key for each in ALGORITHMS.values() for key in field_kinds(each)}
