@@ -13,6 +13,7 @@ from canter.envs.atari import is_atari
 from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter
+from canter.training.replay.choice import with_hindsight
 
 
 def given_keys(algorithm: Any, config: Any, env: Any) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource 
     """A preset was tuned for the plain env, so a variant has none."""
     env = source.name if preset and source and not source.variant else ""
     config = {**config, **(source.config if source else {})}
-    return configure(algorithm, config, env, source.fixed_n_envs if source else None)
+    return with_hindsight(configure(algorithm, config, env, source.fixed_n_envs if source else None), source)
 
 
 def inferred_keys(algorithm: Algorithm, chosen: Collection[str], source: EnvSource | None) -> list[str]:

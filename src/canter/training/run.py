@@ -116,7 +116,7 @@ class Run:
             run._attach(source, loop)
         run._name_evaluation_env()
         if dataset:
-            run._first_scaling = learner.rule.shapes.learning.scaling.of_dataset(run._hold(dataset), algorithm)
+            run._first_scaling = learner.rule.scaling_of(run._hold(dataset), algorithm)
         if record.online and source:
             run.saver.open_replay()  # What cannot fit is refused now.
         learner.initialize(seed, run._first_scaling, ahead=True)
