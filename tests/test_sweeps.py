@@ -371,8 +371,8 @@ def test_many_members_on_a_core_compile_and_share_their_counters(name, monkeypat
     shared, run = [], Stack.run
 
     def noting(self, n_iterations):
-        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self._shapes)]
-        shared.extend(path.split(".")[-1] for path, axis in zip(paths, self._axes, strict=True) if axis is None)
+        paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self._program.shapes)]
+        shared.extend(path.split(".")[-1] for path, axis in zip(paths, self._program.axes, strict=True) if axis is None)
         run(self, n_iterations)
 
     monkeypatch.setattr(Stack, "run", noting)

@@ -9,6 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
+from canter.cli.options import (
+    EnvArgs,
+    EvalEnv,
+    EvalEnvArgs,
+    InfoKeys,
+    ResetOptions,
+    TrainResetOptions,
+    Wrappers,
+    env_setup,
+    typed_setup,
+)
 from canter.cli.training import (
     Assignments,
     CheckpointSeconds,
@@ -16,12 +27,17 @@ from canter.cli.training import (
     DatasetOptions,
     Datasets,
     Device,
+    EvalEvery,
+    InitFrom,
     Preset,
     RayAddress,
+    StopAt,
+    Track,
     config_keys,
     read_dataset,
     step_count,
     subject_of,
+    tracker_names,
     typed_words,
 )
 from canter.errors import InvalidHyperparameter, RlError
@@ -38,11 +54,19 @@ def sweep(
     algorithm: Annotated[str, Argument(help="A name from `canter list`.")],
     env: Annotated[str | None, Argument(help="A Gymnasium id, or FILE.py:NAME. Optional with --dataset.")] = None,
     seeds: Annotated[str, Option(metavar="LIST", help="Seeds and ranges of them, such as 0-7 or 1,5,9.")] = "0-4",
-    grid: Annotated[list[str] | None, Option(metavar="KEY=A,B", help="A config key's values; may repeat.")] = None,
+    grid: Annotated[list[str] | None, Option(metavar="KEY=A,B", help="A config key or env.NAME; may repeat.")] = None,
     steps: Annotated[str | None, Option(metavar="N", help="For each run: env steps or offline updates.")] = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
     preset: Preset = True,
+    init_from: InitFrom = None,
+    env_args: EnvArgs = None,
+    wrappers: Wrappers = None,
+    train_reset_options: TrainResetOptions = None,
+    info_keys: InfoKeys = None,
+    eval_env: EvalEnv = None,
+    eval_env_args: EvalEnvArgs = None,
+    reset_options: ResetOptions = None,
     datasets: Datasets = None,
     dataset_options: DatasetOptions = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Holds the run folders. By default in runs/.")] = None,
@@ -50,6 +74,9 @@ def sweep(
     resume: Annotated[bool, Option("--resume", help="Go on with the runs that are already in --out.")] = False,
     device: Device = None,
     episodes: Annotated[int, Option(min=0, metavar="N", help="Episodes to evaluate each run on; 0 skips it.")] = 20,
+    eval_every: EvalEvery = None,
+    stop_at: StopAt = None,
+    track: Track = None,
     checkpoint_seconds: CheckpointSeconds = 60,
     n_workers: Annotated[int, Option(metavar="N", help="Train as Ray tasks, so many at a time.")] = 0,
     ray_address: RayAddress = None,
@@ -60,15 +87,23 @@ def sweep(
 
     chosen, values, budget = _seeds(seeds), parse_assignments(_as_lists(grid or [])), step_count("--steps", steps)
     keys = config_keys(config, assignments, budget)
+    from canter.sweeps.callbacks import Callbacks, evaluation_arguments
     from canter.sweeps.plan import plan_sweep
+    from canter.sweeps.planner import Planner
     from canter.sweeps.running import sweep_settings
 
     dataset = read_dataset(datasets, dataset_options)
     folder = out or (None if resume else unused_folder("sweep", algorithm.lower(), subject_of(env, dataset)))
-    settings = sweep_settings(folder, overwrite, resume, True, device, checkpoint_seconds, n_workers, ray_address)
-    plan = plan_sweep(algorithm, env, dataset, keys, chosen, values, budget, for_ray=bool(n_workers), preset=preset)
+    setup = env_setup(env_args, wrappers, train_reset_options, info_keys, eval_env, eval_env_args, reset_options)
+    settings = sweep_settings(
+        folder, overwrite, resume, True, device, checkpoint_seconds, n_workers, ray_address, tracker_names(track)
+    )
+    evaluations = evaluation_arguments(step_count("--eval-every", eval_every), stop_at, episodes or 20)
+    settings = dataclasses.replace(settings, callbacks=Callbacks((), evaluations))
+    planner = Planner(algorithm, env, dataset, keys, budget, preset, setup, init_from)
+    plan = plan_sweep(planner, chosen, values, for_ray=bool(n_workers))
     plan.subject.episodes = episodes
-    run_and_report(plan, settings, typed_words(env, datasets, dataset_options))
+    run_and_report(plan, settings, typed_words(env, datasets, dataset_options) | typed_setup(setup))
 
 
 def run_and_report(plan: "Plan", settings: "Settings", typed: dict[str, list[str]]) -> None:
@@ -114,8 +149,12 @@ def _report(members: list["SweepMember"], episodes: int) -> int:
             result, n_failed = f"failed: {member.error}", n_failed + 1
         elif episodes and member.trainer.has_env:
             try:
-                scores.append(member.trainer._final_evaluation(episodes).mean_reward)
-                result = f"evaluated return {scores[-1]:.1f}"
+                scores.append((played := member.trainer._final_evaluation(episodes)).mean_reward)
+                own = [f"{name} {x:.4g}" for name, x in played.items() if name.startswith(("info/", "success_rate"))]
+                stopped = [f"stopped at step {member.trainer.num_timesteps:,}"] * bool(
+                    member.trainer.remaining_timesteps
+                )
+                result = ", ".join([f"evaluated return {scores[-1]:.1f}", *own, *stopped])
             except RlError as error:
                 result, n_failed = f"trained, but its evaluation failed: {error}", n_failed + 1
         else:

@@ -1,5 +1,6 @@
 """Training some of a sweep's members: as one program if they can be stacked, and otherwise one after another."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -7,22 +8,47 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from canter.errors import CheckpointError
+import jax
+
+from canter.errors import CheckpointError, RlError
 from canter.runs import signals
-from canter.runs.driver import Driver
+from canter.runs.driver import ROWS_PER_CALL, Driver
 from canter.runs.folder import CHECKPOINT, RunFolder
 from canter.runs.progress import say
-from canter.sweeps.plan import Planned
+from canter.sweeps.callbacks import Callbacks
+from canter.sweeps.planner import Common, Planned, identity_of
 from canter.trainer import Trainer
+from canter.training.backend import side_by_side
+from canter.training.checkpoint.file import CHECKPOINT_FILE, Header
 from canter.training.loops.choice import stackable_loop
-from canter.training.loops.on_device import DeviceLoop
-from canter.training.loops.stacked import Stack
+from canter.training.loops.stacked import Stack, StackProgram
 from canter.training.member import RunMember
+
+MOST_FOLDERS_AT_ONCE = 256
+_STOPPED = "stopped_early"
+
+
+class GroupMember(RunMember):
+    """One that a callback stops has a row that says so, and a resumed sweep takes it as finished."""
+
+    def checkpoint(self) -> None:
+        if self.stopped and self.trainer.remaining_timesteps:
+            self.logged[_STOPPED] = 1
+            self._write({"step": self.step})
+        super().checkpoint()
+
+    def has_finished(self) -> bool:
+        if not (self.step and self.trainer.remaining_timesteps and self.folder):
+            return bool(self.step)
+        return any(_STOPPED in row and row["step"] == self.step for row in self.folder.read_metrics())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How a sweep is run. `spare_folder` names the one that it is saved in if it has no `folder`."""
+    """How a sweep is run. `spare_folder` names the one that it is saved in if it has no `folder`.
+
+    `trackers` is None if a resumed sweep is to keep its own. With `until`, members pause once they reach that step.
+    """
 
     folder: Path | None
     overwrite: bool
@@ -32,12 +58,14 @@ class Settings:
     checkpoint_seconds: float
     n_workers: int
     ray_address: str | None
-    env: Any = None
-    dataset: Any = None
-    preset: bool = True
+    common: Common = field(default_factory=Common)
+    callbacks: Callbacks = field(default_factory=Callbacks)
+    trackers: Sequence[Any] | None = None
     env_workers: int | None = None
     spare_folder: Callable[[], Path] | None = None
     typed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    until: int | None = None
+    member_class: type[GroupMember] = GroupMember
 
     def folder_of(self, member: Planned) -> Path | None:
         return self.folder and self.folder / member.name
@@ -47,9 +75,16 @@ class Settings:
         path = self.folder and self.folder / member.name / CHECKPOINT
         return path if self.resume and path and path.exists() else None
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("progress", "device", "checkpoint_seconds", "env_workers")}
+    def saved(self, member: Planned) -> Header | None:
+        """A checkpoint that cannot be read fails its own member, once that is loaded."""
+        with contextlib.suppress(CheckpointError):
+            return CHECKPOINT_FILE.read_header(path) if (path := self.checkpoint_of(member)) else None
+        return None
+
+    def options_of(self, member: Planned) -> dict[str, Any]:
+        names = "progress", "device", "checkpoint_seconds", "env_workers", "trackers"
+        own = {"dataset": self.common.dataset, "callbacks": self.callbacks.make()}
+        return {name: getattr(self, name) for name in names} | own | self.common.setup_of(member).arguments()
 
 
 class Outcome(NamedTuple):
@@ -58,21 +93,36 @@ class Outcome(NamedTuple):
     trainer: Trainer | None = None
 
 
+def program_key(member: Planned, settings: Settings) -> Any:
+    """Equal for those that one program can train. A dataset is stored with its returns, which depend on gamma."""
+    if not member.can_stack:
+        return member.name
+    gamma = settings.common.dataset is not None and member.algorithm.gamma
+    return jax.tree.structure(member.algorithm), member.budget, gamma, identity_of(member.env_kwargs)
+
+
+def grouped(members: Sequence[Planned], settings: Settings) -> list[list[Planned]]:
+    """Those that can train together from where they are."""
+    alike: dict[Any, list[Planned]] = {}
+    for member in members:
+        alike.setdefault((program_key(member, settings), _progress(member, settings)), []).append(member)
+    most = _most_folders() if settings.folder else len(members)
+    return [group[start : start + most] for group in alike.values() for start in range(0, len(group), most)]
+
+
 def train_group(group: Sequence[Planned], settings: Settings, outcomes: dict[str, Outcome]) -> None:
     """Each member's result goes into `outcomes` as soon as it has one. A member's error ends no other."""
     while waiting := [member for member in group if member.name not in outcomes]:
         signals.raise_if_received()
         first, trainers = waiting[0], dict[str, Trainer]()
         try:
-            with _open(first, settings) as lead:
-                trainers[first.name] = lead
-                loop = stackable_loop(lead._run) if waiting[1:] else None
-                for member in waiting[1:] if loop else ():
-                    try:
-                        trainers[member.name] = _clone(lead, member, settings)
-                    except Exception as error:
-                        outcomes[member.name] = Outcome({}, error)
-                outcomes |= _train(trainers, loop, settings)
+            with open_member(first, settings) as lead:
+                trainers[first.name], program = lead, None
+                if waiting[1:] and (loop := stackable_loop(lead._run)):
+                    trainers |= clones_of(lead, waiting[1:], settings, outcomes)
+                    devices = side_by_side(loop.learner.device, len(trainers))
+                    program = StackProgram(loop, devices, -(-len(trainers) // len(devices)))
+                train_together(trainers, program, settings, outcomes)
         except Exception as error:
             if first.name in outcomes:
                 warnings.warn(f"The env of the sweep's member {first.name} failed to close: {error}", stacklevel=4)
@@ -83,15 +133,15 @@ def train_group(group: Sequence[Planned], settings: Settings, outcomes: dict[str
 def load_member(member: Planned, settings: Settings) -> Trainer:
     folder = settings.folder_of(member)
     assert folder
-    return Trainer.from_checkpoint(folder, settings.env, member.algorithm, settings.dataset, **settings.options)
+    return Trainer.from_checkpoint(folder, settings.common.env, member.algorithm, **settings.options_of(member))
 
 
 def save_finished(outcomes: Mapping[str, Outcome], parent: Path) -> None:
     """For a sweep that had no folder."""
     for name, (metrics, error, trainer) in outcomes.items():
         if trainer and not error:
-            member = RunMember(trainer._run, trainer._options, trainer)
-            member.folder, member.logged = RunFolder(parent / name), dict(metrics)
+            member = GroupMember(trainer._run, trainer._options, trainer)
+            member.folder, member.logged, member.stopped = RunFolder(parent / name), dict(metrics), True
             try:
                 member.open()
                 member.checkpoint()
@@ -101,30 +151,81 @@ def save_finished(outcomes: Mapping[str, Outcome], parent: Path) -> None:
                 member.close()
 
 
-def _open(member: Planned, settings: Settings) -> Trainer:
+def open_member(member: Planned, settings: Settings) -> Trainer:
     with signals.interruptible():  # Making a user's env may hang.
         if settings.checkpoint_of(member):
             return load_member(member, settings)
         trainer = Trainer(
             member.algorithm,
-            settings.env,
+            settings.common.env,
             {"total_timesteps": member.budget},
             member.seed,
-            dataset=settings.dataset,
-            preset=settings.preset,
+            init_from=settings.common.warm,  # type: ignore[arg-type]
+            preset=settings.common.preset,
             log_dir=settings.folder_of(member),
             overwrite=settings.resume,
-            **settings.options,
+            **settings.options_of(member),
         )
     trainer._run.record.inferred_keys = [*member.inferred]
     return trainer
+
+
+def clones_of(
+    lead: Trainer, members: Sequence[Planned], settings: Settings, outcomes: dict[str, Outcome]
+) -> dict[str, Trainer]:
+    """Their Trainers, which share what `lead` has traced. One that cannot start goes into `outcomes`."""
+    clones = {}
+    for member in members:
+        try:
+            clones[member.name] = _clone(lead, member, settings)
+        except Exception as error:
+            outcomes[member.name] = Outcome({}, error)
+    return clones
+
+
+def train_together(
+    trainers: Mapping[str, Trainer], program: StackProgram | None, settings: Settings, outcomes: dict[str, Outcome]
+) -> None:
+    """What `train()` does for each. With a `program`, all at once."""
+    members = {}
+    for name, trainer in trainers.items():
+        try:
+            member = settings.member_class(trainer._run, trainer._options, trainer)
+            if member.has_finished() or (settings.until and member.step >= settings.until):
+                outcomes[name] = Outcome(member.last_metrics(), None, trainer)
+            else:
+                members[name] = member
+        except Exception as error:
+            outcomes[name] = Outcome({}, error)
+    try:
+        if members:
+            _drive(members, program, settings)
+    except Exception as error:  # Members that had ended before it keep their results.
+        for member in members.values():
+            member.error = member.error or (None if member.stopped else error)
+    finally:
+        for name, member in members.items():
+            if isinstance(member.error, Exception | None) and (member.metrics or member.error):
+                outcomes[name] = Outcome(member.metrics, member.error, member.trainer)
+
+
+def as_own(error: Exception | None) -> RlError | None:
+    """Unlike a user's exception, it can always be unpickled."""
+    if error is None or isinstance(error, RlError):
+        return error
+    own = RlError(f"{type(error).__name__}: {error}")
+    own.__cause__ = error
+    return own
 
 
 def _clone(lead: Trainer, member: Planned, settings: Settings) -> Trainer:
     signals.raise_if_received()
     checkpoint = settings.checkpoint_of(member)
     trainer = lead._clone(lead._run.clone(member.algorithm, member.seed, checkpoint), settings.folder_of(member))
-    if not checkpoint:
+    trainer._options.callbacks = settings.callbacks.make()
+    if checkpoint:
+        trainer._options.tracking._continue_from(trainer._options.folder)
+    else:
         trainer._run.record.inferred_keys = [*member.inferred]
         trainer._claim(overwrite=settings.resume)
     if trainer._run.record.online:
@@ -132,47 +233,60 @@ def _clone(lead: Trainer, member: Planned, settings: Settings) -> Trainer:
     return trainer
 
 
-def _train(trainers: Mapping[str, Trainer], loop: DeviceLoop | None, settings: Settings) -> dict[str, Outcome]:
-    """What `train()` does for each. With a `loop`, as one program."""
-    lead = next(iter(trainers.values()))
-    if lead.num_timesteps and not lead.remaining_timesteps:
-        return {name: _finished(trainer) for name, trainer in trainers.items()}
-    for name, trainer in trainers.items():
-        parent = settings.spare_folder or Path
-        trainer._options.spare_folder = lambda name=name, parent=parent: parent() / name
-    (n_iterations,) = {trainer._prepare(None, None) for trainer in trainers.values()}
-    members = [RunMember(trainer._run, trainer._options, trainer) for trainer in trainers.values()]
+def _drive(named: Mapping[str, GroupMember], program: StackProgram | None, settings: Settings) -> None:
+    members, parent = list(named.values()), settings.spare_folder or Path
+    (n_iterations,), stride = {member.trainer._prepare(None, None) for member in members}, members[0].run.stride
+    per_row = max(1, n_iterations // ROWS_PER_CALL)
+    if settings.until:
+        n_iterations = min(n_iterations, -((members[0].step - settings.until) // stride))
+    for name, member in named.items():
+        member.trainer._member = member
+        member.trainer._options.spare_folder = lambda name=name: parent() / name
     try:
         Driver(
             members=members,
-            advance=_stacked(members, loop) if loop else members[0].advance,
+            advance=_stacked(members, program) if program else members[0].advance,
             n_iterations=n_iterations,
-            stride=lead._run.stride,
+            stride=stride,
+            iterations_per_row=per_row,
             checkpoint_seconds=settings.checkpoint_seconds,
             progress=settings.progress,
         ).drive()
     finally:
-        for trainer in trainers.values():
-            trainer._options.spare_folder = None
-    errors = [member.error if isinstance(member.error, Exception) else None for member in members]
-    return {name: Outcome(x.metrics, e, x.trainer) for name, x, e in zip(trainers, members, errors, strict=True)}
+        for member in members:
+            member.trainer._member = member.trainer._options.spare_folder = None
 
 
-def _stacked(members: Sequence[RunMember], loop: DeviceLoop) -> Callable[[int], None]:
+def _stacked(members: Sequence[RunMember], program: StackProgram) -> Callable[[int], None]:
     """The stack is built once the driver is there to save its members."""
-    stack = functools.cache(lambda: Stack([member.run for member in members], loop))
+    stack = functools.cache(lambda: Stack([member.run for member in members], program))
 
     def advance(n_iterations: int) -> None:
+        for index, member in enumerate(members):
+            if member.stopped or member.error:
+                stack().release(index)
         stack().run(n_iterations)
         for index, member in enumerate(members):
             member.error = member.error or stack().errors.get(index)
             member.loop_metrics = functools.partial(stack().metrics, index)
+        if all(member.error or member.stopped for member in members):  # The driver would wait for a step.
+            raise next(member.error for member in members if member.error)
 
     return advance
 
 
-def _finished(trainer: Trainer) -> Outcome:
-    try:
-        return Outcome(RunMember(trainer._run, trainer._options, trainer).last_metrics(), None, trainer)
-    except Exception as error:
-        return Outcome({}, error)
+def _progress(member: Planned, settings: Settings) -> Any:
+    """Equal for members that can go on together."""
+    if (saved := settings.saved(member)) is None:
+        return settings.checkpoint_of(member)
+    return saved.iterations, saved.updates, saved.target_timesteps, saved.online, saved.dataset and saved.split_seed
+
+
+def _most_folders() -> int:
+    """Each member with a folder keeps two files open."""
+    with contextlib.suppress(ImportError):
+        import resource
+
+        if (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
+            return max(1, min(MOST_FOLDERS_AT_ONCE, allowed // 4))
+    return MOST_FOLDERS_AT_ONCE

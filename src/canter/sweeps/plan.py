@@ -1,56 +1,47 @@
 """A sweep's members, and `sweep.json`, which lists them so that one command can finish the sweep."""
 
-import contextlib
 import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from canter.algorithms import Algorithm
-from canter.algorithms.registry import algorithm_class, algorithm_named, check_fit, check_sources
+from canter.algorithms.registry import algorithm_named
 from canter.config.implied import with_implied
-from canter.config.kinds import LargeCount, Seed, as_plain, check_keys, field_kinds, own_keys, parse
-from canter.data.dataset import Dataset, fingerprint
-from canter.data.loading import as_dataset
-from canter.envs.source import EnvSource
+from canter.config.kinds import Seed, as_plain, check_keys, field_kinds, own_keys, parse
+from canter.data.dataset import fingerprint
+from canter.envs.setup import EnvSetup
 from canter.errors import CheckpointError, InvalidHyperparameter
-from canter.runs.folder import SWEEP, shown
+from canter.runs.folder import CHECKPOINT, SWEEP, shown
 from canter.runs.writing import write_json
-from canter.steps import Spec
-from canter.training.configuring import configured_for, inferred_keys
+from canter.sweeps.planner import Common, Planned, Planner, stored_arguments
 from canter.training.member import env_to_go_on_in
+from canter.training.warm_start.source import WarmStart
 
 SWEEP_VERSION = 1
 _LONGEST_LABEL = 32
+_ENV_KEY = re.compile(r"env\.(\w+)")
 
 
-class Planned(NamedTuple):
-    """One member. Its `name` is that of its folder. `inferred` are the keys that followed from the number of envs."""
-
-    name: str
-    algorithm: Algorithm
-    budget: int | None
-    seed: int
-    inferred: Sequence[str] = ()
-
-
-class _StoredMember(msgspec.Struct):
+class _StoredMember(msgspec.Struct, omit_defaults=True):
     name: Annotated[str, msgspec.Meta(pattern=r"\A([\w.+#=-]+,)*seed=\d+\Z")]
     config: dict[str, Any]
     total_timesteps: int | None
     seed: int
     inferred: list[str] = []
+    env_kwargs: dict[str, Any] = {}
+    env_variant: str | None = None
 
 
 class Subject(msgspec.Struct, kw_only=True):
     """What all members have in common. `episodes` are those that the command evaluates each on.
 
-    `chosen` are the config keys that the user set. An older sweep has neither those nor an `env_variant`.
+    `chosen` are the config keys that the user set. An older sweep has neither those nor an `env_variant`, which is
+    also None if the grid varies the env. `evaluations` are the arguments of each member's `EvalCallback`s.
     """
 
     version: int = SWEEP_VERSION
@@ -58,63 +49,90 @@ class Subject(msgspec.Struct, kw_only=True):
     env: str | None
     env_id: str | None
     env_variant: str | None = None
+    env_setup: dict[str, Any] = {}
     dataset: str | None
     data_fingerprint: str | None
+    init_from: dict[str, Any] | None = None
     episodes: int | None = None
+    evaluations: list[dict[str, Any]] = []
+    trackers: list[str] = []
     chosen: list[str] = []
     preset: bool = True
 
 
 class Plan(NamedTuple):
-    """`can_stack` says whether members may be able to train as one program."""
-
     members: list[Planned]
     subject: Subject
-    env: Any
-    dataset: Dataset | None
-    can_stack: bool
+    common: Common
 
     def write(self, folder: Path) -> None:
-        members = [_StoredMember(x.name, as_plain(x.algorithm), x.budget, x.seed, [*x.inferred]) for x in self.members]
+        members = [_stored(member) for member in self.members]
         write_json(folder / SWEEP, msgspec.to_builtins(self.subject) | {"members": msgspec.to_builtins(members)})
 
 
-def plan_sweep(
-    algorithm: Any,
-    env: Any,
-    dataset: Any,
-    config: Any,
-    seeds: Any,
-    grid: Any,
-    budget: int | None,
-    for_ray: bool,
-    preset: bool,
-) -> Plan:
+def plan_sweep(planner: Planner, seeds: Any, grid: Any, for_ray: bool) -> Plan:
     seeds = [parse("Each seed", seed, Seed) for seed in _listed("seeds", seeds)]
-    plan = _checked(
-        lambda source: _members(algorithm, source, config, seeds, grid, budget, preset), env, dataset, for_ray
-    )
-    plan.subject.preset = parse("preset", preset, bool)
-    plan.subject.chosen = _chosen(algorithm, [*(config or ()), *(grid or ())])
-    return plan
+    if not isinstance(grid := {} if grid is None else grid, Mapping):
+        raise InvalidHyperparameter(f"grid must map config keys to lists of values, got {grid!r}.")
+    of_env = {key: found[1] for key in grid if (found := _ENV_KEY.fullmatch(str(key)))}
+    planner.check_keys({key: None for key in grid if key not in of_env})
+    points = list(itertools.product(*(enumerate(_listed(f"The grid's {key}", grid[key])) for key in grid)))
+    settings = []
+    for point in points:
+        values = {key: value for key, (_, value) in zip(grid, point, strict=True)}
+        settings.append((values, {argument: values.pop(key) for key, argument in of_env.items()}))
+    # A preset is for the plain env alone, and would make its members unlike the others in more than the env.
+    if of_env and any(source and source.variant for source in itertools.starmap(planner.source, settings)):
+        planner.preset = False
+    members = []
+    for point, (keys, env_kwargs) in zip(points, settings, strict=True):
+        member = planner.member(keys, env_kwargs)
+        plain = as_plain(member.algorithm) | {"total_timesteps": member.budget}
+        plain |= {f"env.{key}": value for key, value in stored_arguments(env_kwargs).items()}
+        labels = [f"{key}={_label(plain[key], place)}" for key, (place, _) in zip(grid, point, strict=True)]
+        members += [member._replace(name=",".join([*labels, f"seed={seed}"]), seed=seed) for seed in seeds]
+    if repeated := [name for name, times in Counter(member.name for member in members).items() if times > 1]:
+        raise InvalidHyperparameter(f"seeds and grid must not repeat a value, but they give {repeated[0]} twice.")
+    subject = subject_of(planner, members[0])
+    subject.chosen = planner.chosen(grid.keys() - of_env)
+    return Plan(members, subject, planner.common(members[0], for_ray))
 
 
-def read_plan(folder: Path, env: Any, dataset: Any, for_ray: bool) -> Plan:
-    """The sweep that was started in `folder`. An env of the user's own, and a dataset, must be given again."""
+def read_plan(folder: Path, env: Any, dataset: Any, for_ray: bool, setup: EnvSetup | None = None) -> Plan:
+    """The sweep that was started in `folder`. The user's own env and wrappers, and a dataset, must be given again."""
     was, stored = read_sweep_file(folder)
-    if any(own_keys(member.config) for member in stored):
-        raise CheckpointError("This sweep has code of your own in its config. Call sweep again, with resume=True.")
-    env = env_to_go_on_in("sweep", was, env, dataset)
-    cls = algorithm_named(was.algorithm)
-    for member in stored:
-        check_keys(member.config, field_kinds(cls), cls.name)
-    members = [
-        Planned(x.name, cls(**with_implied(x.config, field_kinds(cls))), x.total_timesteps, x.seed, x.inferred)
-        for x in stored
-    ]
-    plan = _checked(lambda _: members, env, dataset, for_ray)
-    plan.subject.episodes, plan.subject.chosen, plan.subject.preset = was.episodes, was.chosen, was.preset
-    return plan
+    arguments = [EnvSetup.from_stored({"env_kwargs": member.env_kwargs}) for member in stored]
+    if any(own_keys(member.config) for member in stored) or any(x.missing() for x in arguments):
+        raise CheckpointError(
+            "This sweep has code or objects of your own in its config or grid. Call sweep again, with resume=True."
+        )
+    env, cls = env_to_go_on_in("sweep", was, env, dataset), algorithm_named(was.algorithm)
+    (setup := EnvSetup.from_stored(was.env_setup).updated(setup or EnvSetup())).require(*setup.missing())
+    has_to_start = not all((folder / member.name / CHECKPOINT).exists() for member in stored)
+    warm = WarmStart.read_again(was.init_from, was.algorithm) if was.init_from and has_to_start else None
+    planner, members = Planner(cls, env, dataset, None, None, was.preset, setup, warm), []
+    for x, own in zip(stored, arguments, strict=True):
+        check_keys(x.config, field_kinds(cls), cls.name)
+        member = planner.fitted(cls(**with_implied(x.config, field_kinds(cls))), own.env_kwargs)
+        members.append(member._replace(name=x.name, budget=x.total_timesteps, seed=x.seed, inferred=x.inferred))
+    subject = subject_of(planner, members[0])
+    subject.episodes, subject.chosen, subject.init_from = was.episodes, was.chosen, was.init_from
+    return Plan(members, subject, planner.common(members[0], for_ray))
+
+
+def subject_of(planner: Planner, member: Planned) -> Subject:
+    source, dataset = planner.source_of(member), planner.dataset
+    return Subject(
+        algorithm=member.algorithm.name,
+        env=source.name if source else None,
+        env_id=source.id if source else None,
+        env_variant=None if member.env_kwargs else member.env_variant,
+        env_setup=planner.setup.stored(),
+        dataset=dataset.name if dataset else None,
+        data_fingerprint=fingerprint(dataset) if dataset else None,
+        init_from=msgspec.to_builtins(planner.warm.origin) if planner.warm else None,
+        preset=planner.preset,
+    )
 
 
 def read_sweep_file(folder: Path) -> tuple[Subject, list[_StoredMember]]:
@@ -130,60 +148,11 @@ def read_sweep_file(folder: Path) -> tuple[Subject, list[_StoredMember]]:
         raise CheckpointError(f"{shown(folder / SWEEP)} does not describe a sweep of Canter's: {error}") from error
 
 
-def _checked(members_for: Any, env: Any, dataset: Any, for_ray: bool) -> Plan:
-    dataset = None if dataset is None else as_dataset(dataset)
-    with contextlib.nullcontext() if env is None else contextlib.closing(EnvSource(env)) as source:
-        members = members_for(source)
-        for member in members:
-            check_sources(member.algorithm, source is not None, dataset is not None)
-        spec = source.spec if source else Spec(dataset.observation_space, dataset.action_space)
-        members = [member._replace(algorithm=member.algorithm.sized_for(spec)) for member in members]
-        if source:
-            check_fit(members[0].algorithm, source.spec)
-        subject = Subject(
-            algorithm=members[0].algorithm.name,
-            env=source.name if source else None,
-            env_id=source.id if source else None,
-            env_variant=source.variant if source else None,
-            dataset=dataset.name if dataset else None,
-            data_fingerprint=fingerprint(dataset) if dataset else None,
-        )
-        env = source.recipe() if source and for_ray and source.is_registered_here else env
-        return Plan(members, subject, env, dataset, dataset is not None or bool(source and source.jax_env))
-
-
-def _members(
-    algorithm: Any,
-    source: EnvSource | None,
-    config: Any,
-    seeds: list[int],
-    grid: Any,
-    total_timesteps: int | None,
-    preset: bool,
-) -> list[Planned]:
-    cls, config, grid = algorithm_class(algorithm), {} if config is None else config, {} if grid is None else grid
-    if not isinstance(grid, Mapping):
-        raise InvalidHyperparameter(f"grid must map config keys to lists of values, got {grid!r}.")
-    for keys in (config, grid):
-        check_keys(keys, [*field_kinds(cls), "total_timesteps"], cls.name)
-    config = {**config} if total_timesteps is None else {**config, "total_timesteps": total_timesteps}
-    planned = []
-    for point in itertools.product(*(enumerate(_listed(f"The grid's {key}", grid[key])) for key in grid)):
-        keys = config | {key: value for key, (_, value) in zip(grid, point, strict=True)}
-        budget = parse("total_timesteps", keys.pop("total_timesteps", None), LargeCount | None)
-        configured = configured_for(algorithm, keys, source, preset)
-        plain = as_plain(configured) | {"total_timesteps": budget}
-        labels = [f"{key}={_label(plain[key], place)}" for key, (place, _) in zip(grid, point, strict=True)]
-        inferred = inferred_keys(configured, _chosen(algorithm, keys), source)
-        planned += [Planned(",".join([*labels, f"seed={seed}"]), configured, budget, seed, inferred) for seed in seeds]
-    if repeated := [name for name, times in Counter(member.name for member in planned).items() if times > 1]:
-        raise InvalidHyperparameter(f"seeds and grid must not repeat a value, but they give {repeated[0]} twice.")
-    return planned
-
-
-def _chosen(algorithm: Any, keys: Iterable[str]) -> list[str]:
-    """An algorithm object sets every key."""
-    return sorted({*keys, *(field_kinds(type(algorithm)) if isinstance(algorithm, Algorithm) else ())})
+def _stored(member: Planned) -> _StoredMember:
+    stored = _StoredMember(member.name, as_plain(member.algorithm), member.budget, member.seed, [*member.inferred])
+    if member.env_kwargs:
+        stored.env_kwargs, stored.env_variant = stored_arguments(member.env_kwargs), member.env_variant
+    return stored
 
 
 def _listed(name: str, values: Any) -> list[Any]:

@@ -1,6 +1,5 @@
 """A whole sweep: its folder, its groups of members, and what is saved if it is interrupted."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -9,35 +8,40 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from canter.config.implied import with_implied
 from canter.config.kinds import CountOrZero, NonNegative, as_plain, field_kinds, own_keys, parse
 from canter.config.paths import user_path
 from canter.errors import CheckpointError, EnvError, InvalidHyperparameter, NonFiniteError, RlError
 from canter.runs import signals
+from canter.runs.callback import Callback
 from canter.runs.folder import CHECKPOINT, SWEEP, RunFolder, shown, unused_folder
 from canter.runs.progress import say
-from canter.sweeps.group import Outcome, Settings, load_member, save_finished, train_group
-from canter.sweeps.plan import Plan, Planned, read_sweep_file
+from canter.runs.trackers.courier import drain_trackers
+from canter.runs.trackers.tracking import as_trackers
+from canter.sweeps.callbacks import Callbacks
+from canter.sweeps.group import Outcome, Settings, as_own, grouped, load_member, save_finished, train_group
+from canter.sweeps.plan import Plan, Planned, Subject, read_sweep_file
 from canter.trainer import Trainer
 from canter.training.backend import find_device
-from canter.training.checkpoint.file import CHECKPOINT_FILE, Header
+from canter.training.checkpoint.file import Header
 from canter.training.member import not_stored, resume_command
 from canter.training.ray.cluster import check_ray
 from canter.training.ray.tasks import run_as_tasks
 
-MOST_FOLDERS_AT_ONCE = 256
-
 
 @dataclass(frozen=True, kw_only=True)
 class SweepMember:
-    """One run of a sweep. `config` is resolved, with every key. If it failed, it has an `error` and no `trainer`."""
+    """One run of a sweep. `config` is resolved, with every key. If it failed, it has an `error` and no `trainer`.
+
+    `callbacks` are its own copies, unless it trained in a Ray task.
+    """
 
     seed: int
     config: dict[str, Any]
+    env_kwargs: dict[str, Any]
     metrics: dict[str, float]
     trainer: Trainer | None
+    callbacks: list[Callback]
     error: RlError | None
     log_dir: Path | None
 
@@ -51,6 +55,7 @@ def sweep_settings(
     checkpoint_seconds: float,
     n_workers: int,
     ray_address: str | None,
+    trackers: Any = None,
 ) -> Settings:
     n_workers, ray_address = parse("n_workers", n_workers, CountOrZero), parse("ray_address", ray_address, str | None)
     if n_workers or ray_address is not None:
@@ -69,21 +74,20 @@ def sweep_settings(
         checkpoint_seconds=parse("checkpoint_seconds", checkpoint_seconds, NonNegative),
         n_workers=n_workers,
         ray_address=ray_address,
+        trackers=None if trackers is None else as_trackers(trackers),
     )
 
 
 def run_sweep(plan: Plan, settings: Settings) -> list[SweepMember]:
     spare = functools.cache(lambda: unused_folder("sweep", plan.subject.algorithm).absolute())
     folder = settings.folder or (spare() if settings.n_workers else None)  # Tasks hand over their results in folders.
-    settings = dataclasses.replace(
-        settings, folder=folder, env=plan.env, dataset=plan.dataset, preset=plan.subject.preset
-    )
+    settings = _settled(plan, dataclasses.replace(settings, folder=folder, common=plan.common))
     outcomes: dict[str, Outcome] = {}
     with signals.held():
         if folder:
             plan = _as_started(plan, settings, folder) if settings.resume else plan
             _claim(plan, settings, folder)
-        groups = _groups(plan, settings)
+        groups = grouped(plan.members, settings)
         try:
             if settings.n_workers:
                 outcomes |= _train_on_ray(groups, settings)
@@ -95,7 +99,8 @@ def run_sweep(plan: Plan, settings: Settings) -> list[SweepMember]:
                 plan.write(folder := spare())
                 save_finished(outcomes, folder)
             subject = plan.subject
-            needed = not_stored(bool(subject.env and not subject.env_id), bool(subject.dataset), settings.ray_address)
+            own_env = bool(subject.env and not subject.env_id)
+            needed = not_stored(own_env, bool(subject.dataset), settings.ray_address, subject.env_setup)
             needed |= {"n_workers": str(settings.n_workers)} if settings.n_workers else {}
             say(f"Saved the sweep in {shown(folder)}. To go on: {resume_command(folder, needed, settings.typed)}")
             raise
@@ -104,22 +109,34 @@ def run_sweep(plan: Plan, settings: Settings) -> list[SweepMember]:
         raise errors[plan.members[0].name]  # It is the call that is at fault.
     for name, error in errors.items():
         warnings.warn(f"The sweep's member {name} failed: {error}", stacklevel=3)
-    return [_record(member, outcomes[member.name], folder) for member in plan.members]
+    if origins := [x.trainer._run.record.init_from for x in outcomes.values() if x.trainer and plan.common.warm]:
+        say(str(origins[0]))
+    return [_record(member, outcomes[member.name], settings) for member in plan.members]
+
+
+def _settled(plan: Plan, settings: Settings) -> Settings:
+    """With the evaluations and trackers of a sweep that is resumed, unless others are given. The plan records them."""
+    callbacks, trackers, subject = settings.callbacks, settings.trackers, plan.subject
+    if settings.resume and settings.folder and (settings.folder / SWEEP).exists():
+        was = read_sweep_file(settings.folder)[0]
+        callbacks = callbacks.resumed(was.evaluations)
+        trackers = as_trackers(was.trackers) if trackers is None else trackers
+    if callbacks.stored and not subject.env and plan.common.setup.eval_env is None:
+        raise InvalidHyperparameter("Evaluating during training needs an env, and this sweep has only a dataset.")
+    subject.evaluations, subject.trackers = callbacks.stored, [x for x in trackers or () if isinstance(x, str)]
+    return dataclasses.replace(settings, callbacks=callbacks, trackers=trackers)
 
 
 def _claim(plan: Plan, settings: Settings, folder: Path) -> None:
     """All that is in the way is found before anything is deleted or trained."""
     if (folder / SWEEP).exists():
-        was, now = read_sweep_file(folder)[0], plan.subject
-        is_same = (was.env, was.data_fingerprint) == (now.env, now.data_fingerprint)
-        if settings.resume and not (is_same and was.env_variant in (None, now.env_variant)):
-            env = f"{was.env} with {was.env_variant}" if was.env_variant else was.env
-            raise CheckpointError(
-                f"The sweep in {shown(folder)} was on another env or dataset "
-                f"({', '.join(filter(None, [env, was.dataset]))}). Choose a new folder."
-            )
+        was, stored = read_sweep_file(folder)
+        if settings.resume:
+            _check_subject(plan, was, {member.name: member.env_variant for member in stored}, folder)
     for planned in plan.members:
-        if saved := _saved(planned, settings):
+        if plan.common.warm:
+            plan.common.warm.check_outside(folder / planned.name)
+        if saved := settings.saved(planned):
             _check_resumes(planned, saved, folder)
     found = [RunFolder(folder / member.name) for member in plan.members if (folder / member.name).exists()]
     for member in found:
@@ -137,21 +154,29 @@ def _claim(plan: Plan, settings: Settings, folder: Path) -> None:
     plan.write(folder)
 
 
-def _groups(plan: Plan, settings: Settings) -> list[list[Planned]]:
-    """Those that one program can train. A dataset is stored with its discounted returns, which depend on gamma."""
-    alike: dict[Any, list[Planned]] = {}
-    for member in plan.members:
-        key = jax.tree.structure(member.algorithm), member.budget, plan.dataset is not None and member.algorithm.gamma
-        alike.setdefault((key if plan.can_stack else member.name, _progress(member, settings)), []).append(member)
-    most = _most_folders() if settings.folder else len(plan.members)
-    return [group[start : start + most] for group in alike.values() for start in range(0, len(group), most)]
+def _check_subject(plan: Plan, was: Subject, variants: dict[str, str | None], folder: Path) -> None:
+    now = plan.subject
+    pairs = [(was.env_variant, now.env_variant), *((variants.get(x.name), x.env_variant) for x in plan.members)]
+    changed = [before for before, after in pairs if before not in (None, after)]
+    if changed or (was.env, was.data_fingerprint) != (now.env, now.data_fingerprint):
+        variant = changed[0] if changed else was.env_variant
+        env = f"{was.env} with {variant}" if variant else was.env
+        raise CheckpointError(
+            f"The sweep in {shown(folder)} was on another env or dataset "
+            f"({', '.join(filter(None, [env, was.dataset]))}). Choose a new folder."
+        )
+    before, after = (_comparable(subject) for subject in (was, now))
+    if other := [name for name in sorted(before | after) if before.get(name) != after.get(name)]:
+        raise CheckpointError(
+            f"The sweep in {shown(folder)} was started with another {other[0]}. Resume it as it was started, or "
+            "choose another folder."
+        )
 
 
-def _saved(member: Planned, settings: Settings) -> Header | None:
-    """One that cannot be read fails its own member, once that is loaded."""
-    with contextlib.suppress(CheckpointError):
-        return CHECKPOINT_FILE.read_header(path) if (path := settings.checkpoint_of(member)) else None
-    return None
+def _comparable(subject: Subject) -> dict[str, Any]:
+    """Code is not stored, and has one name in Python and another on a command line. A variant shows the wrappers."""
+    setup = subject.env_setup | ({"eval_env": "own"} if isinstance(subject.env_setup.get("eval_env"), dict) else {})
+    return setup | {"wrappers": None, "init_from": (subject.init_from or {}).get("checksum")}
 
 
 def _as_started(plan: Plan, settings: Settings, folder: Path) -> Plan:
@@ -161,7 +186,7 @@ def _as_started(plan: Plan, settings: Settings, folder: Path) -> Plan:
     free = field_kinds(type(plan.members[0].algorithm)).keys() - {*was.chosen, *plan.subject.chosen, "schedule_steps"}
 
     def restored(member: Planned) -> Planned:
-        saved = _saved(member, settings)
+        saved = settings.saved(member)
         config = saved.config if saved and saved.algorithm == member.algorithm.name else configs.get(member.name, {})
         config = config and with_implied(config, free)
         kept = {key: config[key] for key in free.intersection(config).difference(own_keys(config))}
@@ -181,27 +206,10 @@ def _check_resumes(member: Planned, saved: Header, folder: Path) -> None:
         )
 
 
-def _progress(member: Planned, settings: Settings) -> Any:
-    """Equal for members that can go on together."""
-    if (saved := _saved(member, settings)) is None:
-        return settings.checkpoint_of(member)
-    return saved.iterations, saved.updates, saved.target_timesteps, saved.online, saved.dataset and saved.split_seed
-
-
-def _most_folders() -> int:
-    """Each member with a folder keeps two files open."""
-    with contextlib.suppress(ImportError):
-        import resource
-
-        if (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
-            return max(1, min(MOST_FOLDERS_AT_ONCE, allowed // 4))
-    return MOST_FOLDERS_AT_ONCE
-
-
 def _train_on_ray(groups: list[list[Planned]], settings: Settings) -> dict[str, Outcome]:
     in_task = dataclasses.replace(settings, progress=False, env_workers=0)
     found = run_as_tasks(_train_in_task, groups, in_task, settings.n_workers, settings.ray_address)
-    outcomes = {}
+    outcomes, settings = {}, dataclasses.replace(settings, callbacks=Callbacks())
     for member, result in itertools.chain(*(zip(g, itertools.repeat(x)) for g, x in zip(groups, found, strict=True))):
         outcome = Outcome({}, result) if isinstance(result, RlError) else result[member.name]
         if not outcome.error:
@@ -219,24 +227,18 @@ def _train_in_task(group: list[Planned], settings: Settings) -> dict[str, Outcom
         raise CheckpointError(f"A Ray task cannot see {settings.folder}. Give a log_dir that all nodes share.")
     outcomes: dict[str, Outcome] = {}
     train_group(group, settings, outcomes)
-    return {name: Outcome(outcome.metrics, _as_own(outcome.error)) for name, outcome in outcomes.items()}
+    drain_trackers()
+    return {name: Outcome(outcome.metrics, as_own(outcome.error)) for name, outcome in outcomes.items()}
 
 
-def _as_own(error: Exception | None) -> RlError | None:
-    """Unlike a user's exception, it can always be unpickled."""
-    if error is None or isinstance(error, RlError):
-        return error
-    own = RlError(f"{type(error).__name__}: {error}")
-    own.__cause__ = error
-    return own
-
-
-def _record(member: Planned, outcome: Outcome, folder: Path | None) -> SweepMember:
+def _record(member: Planned, outcome: Outcome, settings: Settings) -> SweepMember:
     return SweepMember(
         seed=member.seed,
         config=outcome.trainer.config if outcome.trainer else as_plain(member.algorithm),
+        env_kwargs=dict(settings.common.setup_of(member).env_kwargs),
         metrics=outcome.metrics,
         trainer=None if outcome.error else outcome.trainer,
-        error=_as_own(outcome.error),
-        log_dir=folder and folder / member.name,
+        callbacks=list(outcome.trainer._options.callbacks) if outcome.trainer else [],
+        error=as_own(outcome.error),
+        log_dir=settings.folder_of(member),
     )

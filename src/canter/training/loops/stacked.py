@@ -1,7 +1,7 @@
 """Runs that differ only in seed and float hyperparameters, vmapped into one compiled program."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.errors import NonFiniteError
+from canter.errors import EnvError, NonFiniteError, RlError
 from canter.runs.tensor_file import Tensors
 from canter.steps import Tree
-from canter.training.backend import check_memory, side_by_side, with_kernels_for
+from canter.training.backend import check_memory, with_kernels_for
 from canter.training.checkpoint.tensors import to_tensors
 from canter.training.executables import calls_python
 from canter.training.jax_internals import batched_results, keyed_like, unkeyed
@@ -25,7 +25,7 @@ from canter.training.state import LearnerState, as_words
 
 @dataclass
 class _Share:
-    """The members that one device trains."""
+    """The members that one call trains."""
 
     hyper: jax.Array
     leaves: list[jax.Array]
@@ -33,84 +33,51 @@ class _Share:
     program: Any = None
 
 
-class Stack:
-    """`runs` are clones at one step, with their replay open, and `loop` is the first one's.
+class StackProgram:
+    """`loop`, vmapped over `width` runs. It is traced once, and serves any number of stacks of its learner's clones."""
 
-    A run's state is fetched from here when it is used.
-    A member that meets a value that is not finite goes into `errors`. Its place computes on, and is ignored.
-    """
+    def __init__(self, loop: DeviceLoop, devices: Sequence[Any], width: int) -> None:
+        self.loop, self.devices, self.width = loop, devices, width
+        self.shapes = loop.learner.rule.shapes, loop.playing_shapes
+        self.axes: list[int | None] = []
+        self.calls_python = False
+        self._traced = jax.jit(with_kernels_for(self.devices[0], self._advance))  # One trace serves every vmap.
+        self._dataset_on = functools.cache(lambda device: jax.device_put(jax.device_get(loop.learner.dataset), device))
 
-    def __init__(self, runs: Sequence[Run], loop: DeviceLoop) -> None:
-        learner = loop.learner
-        self._runs, self._loop, self._steps = runs, loop, learner.num_timesteps
-        devices = side_by_side(learner.device, len(runs))
-        check_memory(f"A sweep of {len(runs):,} members", learner.rule.shapes, len(runs), devices[0])
-        self._shapes = learner.rule.shapes, loop.playing_shapes
-        self.errors: dict[int, NonFiniteError] = {}
-
-        # One trace serves all shares, so the last is filled up with members that are then ignored.
-        self._size = -(-len(runs) // len(devices))
-        shares = np.resize(np.arange(len(runs)), (-(-len(runs) // self._size), self._size))
-        hypers, dataset = np.stack([run.learner.hyper for run in runs]), jax.device_get(learner.dataset)
-        columns = list(zip(*map(self._take_state, runs), strict=True))
+    def shares(self, hypers: np.ndarray, columns: Sequence[Sequence[np.ndarray]]) -> list[_Share]:
+        """Each of `columns` is one leaf of every member. The last share is filled up with members that are ignored."""
+        places = np.resize(np.arange(len(hypers)), (-(-len(hypers) // self.width), self.width))
 
         def share(index: int, axes: list[int | None]) -> _Share:
-            members, pairs = shares[index], zip(columns, axes, strict=True)
+            members, pairs, device = places[index], zip(columns, axes, strict=True), self.device_of(index)
             leaves = [np.array(x[0]) if axis is None else np.stack([x[i] for i in members]) for x, axis in pairs]
-            return _Share(*jax.device_put((hypers[members], leaves, dataset), devices[index]))
+            return _Share(
+                jax.device_put(hypers[members], device), jax.device_put(leaves, device), self._dataset_on(device)
+            )
 
         # What stays the same in all members, such as a counter, is held once. Branches on it then remain branches, and
         # replay is still written in place.
-        axes = [None if all(np.array_equal(x, column[0]) for x in column) else 0 for column in columns]
-        advance = jax.jit(with_kernels_for(devices[0], self._advance))  # So that one trace serves for both vmaps.
-        varies = batched_results(advance, (0, axes, None, None, None), *self._arguments(share(0, axes), 0))[0]
-        self._axes = [0 if differs else None for differs in varies]
-        self._shares = [share(index, self._axes) for index in range(len(shares))]
-        mapped = jax.jit(jax.vmap(advance, (0, self._axes, None, None, None), (self._axes, 0)), donate_argnums=1)
-        for each in self._shares:
-            each.program = (lowered := mapped.lower(*self._arguments(each, 0))).compile()
-        self._calls_python = calls_python(lowered.as_text())
-        self._validate = jax.jit(jax.vmap(self._validation, (0, self._axes, None)))
-        self._validated: dict[str, np.ndarray] | None = None
+        before = self.axes or [None] * len(columns)
+        axes = [None if x is None and _are_equal(column) else 0 for x, column in zip(before, columns, strict=True)]
+        if axes != self.axes:
+            self._map(axes, share(0, axes))
+        shares = [share(index, self.axes) for index in range(len(places))]
+        for index, each in enumerate(shares):
+            if (device := self.device_of(index)) not in self._compiled:
+                self._compiled[device] = (lowered := self._mapped.lower(*_arguments(each, 0, 0))).compile()
+                self.calls_python = calls_python(lowered.as_text())
+            each.program = self._compiled[device]
+        return shares
 
-    def run(self, n_iterations: int) -> None:
-        def advance(share: _Share) -> Any:
-            if self._calls_python:  # An exception in there would take the members' last states with it.
-                share.leaves = jax.device_put(share.leaves, may_alias=False)
-            share.leaves, progress = share.program(*self._arguments(share, n_iterations))
-            return jax.device_get(progress)
+    def device_of(self, share: int) -> Any:
+        return self.devices[share % len(self.devices)]
 
-        with ThreadPoolExecutor(len(self._shares)) as pool:
-            found, structure = jax.tree.flatten(_joined(pool.map(advance, self._shares)))
-        self._steps, self._validated = self._steps + n_iterations * self._runs[0].stride, None
-        on_device = [share.leaves for share in self._shares]
-        on_host = functools.cache(lambda share: [np.array(leaf) for leaf in on_device[share]])
-        for index, run in enumerate(self._runs):
-            try:
-                if index not in self.errors:
-                    jax.tree.unflatten(structure, [x[index] for x in found]).report_to(run.learner, run.episodes)
-                    _lend(run, self._shapes, functools.partial(_own, on_host, self._axes, *divmod(index, self._size)))
-            except NonFiniteError as error:
-                self.errors[index] = error
-                _lend(run, self._shapes, functools.partial(_refuse, str(error)))
-
-    def metrics(self, index: int, for_row: bool) -> dict[str, float]:
-        """A member's metrics on held-out episodes, if there are any."""
-        if not (for_row and self._shares[0].dataset and len(self._shares[0].dataset.held_out)):
-            return {}
-        if self._validated is None:
-            self._validated = _joined(self._validate(x.hyper, x.leaves, x.dataset) for x in self._shares)
-        return {name: float(values[index]) for name, values in self._validated.items()}
-
-    def _take_state(self, run: Run) -> list[np.ndarray]:
-        """It is the very state that the run would go on from alone."""
-        playing = self._loop.start(run.record.seed, run.learner.iterations, run.saved_envs())
-        leaves = jax.device_get(_plain((run.learner.state, playing)))
-        _lend(run, self._shapes, lambda: leaves)
-        return leaves
-
-    def _arguments(self, share: _Share, n_iterations: int) -> tuple[Any, ...]:
-        return share.hyper, share.leaves, np.int32(n_iterations), as_words(self._steps), share.dataset
+    def _map(self, axes: list[int | None], example: _Share) -> None:
+        varies = batched_results(self._traced, (0, axes, None, None, None), *_arguments(example, 0, 0))[0]
+        self.axes = axes = [0 if differs else None for differs in varies]
+        self._mapped = jax.jit(jax.vmap(self._traced, (0, axes, None, None, None), (axes, 0)), donate_argnums=1)
+        self._compiled: dict[Any, Any] = {}
+        self.validate = jax.jit(jax.vmap(self._validation, (0, axes, None)))
 
     def _advance(
         self, hyper: jax.Array, leaves: list[jax.Array], n_iterations: jax.Array, before: jax.Array, dataset: Any
@@ -118,15 +85,94 @@ class Stack:
         """Every member takes every turn: under vmap, stopping one would copy all of its state in each."""
 
         def turn(_: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            *state, progress = self._loop.turn(hyper, dataset, before, carry, guarded=False)
+            *state, progress = self.loop.turn(hyper, dataset, before, carry, guarded=False)
             return *state, jax.tree.map(functools.partial(jnp.where, carry[2].is_sound), progress, carry[2])
 
-        start = *_typed(self._shapes, leaves), self._loop.no_progress()
+        start = *_typed(self.shapes, leaves), self.loop.no_progress()
         *state, progress = jax.lax.fori_loop(0, n_iterations, turn, start)
         return _plain(state), progress
 
     def _validation(self, hyper: jax.Array, leaves: list[jax.Array], dataset: Any) -> dict[str, jax.Array]:
-        return self._loop.validation(hyper, _typed(self._shapes, leaves)[0], dataset)
+        return self.loop.validation(hyper, _typed(self.shapes, leaves)[0], dataset)
+
+
+class Stack:
+    """`runs` are clones at one step, with their replay open.
+
+    A run's state is fetched from here when it is used. A member that meets a bad value goes into `errors`.
+    The place of one that has failed or been released computes on, and is ignored, until its whole share has ended.
+    """
+
+    def __init__(self, runs: Sequence[Run], program: StackProgram) -> None:
+        self._runs, self._program, self._steps = runs, program, runs[0].learner.num_timesteps
+        check_memory(f"A sweep of {len(runs):,} members", program.shapes[0], len(runs), program.devices[0])
+        self.errors: dict[int, RlError] = {}
+        self._fetches = {index: self._take_state(run) for index, run in enumerate(runs)}
+        """Of the members that still train."""
+        columns = list(zip(*(fetch() for fetch in self._fetches.values()), strict=True))
+        self._shares = program.shares(np.stack([run.learner.hyper for run in runs]), columns)
+        self._validated: dict[int, dict[str, np.ndarray]] = {}
+
+    def run(self, n_iterations: int) -> None:
+        program, shares = self._program, self._shares
+        live = sorted({index // program.width for index in self._fetches})
+        found: dict[int, Any] = {}
+
+        def advance(device: Any) -> None:
+            for number in (x for x in live if program.device_of(x) == device):
+                share = shares[number]
+                if program.calls_python:  # An exception in there would take the members' last states with it.
+                    share.leaves = jax.device_put(share.leaves, may_alias=False)
+                share.leaves, progress = share.program(*_arguments(share, n_iterations, self._steps))
+                found[number] = jax.tree.flatten(jax.device_get(progress))
+
+        with ThreadPoolExecutor(len(program.devices)) as pool:
+            list(pool.map(advance, program.devices))
+        self._steps, self._validated = self._steps + n_iterations * self._runs[0].stride, {}
+        on_device = [share.leaves for share in shares]
+        on_host = functools.cache(lambda number: [np.array(leaf) for leaf in on_device[number]])
+        for index in list(self._fetches):
+            run, (number, place) = self._runs[index], divmod(index, program.width)
+            leaves, structure = found[number]
+            try:
+                jax.tree.unflatten(structure, [x[place] for x in leaves]).report_to(run.learner, run.episodes)
+                self._fetches[index] = functools.partial(_own, on_host, program.axes, number, place)
+                _lend(run, program.shapes, self._fetches[index])
+            except (NonFiniteError, EnvError) as error:
+                self.errors[index] = error
+                del self._fetches[index]
+                _lend(run, program.shapes, functools.partial(_refuse, str(error)))
+
+    def release(self, index: int) -> None:
+        """The member trains no further, and keeps the state that it has now."""
+        if fetch := self._fetches.pop(index, None):
+            leaves = [np.array(leaf) for leaf in fetch()]
+            _lend(self._runs[index], self._program.shapes, lambda: leaves)
+
+    def metrics(self, index: int, for_row: bool) -> dict[str, float]:
+        """A member's metrics on held-out episodes, if there are any."""
+        number, place = divmod(index, self._program.width)
+        share = self._shares[number]
+        if not (for_row and share.dataset and len(share.dataset.held_out)):
+            return {}
+        if number not in self._validated:
+            self._validated[number] = jax.device_get(self._program.validate(share.hyper, share.leaves, share.dataset))
+        return {name: float(values[place]) for name, values in self._validated[number].items()}
+
+    def _take_state(self, run: Run) -> Callable[[], list[np.ndarray]]:
+        """It is the very state that the run would go on from alone."""
+        playing = self._program.loop.start(run.record.seed, run.learner.iterations, run.saved_envs())
+        leaves = jax.device_get(_plain((run.learner.state, playing)))
+        _lend(run, self._program.shapes, lambda: leaves)
+        return lambda: leaves
+
+
+def _arguments(share: _Share, n_iterations: int, steps_before: int) -> tuple[Any, ...]:
+    return share.hyper, share.leaves, np.int32(n_iterations), as_words(steps_before), share.dataset
+
+
+def _are_equal(arrays: Sequence[np.ndarray]) -> bool:
+    return all(np.array_equal(x, arrays[0]) for x in arrays)
 
 
 def _lend(run: Run, shapes: tuple[Any, Any], fetch: Callable[[], list[np.ndarray]]) -> None:
@@ -152,10 +198,6 @@ def _own(on_host: Callable[[int], list[np.ndarray]], axes: list[Any], share: int
 
 def _refuse(reason: str) -> list[np.ndarray]:
     raise NonFiniteError(reason)
-
-
-def _joined(trees: Iterable[Tree]) -> Tree:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
 
 
 def _plain(tree: Tree) -> list[Any]:
