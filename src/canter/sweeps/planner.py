@@ -9,6 +9,7 @@ import gymnasium
 
 from canter.algorithms import Algorithm
 from canter.algorithms.registry import algorithm_class, check_fit, check_sources
+from canter.algorithms.zoo.finding import is_zoo
 from canter.config.kinds import LargeCount, check_keys, field_kinds, parse
 from canter.data.dataset import Dataset
 from canter.data.loading import as_dataset
@@ -18,7 +19,7 @@ from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter
 from canter.steps import Spec
 from canter.trainer import warm_start
-from canter.training.configuring import configured_for, inferred_keys, source_of
+from canter.training.configuring import configured_for, given_keys, inferred_keys, source_of, translated
 from canter.training.warm_start.source import WarmStart
 
 
@@ -66,7 +67,7 @@ class Planner:
         init_from: Any,
     ) -> None:
         self.algorithm, self.cls, self.env, self.setup = algorithm, algorithm_class(algorithm), env, setup
-        self.check_keys(config := {} if config is None else config)
+        config = given_keys(algorithm, config, env)
         self.config = {**config} if steps is None else {**config, "total_timesteps": steps}
         self.preset = parse("preset", preset, bool)
         self.dataset = None if dataset is None else as_dataset(dataset)
@@ -77,12 +78,14 @@ class Planner:
         check_keys(keys, [*field_kinds(self.cls), "total_timesteps"], self.cls.name)
 
     def chosen(self, keys: Iterable[str]) -> list[str]:
-        """With those of the config. An algorithm object sets every key."""
-        return sorted({*self.config, *keys, *(field_kinds(self.cls) if isinstance(self.algorithm, Algorithm) else ())})
+        """With those of the config. An algorithm object, or a block of RL Zoo's, sets every key."""
+        is_whole = isinstance(self.algorithm, Algorithm) or is_zoo(self.algorithm, self.config)
+        return sorted({*self.config, *keys, *(field_kinds(self.cls) if is_whole else ())})
 
     def member(self, keys: Mapping[str, Any], env_kwargs: Mapping[str, Any]) -> Planned:
         """`keys` override the config. It has no name or seed yet."""
-        source, config = self.source(keys, env_kwargs), self._config_with(keys)
+        source = self.source(keys, env_kwargs)
+        config = translated(self.algorithm, self._config_with(keys), source)
         budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
         configured = configured_for(self.algorithm, config, source, self.preset)
         inferred = inferred_keys(configured, self.chosen(config), source)
