@@ -166,7 +166,9 @@ class Goals:
         return jax.pure_callback(on_host, shapes, achieved, desired, vmap_method="broadcast_all")
 
     def _check_real_steps(self, played: Played, computed: np.ndarray) -> None:
-        wrong = ~self.alike(played.reward, computed) & ~self.is_penalty(played.reward, computed, played.terminated)
+        wrong = ~self.alike(played.reward, computed)
+        if wrong.mean() < 0.5:  # A penalty is the exception.
+            wrong &= ~self.is_penalty(played.reward, computed, played.terminated)
         if wrong.any():
             raise EnvError(
                 f"a step's reward was {played.reward[wrong][0]:g} where compute_reward gives {computed[wrong][0]:g}; "
