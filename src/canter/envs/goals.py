@@ -125,7 +125,7 @@ class Goals:
                 "whatever the goal; put those values in achieved_goal"
             )
         self._check_endings(played, achieved, desired)
-        self._is_traceable = is_jax and self._can_trace(achieved, desired)
+        self.is_traceable = is_jax and self._can_trace(achieved, desired)
 
     def alike(self, first: Array, second: Array) -> Array:
         """Whether rewards differ by no more than rounding."""
@@ -158,7 +158,7 @@ class Goals:
                 self.failure, leading = error, goals[0].shape[: goals[0].ndim - len(shape)]
                 return Scores(np.full(leading, np.nan, np.float32), np.zeros(leading, bool))
 
-        if self._is_traceable:
+        if self.is_traceable:
             with jax.numpy_dtype_promotion("standard"):
                 return called(jnp, achieved, desired)
         leading = achieved.shape[: achieved.ndim - len(shape)]

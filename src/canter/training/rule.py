@@ -58,6 +58,11 @@ class LearningRule:
         rows = self.store.rows_in_a_pass(self._plain, is_recurrent)
         return max(widest, self.largest_in_act) * rows
 
+    @property
+    def calls_env(self) -> bool:
+        """Whether an update calls goal functions that are written in Python."""
+        return self._relabeller is not None and not self._relabeller.goals.is_traceable
+
     def relabel_with(self, goals: Goals) -> None:
         """With `hindsight_goals`, call it before an update is traced. A loaded run has no env until it trains."""
         self._relabeller = Relabeller(goals, self.spec, self.hindsight_goals)

@@ -12,6 +12,7 @@ from canter.arrays import where_leading
 from canter.envs.goals import CONTRACT, Goals, Scores
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError
+from canter.networks.batch_axis import unsplit
 from canter.primitives.moments import Moments, merge_moments
 from canter.steps import ACHIEVED, DESIRED, Spec, Steps, Tree, goal_entries, with_goals
 from canter.stored import stored_as
@@ -99,7 +100,7 @@ class Relabeller:
         goal, ahead = self._as_desired(future.goal[start, column]), future.ahead[start, column]
 
         before, after = goal_entries(steps.obs), goal_entries(steps.next_obs)
-        both = goals.score(self.spec, jnp.stack([after[ACHIEVED]] * 2), jnp.stack([after[DESIRED], goal]))
+        both = self._score(after[ACHIEVED], after[DESIRED], goal)
         real, new = (Scores(*(x[i] for x in both)) for i in range(2))
         is_broken = ~jnp.isfinite(both.reward).all()
         # Where the goal moved, nothing says which one the reward was for.
@@ -144,6 +145,11 @@ class Relabeller:
             "wrapper that changes rewards, goals or endings, or start a run with hindsight_goals=0."
         )
 
+    def _score(self, achieved: jax.Array, *desired: jax.Array) -> Scores:
+        """For each of the `desired` goals, in one call. Python's functions cannot be split among devices."""
+        pairs = unsplit((jnp.stack([achieved] * len(desired)), jnp.stack(desired)))
+        return unsplit(self.goals.score(self.spec, *pairs))
+
     def _as_desired(self, achieved: jax.Array) -> jax.Array:
         shift = self.spec.goal_offsets[ACHIEVED] - self.spec.goal_offsets[DESIRED]
         return achieved + jnp.broadcast_to(shift.astype(achieved.dtype), achieved.shape) if shift.any() else achieved
@@ -161,7 +167,7 @@ class Relabeller:
             """Replay holds goals as float32, which may have moved one across the edge of its tolerance."""
             own = self._as_desired(achieved)
             nudge = _NUDGE * jnp.maximum(jnp.abs(own), jnp.abs(desired)) * jnp.sign(desired - own)
-            near = goals.score(self.spec, jnp.stack([achieved] * 2), jnp.stack([desired - nudge, desired + nudge]))
+            near = self._score(achieved, desired - nudge, desired + nudge)
             nearest = jnp.clip(steps.reward, near.reward.min(axis=0), near.reward.max(axis=0))
             fits = (goals.reads_info | goals.alike(steps.reward, nearest)) & (
                 steps.terminated | ~near.terminated.all(0)
