@@ -1,0 +1,86 @@
+"""What a study is to tune, for how long each run trains, and what it is scored by."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from canter.algorithms.registry import DEFAULT_TIMESTEPS, preset_timesteps
+from canter.config.kinds import Count, Seed, as_plain, own_keys, parse
+from canter.errors import InvalidHyperparameter
+from canter.sweeps.plan import subject_of
+from canter.sweeps.planner import Planned, Planner
+from canter.tuning.space import Choice, changes_for, default_space, given_space, number_of
+from canter.tuning.study import Trial
+
+RETURN, SUCCESS_RATE = "mean_reward", "success_rate"
+_PRUNED_AT = (0.25, 0.5)
+_SEEDS_OF_A_STUDY = 10_000
+
+
+def info_keys_for(metric: Any) -> list[str]:
+    """Those that the env must report for the metric."""
+    if isinstance(metric, str) and metric.startswith("info/") and metric not in ("info/", "info/is_success"):
+        return [metric.removeprefix("info/")]
+    if metric not in (RETURN, SUCCESS_RATE, "mean_length"):
+        raise InvalidHyperparameter(
+            f"metric must be {RETURN}, mean_length, {SUCCESS_RATE} or info/KEY; got {metric!r}."
+        )
+    return []
+
+
+class Problem:
+    """`base` is the run with the defaults. Trials are scored at each of `rungs`, the last of which is their end."""
+
+    def __init__(
+        self, planner: Planner, space: Any, metric: str, minimize: bool, episodes: int, prune: bool, seed: int
+    ) -> None:
+        if planner.env is None and planner.setup.eval_env is None:
+            raise InvalidHyperparameter("Tuning scores each trial in an env, so it needs one, with a dataset too.")
+        self.planner, self.metric, self.sign = planner, metric, -1 if parse("minimize", minimize, bool) else 1
+        self.episodes, self.seed = parse("episodes", episodes, Count), parse("seed", seed, Seed)
+        self.first_seed = self.seed * _SEEDS_OF_A_STUDY + 1000  # Clear of those that users train and evaluate with.
+        base, source = planner.member({}, {}), planner.source({}, {})
+        has_preset = source and planner.preset and not source.variant
+        usual = preset_timesteps(base.algorithm.name, source.name) if source and has_preset else DEFAULT_TIMESTEPS
+        self.steps = base.budget or usual
+        self.base = base._replace(budget=self.steps)
+        self.space = (
+            default_space(planner, base.algorithm) if space is None else given_space(planner, base.algorithm, space)
+        )
+        # Before learning starts, a score is that of the first weights.
+        idle = min(self.steps, getattr(base.algorithm, "learning_starts", 0)) if planner.dataset is None else 0
+        shares = _PRUNED_AT if parse("prune", prune, bool) and not base.algorithm.most_steps else ()
+        self.rungs = sorted({*(idle + round(x * (self.steps - idle)) for x in shares), self.steps} - {0})
+
+    def changes(self, trial: Trial) -> dict[str, Any]:
+        return changes_for(self.space, self.base.algorithm, trial.values) if trial.number else {}
+
+    def member(self, trial: Trial, name: str, seed: int) -> Planned:
+        return self.planner.member(self.changes(trial), {})._replace(name=name, seed=seed, budget=self.steps)
+
+    def config(self, trial: Trial) -> dict[str, Any]:
+        """With every key, so that no preset or later default changes what it trains. The user's code is as given."""
+        plain = as_plain(algorithm := self.member(trial, "", 0).algorithm)
+        return {"total_timesteps": self.steps, **plain, **{key: getattr(algorithm, key) for key in own_keys(plain)}}
+
+    def shown(self, trial: Trial) -> dict[str, Any]:
+        """The value of each key of the space, as people would write it."""
+        if not trial.number:
+            return {key: number_of(as_plain(self.base.algorithm)[key]) for key in self.space}
+        pairs = ((key, self.space[key], value) for key, value in trial.values.items())
+        return {key: x.plain[int(value)] if isinstance(x, Choice) else value for key, x, value in pairs}
+
+    def evaluation_seed(self, seed: int) -> int:
+        """Each training seed has episodes that no other has."""
+        return seed * self.episodes % 2**31
+
+    def subject(self) -> Mapping[str, Any]:
+        """All that a score depends on."""
+        facts, source = msgspec.to_builtins(subject_of(self.planner, self.base)), self.planner.source({}, {})
+        subject = {key: facts[key] for key in ("algorithm", "env", "env_variant", "env_setup", "data_fingerprint")}
+        subject |= {"env_code": source and source.code, "init_from": (facts["init_from"] or {}).get("checksum")}
+        subject |= {"total_timesteps": self.steps, "config": as_plain(self.base.algorithm)}
+        subject |= {"space": {key: str(x) for key, x in self.space.items()}, "order of keys": [*self.space]}
+        subject |= {"metric": self.metric, "minimize": self.sign < 0, "episodes": self.episodes}
+        return subject | {"rungs": self.rungs, "seed": self.seed}

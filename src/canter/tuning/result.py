@@ -1,0 +1,97 @@
+"""What a study has found."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from canter.errors import RlError
+from canter.reports.page import rounded
+from canter.runs.folder import CONFIG, shown
+from canter.tuning.problem import Problem
+from canter.tuning.sampling import importances
+from canter.tuning.search import scores_of
+from canter.tuning.study import CHALLENGER, Study, Trial
+from canter.tuning.verdict import Verdict, judge
+
+
+class TrialResult(NamedTuple):
+    """`state` is "complete", "pruned" or "failed". `score` is its last, of one seed, and None if it has none."""
+
+    number: int
+    values: dict[str, Any]
+    state: str
+    score: float | None
+    error: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuned:
+    """The result of `tune`. `config` has every key, and `changes` those in which it differs from the defaults.
+
+    `score` and `default_score` are means over seeds and episodes that played no part in choosing `config`. Unless
+    `beats_defaults`, `config` is the defaults. `importance` has each key's share, unless there were too few trials.
+    """
+
+    beats_defaults: bool
+    score: float
+    default_score: float
+    changes: dict[str, Any]
+    log_dir: Path
+    summary: str = field(repr=False)
+    config: dict[str, Any] = field(repr=False)
+    importance: dict[str, float] = field(repr=False)
+    trials: list[TrialResult] = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.summary
+
+
+def result_of(problem: Problem, study: Study, best: Trial | None, folder: Path) -> Tuned:
+    closing, defaults = study.closing, study.trials[0]
+    assert closing
+    scores, default_scores = (scores_of(closing, x, closing.final_seeds) for x in (best or defaults, defaults))
+    verdict = judge(scores, default_scores, problem.sign)
+    if math.isnan(verdict.default_score) and not verdict.is_better:
+        raise RlError(f"Neither the defaults nor a trial could train on every seed: {[*closing.errors.values()][-1]}")
+    winner = best if best and verdict.is_better else defaults
+    return Tuned(
+        beats_defaults=verdict.is_better,
+        score=verdict.score if verdict.is_better else verdict.default_score,
+        default_score=verdict.default_score,
+        changes=problem.changes(winner),
+        log_dir=folder,
+        summary=_summary(problem, study, best, verdict, folder),
+        config=problem.config(winner),
+        importance=importances(problem.space, study.trials, problem.sign),
+        trials=[
+            TrialResult(x.number, problem.shown(x), x.state, x.scores[-1] if x.scores else None, x.error)
+            for x in study.trials
+        ],
+    )
+
+
+def _summary(problem: Problem, study: Study, best: Trial | None, verdict: Verdict, folder: Path) -> str:
+    assert study.closing
+    seeds, config = study.closing.final_seeds, shown(folder / CONFIG)
+    lead = f"On {len(seeds)} fresh seeds, {problem.metric} was"
+    theirs = "they failed every time" if math.isnan(verdict.default_score) else rounded(verdict.default_score)
+    failures = [scores_of(study.closing, x, seeds).count(None) for x in (best, study.trials[0]) if x]
+    failed = f" Runs that failed count as the worst: {failures[0]} of its, {failures[-1]} of theirs." * any(failures)
+    if best is None:
+        return (
+            f"Nothing beat the defaults: no other config of the {len(study.trials)} trials ran to its end. "
+            f"{lead} {theirs} with the defaults, which {config} holds."
+        )
+    compared = f"{lead} {rounded(verdict.score)} with trial {best.number}; with the defaults, {theirs}."
+    if not math.isnan(verdict.interval[0]):
+        compared += f" The difference is {' to '.join(map(rounded, verdict.interval))} (95% interval)."
+    if verdict.is_better:
+        values = ", ".join(f"{key}={value}" for key, value in problem.shown(best).items())
+        return f"Trial {best.number} beat the defaults: {values}.\n{compared}{failed}\nIts config is {config}."
+    is_ahead = problem.sign * (verdict.score - verdict.default_score) > 0
+    advice = " Its lead could be luck: more final seeds would tell." * is_ahead
+    return (
+        f"Nothing beat the defaults in {len(study.trials)} trials.\n{compared}{failed}{advice}\n"
+        f"{config} holds the defaults, and {CHALLENGER} beside it trial {best.number}."
+    )
