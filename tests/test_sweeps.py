@@ -3,6 +3,7 @@ import json
 import resource
 import shutil
 import signal
+import threading
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,14 +13,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from canter import CheckpointError, EnvError, InvalidHyperparameter, NonFiniteError, Trainer, sweep
+from canter import (
+    Callback,
+    CheckpointError,
+    EnvError,
+    EvalCallback,
+    InvalidHyperparameter,
+    NonFiniteError,
+    Trainer,
+    sweep,
+)
 from canter.algorithms import DQN, Algorithm, Feedback, Rollouts
 from canter.envs import JaxEnv
+from canter.envs.setup import EnvSetup
 from canter.runs.folder import RunFolder
+from canter.sweeps.plan import plan_sweep
+from canter.sweeps.planner import Planner
 from canter.training.loops.stacked import Stack
 from tests.algorithms.offline.datasets import bandit
 from tests.probe_envs import ACTIONS, NUMBER, Corridor, Counter
-from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, weights
+from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, slow, weights
 
 
 @pytest.fixture(autouse=True)
@@ -379,3 +392,85 @@ def test_many_members_on_a_core_compile_and_share_their_counters(name, monkeypat
     config = TINY_REPLAY | {"batch_size": 512} if name == "dqn" else TINY_PPO | {"n_steps": 256, "batch_size": 512}
     sweep(name, "CartPole-v1", config, seeds=range(20), total_timesteps=32, progress=False)
     assert {"iterations", "count", *(["cursor", "length"] if name == "dqn" else [])} <= set(shared)
+
+
+class StopsHigh(Callback):
+    every = 2
+
+    def __init__(self):
+        self.levels, self.ended_at = [], None
+
+    def on_step(self, trainer, metrics):
+        self.levels.append(metrics["level"])
+        if metrics["level"] >= 9:
+            trainer.stop()
+
+    def on_end(self, trainer, metrics):
+        self.ended_at = trainer.num_timesteps
+
+
+def test_a_callback_stops_its_own_member_with_the_state_that_it_had(tmp_path):
+    options = {"seeds": [0], "grid": {"growth": [3.0, 1.0, 2.0]}, "total_timesteps": 12, "log_dir": tmp_path}
+    members = sweep(Grower, Fragile(), callbacks=(given := StopsHigh()), **options)
+    assert [x.callbacks[0].levels for x in members] == [[3, 9], [1] * 6, [2, 4, 8, 16]] and given.levels == []
+    assert [x.callbacks[0].ended_at for x in members] == [4, 12, 8]
+    for found in (members, sweep(Grower, Fragile(), callbacks=lambda: [StopsHigh()], resume=True, **options)):
+        assert [(x.trainer.num_timesteps, x.trainer.state.policy) for x in found] == [(4, 9), (12, 1), (8, 16)]
+    assert Trainer.from_checkpoint(members[0].log_dir, Fragile(), Grower).train()["level"] == 3**6
+
+
+def test_callbacks_that_members_cannot_each_have_are_refused():
+    locked = StopsHigh()
+    locked.lock = threading.Lock()
+    for callback, message in ((locked, "callbacks=lambda"), (EvalCallback(best_path="best"), "best_path")):
+        with pytest.raises(InvalidHyperparameter, match=message):
+            sweep(Grower, Fragile(), callbacks=callback)
+
+
+class Peak(Fragile):
+    def __init__(self, at):
+        self.at = at
+
+    def step(self, key, state, action):
+        return (), jnp.zeros(1), -jnp.abs(action[0] - self.at), True, False
+
+    action_space = gymnasium.spaces.Box(-99, 99, (1,))
+
+
+@pytest.mark.parametrize("n_workers", [0, slow(2)])
+def test_a_grid_varies_the_env_and_each_member_keeps_its_best_policy(n_workers, tmp_path):
+    algorithm = Grower(growth=0.5)
+    options = {"seeds": [0, 1], "total_timesteps": 8, "log_dir": tmp_path, "n_workers": n_workers}
+    members = sweep(algorithm, Peak, grid={"env.at": [24.75, 15.0]}, eval_every=2, stop_at=-0.1, **options)
+    assert [(x.log_dir.name, x.env_kwargs, x.trainer.num_timesteps) for x in members[1:3]] == [
+        ("env.at=24.75,seed=1", {"at": 24.75}, 4),
+        ("env.at=15.0,seed=0", {"at": 15.0}, 8),
+    ]
+    bests = [Trainer.from_checkpoint(x.log_dir / "best.safetensors", algorithm=Grower) for x in members]
+    assert [best.state.policy for best in bests] == [0.25, 0.25, 0.125, 0.125]
+    assert RunFolder(members[2].log_dir).facts().env_setup == {"env_kwargs": {"at": 15.0}}
+
+
+@pytest.mark.extended
+def test_the_command_resumes_with_its_env_arguments_evaluations_and_first_weights(canter, in_tmp_path, monkeypatch):
+    sets = [word for key, value in TINY_PPO.items() for word in ("--set", f"{key}={value}")]
+    canter("train", "ppo", "Pendulum-v1", *sets, "--steps", "16", "--episodes", "0", "--out", "first")
+    command = ["sweep", "ppo", "Pendulum-v1", *sets, "--seeds", "0", "--steps", "32", "--episodes", "1", "--out", "out"]
+    command += ["--grid", "env.g=5,10.0", "--init-from", "first", "--eval-every", "16"]
+    with monkeypatch.context() as patch:
+        patch.setattr(EvalCallback, "on_step", lambda *_: signal.raise_signal(signal.SIGTERM))
+        canter(*command, "--env-arg", "max_episode_steps=7", status=143)
+    assert "another env" in canter(*command, "--resume", "--env-arg", "max_episode_steps=8", status=2)
+    canter("resume", "out")
+    for name, g in (("env.g=5,seed=0", 5), ("env.g=10.0,seed=0", 10)):
+        folder = RunFolder(in_tmp_path / "out" / name)
+        assert folder.facts().env_setup == {"env_kwargs": {"max_episode_steps": 7, "g": g}}
+        assert folder.facts().init_from["step"] == 16 and (folder.path / "best.safetensors").exists()
+        assert [row["eval_mean_length"] for row in folder.read_metrics() if "eval_mean_length" in row][-1] == 7
+
+
+def test_no_member_has_a_preset_if_the_grid_makes_a_variant_of_the_env():
+    planner = Planner("ppo", "Pendulum-v1", None, None, None, True, EnvSetup(), None)
+    assert planner.member({}, {}).algorithm != planner.member({}, {"g": 5.0}).algorithm
+    plain, variant = plan_sweep(planner, [0], {"env.g": [10.0, 5.0]}, False).members
+    assert plain.algorithm == variant.algorithm

@@ -1,0 +1,73 @@
+"""Whether `tune` beats defaults that fall short, and its time beside that of its trials run one after another."""
+
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.harness import print_table
+
+TRIALS, STEPS, EPISODES = 32, 100_000, 10
+TASK = "ppo", "Pendulum-v1"  # It trains in the JAX port, with no preset, and is scored in Gymnasium's env.
+FURTHER_SEEDS = range(8)
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
+    """Its result, wall seconds and CPU seconds."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    return work(), time.perf_counter() - wall, time.process_time() - cpu
+
+
+def tuned(seed: int, trials: int = TRIALS, steps: int = STEPS) -> Any:
+    from canter import tune
+
+    with tempfile.TemporaryDirectory() as folder:
+        return tune(
+            *TASK, preset=False, trials=trials, total_timesteps=steps, seed=seed, log_dir=folder, progress=False
+        )
+
+
+def one_after_another(trials: list[Any], steps: int = STEPS) -> None:
+    """What a tuner that knows nothing of Canter would do, in one process, with no pruning and no files."""
+    from canter import Trainer
+    from canter.config.schedule import falling
+
+    for trial in trials:
+        config = trial.values | {"learning_rate": falling(trial.values["learning_rate"])}
+        with Trainer(*TASK, config, trial.number, preset=False, progress=False) as trainer:
+            trainer.train(steps)
+            trainer.evaluate(EPISODES)
+
+
+def checked(config: dict[str, Any]) -> float:
+    """The mean return on further seeds, apart from `tune`."""
+    from canter import sweep
+
+    members = sweep(*TASK, config, preset=False, seeds=FURTHER_SEEDS, total_timesteps=STEPS, progress=False)
+    return statistics.mean(member.trainer.evaluate(EPISODES).mean_reward for member in members)
+
+
+def main(rounds: int = 1) -> None:
+    """There is a study for each round, and the first is timed."""
+    warnings.simplefilter("ignore")
+    one_after_another(tuned(0, trials=2, steps=1).trials[:1], steps=1)  # Fills the compile cache.
+    first, *study_times = timed(lambda: tuned(0))
+    _, *run_times = timed(lambda: one_after_another(first.trials))
+    rows = [[f"{TRIALS} runs, one after another", *(f"{x:.0f}" for x in run_times)]]
+    rows += [[f"`tune` with {TRIALS} trials, and its runs on fresh seeds", *(f"{x:.0f}" for x in study_times)]]
+    rows += [["Ratio", *(f"{x / y:.2f}" for x, y in zip(study_times, run_times, strict=True))]]
+    print_table("Tuning, in seconds", ["", "Wall", "CPU"], rows)
+
+    rows, defaults = [], checked({})
+    for seed in range(rounds):
+        found = tuned(seed) if seed else first
+        scores = found.default_score, found.score, defaults, checked(found.config)
+        rows.append([seed, "yes" if found.beats_defaults else "no", *(f"{x:,.0f}" for x in scores)])
+    header = ["Study's seed", "Beats the defaults", "`default_score`", "`score`", "Defaults, checked", "Tuned, checked"]
+    print_table("Tuned returns", header, rows)
+
+
+if __name__ == "__main__":
+    main()
