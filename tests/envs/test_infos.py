@@ -107,8 +107,10 @@ def test_commands_and_reports_show_them(canter, in_tmp_path):
     flags = [word for key, value in TINY_PPO.items() for word in ("--set", f"{key}={value}")]
     said = canter("train", "ppo", env, *flags, "--steps", "16", "--info-key", "profit", "--episodes", "4", "--out", "a")
     assert "Mean info/profit: 6\nSuccess rate: 25.0%" in said
-    found = json.loads(canter("eval", "a", "--env", env, "--episodes", "2", "--json", "--info-key", "books.days"))
-    assert found["returns"] == [3, 3] and found["infos"] == {"books.days": [3, 3], "is_success": [1, 0]}
+    each = ("eval", "a", "--env", env, "--episodes", "2", "--per-episode", "--info-key", "books.days")
+    second = {"episode": 1, "return": 3, "length": 3, "info/books.days": 3, "info/is_success": 0}
+    assert json.loads(canter(*each, "--json"))["episodes"][1] == second
+    assert canter(*each).startswith("episode 0  return 3  length 3  info/books.days 3  info/is_success 1\n")
     assert "final_info/profit 6; final_success_rate 0.25" in canter("report", "a", "--out", "report")
     assert "<th>final_success_rate</th>" in (in_tmp_path / "report/report.html").read_text()
 

@@ -133,7 +133,9 @@ def test_statistics_stay_but_an_entry_that_never_changed_is_measured_anew(spread
     (source := Trainer("ppo", WithSetting(100.0), TINY_PPO)).train(64)
     (trainer := Trainer("ppo", WithSetting(200.0, spread), ROLLOUTS, init_from=source)).train(2000)
     before, after = (x._run.learner.state.learning.scaling.scale_obs(np.float32([1, 250])) for x in (source, trainer))
-    assert float(after[0]) == pytest.approx(float(before[0]), abs=1e-3) and float(after[1]) == pytest.approx(scaled, abs=0.1)
+    assert float(after[0]) == pytest.approx(float(before[0]), abs=1e-3) and float(after[1]) == pytest.approx(
+        scaled, abs=0.1
+    )
 
 
 @pytest.mark.parametrize(

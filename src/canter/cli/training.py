@@ -120,7 +120,8 @@ def evaluate(
     reset_options: ResetOptions = None,
     info_keys: InfoKeys = None,
     stochastic: Annotated[bool, Option("--stochastic", help="Sample actions, as training does.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON, with each episode's.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    per_episode: Annotated[bool, Option("--per-episode", help="Give each episode's results too.")] = False,
     device: Device = None,
 ) -> None:
     """Score a trained agent in the real env."""
@@ -131,11 +132,19 @@ def evaluate(
         trainer._run.use(trainer._run.setup.updated(env_setup(wrappers=wrappers)))
         where: dict[str, Any] = {"env": env, "env_kwargs": setup.env_kwargs, "options": setup.eval_options or None}
         result = trainer.evaluate(episodes, seed, deterministic=not stochastic, max_steps=max_steps, **where)
-    if not as_json:
-        return print(_summary(result, trainer))
-    each = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}
-    infos = {key: [x if math.isfinite(x) else None for x in values.tolist()] for key, values in result.infos.items()}
-    return print(json.dumps({**result, **each, "infos": infos}))
+    columns = {"return": result.returns, "length": result.lengths, **{f"info/{k}": x for k, x in result.infos.items()}}
+    rows = [
+        {"episode": i} | {name: x[i].item() for name, x in columns.items() if math.isfinite(x[i])}
+        for i in range(result.n_episodes if per_episode else 0)
+    ]
+    if as_json:
+        print(json.dumps(dict(result) | ({"episodes": rows} if rows else {})))
+    else:
+        print(
+            *("  ".join(f"{name} {x:.6g}" for name, x in row.items()) for row in rows),
+            _summary(result, trainer),
+            sep="\n",
+        )
 
 
 def config_keys(config: Path | None, assignments: list[str] | None, steps: int | None = None) -> dict[str, Any]:
