@@ -77,7 +77,8 @@ class HostLoop(Loop):
         self._player = player_on(device, self._traced_act, self._collector)
         self._overlaps = rule.store.keeps_steps and not rule.store.is_on_host and is_large(rule.multiplications)
         is_brief = has_one_thread(learner.device) and not rule.store.is_on_host and rule.data.n_steps <= _FEW_STEPS
-        self._calling_out = CallingOut(learner, self._collector) if is_brief and not self._overlaps else None
+        calls_out = is_brief and not self._overlaps and not rule.calls_env
+        self._calling_out = CallingOut(learner, self._collector) if calls_out else None
         self._ahead: list[jax.Array] | None = None
         """The memory after an action that is chosen and not yet played."""
 
