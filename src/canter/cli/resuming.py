@@ -88,12 +88,13 @@ def resume(
         from canter.sweeps.plan import read_plan
         from canter.sweeps.running import sweep_settings
 
-        if keys or any(x is not None for x in (count, online, out, eval_every, stop_at, env_workers, track)):
+        if keys or any(x is not None for x in (count, online, out, eval_every, stop_at, env_workers)):
             raise InvalidHyperparameter(
                 "A sweep is finished as it was started. To change a run, resume its own folder."
             )
-        settings = sweep_settings(path, False, True, True, device, checkpoint_seconds, n_workers or 0, ray_address)
-        plan = read_plan(path, env, dataset, for_ray=bool(n_workers))
+        how = device, checkpoint_seconds, n_workers or 0, ray_address, tracker_names(track)
+        settings = sweep_settings(path, False, True, True, *how)
+        plan = read_plan(path, env, dataset, for_ray=bool(n_workers), setup=setup)
         plan.subject.episodes = plan.subject.episodes if episodes is None else episodes
         return run_and_report(plan, settings, typed)
     from canter.envs.setup import EnvSetup
