@@ -21,6 +21,7 @@ from benchmarks import (
     start,
     sweeps,
     training,
+    tuning,
     warm_start,
     workers,
 )
@@ -44,6 +45,7 @@ OTHERS = {
     "large_algorithms": large_algorithms,
     "language": language,
     "sweeps": sweeps,
+    "tuning": tuning,
     "warm_start": warm_start,
     "workers": workers,
 }

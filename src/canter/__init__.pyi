@@ -60,3 +60,5 @@ from .trainer import Trainer as Trainer
 from .training.callbacks import EvalCallback as EvalCallback
 
 __version__: str
+from .tuning import tune as tune
+from .tuning.result import Tuned as Tuned

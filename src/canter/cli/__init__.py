@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from canter.cli import datasets, inspection, language, results, resuming, sweep, training, validation, values
+from canter.cli import datasets, inspection, language, results, resuming, sweep, training, tune, validation, values
 from canter.errors import RlError
 from canter.runs.progress import say
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(training.train)
 app.command()(resuming.resume)
 app.command()(sweep.sweep)
+app.command()(tune.tune)
 app.command("eval")(training.evaluate)
 app.command()(datasets.collect)
 app.command()(results.report)
