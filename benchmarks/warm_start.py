@@ -10,11 +10,11 @@ from typing import NamedTuple
 from benchmarks.harness import ROOT, print_table
 
 KEPT = ROOT / "runs" / "warm_start"
-CLONING_UPDATES, DEMONSTRATIONS, EPISODES = 3_000, 30, 20
+CLONING_UPDATES, DEMONSTRATIONS, EPISODES = 3_000, 30, 10
 
 
 class Task(NamedTuple):
-    """The teacher is `ppo` after `teacher_steps`, which leave it short of the best."""
+    """The teacher is `ppo` after `teacher_steps`, which is less than it could use."""
 
     teacher_steps: int
     steps: int
@@ -25,9 +25,9 @@ TASKS = {
     ("ppo", "CartPole-v1"): Task(10_000, 100_000, 2_048),
     ("ppo", "Acrobot-v1"): Task(30_000, 100_000, 2_048),
     ("ppo", "Pendulum-v1"): Task(60_000, 100_000, 2_048),
-    ("ppo", "Hopper-v5"): Task(100_000, 100_000, 4_096),
+    ("ppo", "Hopper-v5"): Task(400_000, 100_000, 4_096),
     ("sac", "Pendulum-v1"): Task(60_000, 20_000, 500),
-    ("sac", "Hopper-v5"): Task(100_000, 30_000, 1_000),
+    ("sac", "Hopper-v5"): Task(400_000, 20_000, 1_000),
 }
 
 

@@ -87,11 +87,18 @@ class Learner:
 
         self.state = initial_state
 
-    def amend(self, change: Callable[[LearnerState], LearnerState]) -> None:
-        """Follows `initialize`, and like it waits until the state is needed. `change` may put in NumPy arrays."""
+    def amend(self, change: Callable[[Any, Scaling], tuple[Any, Scaling]]) -> None:
+        """Change the first agent and scaling, as NumPy. Like `initialize`, it waits until the state is needed."""
         initial = self._leaves
-        assert callable(initial)
-        self.state = lambda: jax.device_put(change(initial()), self.device, may_alias=False)
+
+        def amended() -> LearnerState:
+            assert callable(initial)
+            state = initial()
+            changed = change(*jax.device_get((state.learning.agent, state.learning.scaling)))
+            agent, scaling = jax.device_put(changed, self.device, may_alias=False)
+            return state.with_learning(agent=agent, scaling=scaling)
+
+        self.state = amended
 
     def forget_rewards(self) -> None:
         """Their scale never falls, so it would shrink the rewards of an env in smaller units to nothing."""

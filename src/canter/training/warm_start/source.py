@@ -14,13 +14,13 @@ import msgspec
 import numpy as np
 from gymnasium import spaces
 
-from canter.algorithms import Algorithm, Fitted
+from canter.algorithms import Algorithm, EpsilonGreedy, Fitted, OffPolicy
 from canter.algorithms.registry import ALGORITHMS, algorithm_class
 from canter.algorithms.zoo.finding import is_zoo
 from canter.config.kinds import field_kinds, own_keys
 from canter.config.schedule import Schedule
 from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparameter
-from canter.networks.heads import Actor, AnyActor
+from canter.networks.heads import Actor, AnyActor, QNetwork
 from canter.runs.folder import shown
 from canter.runs.tensor_file import Tensors
 from canter.spaces import map_space, space_to_json
@@ -45,7 +45,7 @@ _SAME_ALGORITHM_KEYS = (
     *("context_length", "embedding_size", "n_layers", "max_timesteps", "channels", "horizon", "n_obs_steps"),
     *("n_action_steps", "n_noise_levels", "n_sampling_steps"),
 )
-_NO_WIDE_EXPLORATION = {"held_noise_share": None, "exploration_initial_eps": 0.1}
+_FIRST_EPSILON = 0.1
 _LEAST_STD, _USUAL_STD = 0.1, 0.2
 
 
@@ -146,7 +146,13 @@ class WarmStart:
             built_in = {key for each in ALGORITHMS.values() for key in field_kinds(each)}
             followed += [x for x, value in theirs.items() if not (x in built_in or isinstance(value, float | Schedule))]
             followed += _SAME_ALGORITHM_KEYS
-        keys = _NO_WIDE_EXPLORATION | dict.fromkeys(_OPTIONS, False) | {x: theirs[x] for x in followed if x in theirs}
+        if isinstance(self.layout.policy, EpsilonGreedy | QNetwork):  # Its values are taken with it.
+            followed += [*REWARD_KEYS, "gamma"]
+        keys: dict[str, Any] = dict.fromkeys(_OPTIONS, False) | {x: theirs[x] for x in followed if x in theirs}
+        keys["exploration_initial_eps"] = _FIRST_EPSILON
+        # A critic of continuous actions keeps its held noise: from the policy's own, it learns the wrong slopes.
+        if not (issubclass(cls, OffPolicy) and self.spec.action_size):
+            keys["held_noise_share"] = None
         if self.spec.action_size and isinstance(self.layout.policy, AnyActor):
             keys["log_std_init"] = self.log_std_init_for(cls)
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}

@@ -18,7 +18,6 @@ from canter.training.checkpoint.names import stored_names
 from canter.training.checkpoint.origin import Origin
 from canter.training.learner import Learner
 from canter.training.normalization import LARGEST_RETURN, Scaling, pool
-from canter.training.state import LearnerState
 from canter.training.warm_start.actors import keeps_units, last_layer
 from canter.training.warm_start.layout import Layout
 from canter.training.warm_start.rule import WarmRule, by_entry
@@ -55,13 +54,13 @@ def take_over(start: WarmStart, learner: Learner, record: Header) -> Origin:
     if spec.action_space != start.spec.action_space and not keeps_units(start, spec):
         left.append("the bounds of actions, so each action keeps its place between the new bounds")
 
-    def change(state: LearnerState) -> LearnerState:
-        agent, scaling = state.learning.agent, _with_obs(jax.device_get(state.learning.scaling), start.tensors)
+    def change(agent: Any, scaling: Scaling) -> tuple[Any, Scaling]:
+        scaling = _with_obs(scaling, start.tensors)
         scaling = _with_rewards(scaling, start.tensors, has_same_rewards) if has_values else scaling
         arrays, structure = jax.tree.flatten(agent)
         pairs = zip(stored_names(agent, "agent"), arrays, strict=True)
         arrays = [np.asarray(weights[name], x.dtype) if name in weights else x for name, x in pairs]
-        return state.with_learning(agent=jax.tree.unflatten(structure, arrays), scaling=scaling)
+        return jax.tree.unflatten(structure, arrays), scaling
 
     learner.amend(change)
     return msgspec.structs.replace(start.origin, took=took, left=left)
