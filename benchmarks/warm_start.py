@@ -23,7 +23,6 @@ class Task(NamedTuple):
 
 TASKS = {
     ("ppo", "CartPole-v1"): Task(10_000, 100_000, 2_048),
-    ("ppo", "Acrobot-v1"): Task(30_000, 100_000, 2_048),
     ("ppo", "Pendulum-v1"): Task(60_000, 100_000, 2_048),
     ("ppo", "Hopper-v5"): Task(400_000, 100_000, 4_096),
     ("sac", "Pendulum-v1"): Task(60_000, 20_000, 500),

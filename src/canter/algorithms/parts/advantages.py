@@ -19,6 +19,8 @@ from canter.primitives.losses import PpoLoss
 from canter.steps import Steps, Tree
 
 _CHUNK = 48
+# At five times this, the noise in its updates made a cloned Hopper fall over now and then.
+_WARM_KL = 0.001
 
 
 class Samples(NamedTuple):
@@ -128,7 +130,8 @@ def ppo_epochs(
 
     (networks, _), metrics = minibatch_epochs(step, (networks, jnp.asarray(False)), rows, key, n_epochs, batch_size)
     if networks.damping is not None:
-        networks = dataclasses.replace(networks, damping=networks.damping.after(metrics["approx_kl"]))
+        wanted = _WARM_KL if target_kl is None else target_kl / 2
+        networks = dataclasses.replace(networks, damping=networks.damping.after(metrics["approx_kl"], wanted))
     return networks, metrics | {"learning_rate": jnp.asarray(learning_rate)}
 
 

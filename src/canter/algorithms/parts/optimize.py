@@ -18,7 +18,6 @@ from canter.stored import stored_as
 
 Model = TypeVar("Model")
 _SECOND_DECAY = 0.999
-_TRUSTED_KL = 0.005
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,9 @@ class Damping(eqx.Module):
         each = zip(self.leaves, old, jax.tree.leaves(after), strict=True)
         return jax.tree.unflatten(structure, [x + self.share * (y - x) if damped else y for damped, x, y in each])
 
-    def after(self, kl: jax.Array) -> "Damping":
-        """With the share that would have given an update of mean divergence `kl` the size that is trusted."""
-        change = jnp.clip(jnp.sqrt(_TRUSTED_KL / jnp.maximum(kl, 1e-12)), 0.25, 1.5)
+    def after(self, kl: jax.Array, wanted: Scalar) -> "Damping":
+        """Trusting the share that would have given an update of mean divergence `kl` the `wanted` one."""
+        change = jnp.clip(jnp.sqrt(wanted / jnp.maximum(kl, 1e-12)), 0.25, 1.5)
         moved = jnp.clip(self.share * change, 1e-4, 1)
         return replace(self, trusted=jnp.where(self.scheduled > 0, moved, self.trusted))
 
