@@ -58,7 +58,7 @@ class Grower(Algorithm):
         return Level(jnp.ones(1))
 
     def act(self, policy, carry, seen, key, deterministic):
-        return policy[None], carry, ()
+        return jnp.tile(policy, (len(seen.first), 1)), carry, ()
 
     def update(self, state, batch, key):
         level = state.policy * self.growth
@@ -428,27 +428,27 @@ def test_callbacks_that_members_cannot_each_have_are_refused():
 
 
 class Peak(Fragile):
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
     def __init__(self, at):
         self.at = at
 
     def step(self, key, state, action):
         return (), jnp.zeros(1), -jnp.abs(action[0] - self.at), True, False
 
-    action_space = gymnasium.spaces.Box(-99, 99, (1,))
-
 
 @pytest.mark.parametrize("n_workers", [0, slow(2)])
 def test_a_grid_varies_the_env_and_each_member_keeps_its_best_policy(n_workers, tmp_path):
     algorithm = Grower(growth=0.5)
     options = {"seeds": [0, 1], "total_timesteps": 8, "log_dir": tmp_path, "n_workers": n_workers}
-    members = sweep(algorithm, Peak, grid={"env.at": [24.75, 15.0]}, eval_every=2, stop_at=-0.1, **options)
+    members = sweep(algorithm, Peak, grid={"env.at": [0.25, 0.15]}, eval_every=2, stop_at=-0.01, **options)
     assert [(x.log_dir.name, x.env_kwargs, x.trainer.num_timesteps) for x in members[1:3]] == [
-        ("env.at=24.75,seed=1", {"at": 24.75}, 4),
-        ("env.at=15.0,seed=0", {"at": 15.0}, 8),
+        ("env.at=0.25,seed=1", {"at": 0.25}, 4),
+        ("env.at=0.15,seed=0", {"at": 0.15}, 8),
     ]
     bests = [Trainer.from_checkpoint(x.log_dir / "best.safetensors", algorithm=Grower) for x in members]
     assert [best.state.policy for best in bests] == [0.25, 0.25, 0.125, 0.125]
-    assert RunFolder(members[2].log_dir).facts().env_setup == {"env_kwargs": {"at": 15.0}}
+    assert RunFolder(members[2].log_dir).facts().env_setup == {"env_kwargs": {"at": 0.15}}
 
 
 @pytest.mark.extended
@@ -469,8 +469,8 @@ def test_the_command_resumes_with_its_env_arguments_evaluations_and_first_weight
         assert [row["eval_mean_length"] for row in folder.read_metrics() if "eval_mean_length" in row][-1] == 7
 
 
-def test_no_member_has_a_preset_if_the_grid_makes_a_variant_of_the_env():
-    planner = Planner("ppo", "Pendulum-v1", None, None, None, True, EnvSetup(), None)
-    assert planner.member({}, {}).algorithm != planner.member({}, {"g": 5.0}).algorithm
-    plain, variant = plan_sweep(planner, [0], {"env.g": [10.0, 5.0]}, False).members
-    assert plain.algorithm == variant.algorithm
+def test_no_member_has_a_preset_if_the_grid_makes_a_variant_of_the_env(monkeypatch):
+    monkeypatch.setattr("canter.algorithms.registry.presets", lambda: {"ppo": {"Pendulum-v1": {"gamma": 0.5}}})
+    for values, gammas in (([10.0], [0.5]), ([10.0, 5.0], [0.995, 0.995])):
+        planner = Planner("ppo", "Pendulum-v1", None, None, None, True, EnvSetup(), None)
+        assert [x.algorithm.gamma for x in plan_sweep(planner, [0], {"env.g": values}, False).members] == gammas

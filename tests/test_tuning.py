@@ -142,6 +142,12 @@ def test_a_lucky_trial_does_not_beat_the_defaults(tmp_path):
     assert read_config(tmp_path / "challenger.json")["idle"] != 0.5
 
 
+@pytest.mark.extended
+def test_a_config_that_trains_beats_defaults_that_always_diverge(tmp_path):
+    found = tune(Aimer(aim=1.0), Target(), space={"aim": [0.5]}, trials=2, log_dir=tmp_path, **SMALL)
+    assert found.beats_defaults and found.score == 0 and math.isnan(found.default_score)
+
+
 def test_the_verdict_is_a_paired_t_test():
     # The differences are 1, 2 and 6: a mean of 3 with a standard error of sqrt(7 / 3), and t is 4.3027.
     verdict = judge([11, 22, 36], [10, 20, 30], 1)
@@ -149,8 +155,8 @@ def test_the_verdict_is_a_paired_t_test():
     assert verdict.interval == pytest.approx((3 - 6.5724, 3 + 6.5724), abs=1e-3)
     assert judge([13, 23, 34], [10, 20, 30], 1).is_better and judge([10, 20, 30], [13, 23, 34], -1).is_better
     assert not judge([13, 23, 34], [10, 20, 30], -1).is_better and not judge([5, 5, 5], [5, 5, 5], 1).is_better
-    assert not judge([9] * 9 + [None], [1] * 10, 1).is_better and judge([3, None, 6], [1, 2, 2], 1).score == 10 / 3
-    assert judge([1, 2, 3], [None] * 3, 1).is_better and math.isnan(judge([1, 2, 3], [None] * 3, 1).default_score)
+    assert not judge([9, 9, 9, None], [1, 1, 1, 1], 1).is_better and judge([9, 9, 9, 9], [1, 1, 1, None], 1).is_better
+    assert judge([3, 4, 8], [None, None, 2], 1)[:2] == (5, 2) and not judge([3, 4, 8], [None, None, 2], 1).is_better
     noise = np.random.default_rng(0).normal(size=(2000, 2, 8))
     assert 0.015 < np.mean([judge(*pair, 1).is_better for pair in noise]) < 0.035
 
@@ -259,7 +265,8 @@ def test_a_python_env_is_tuned_by_its_own_metric_and_failures_end_no_other_trial
 @pytest.mark.parametrize(("metric", "message"), [("info/profit", "no episode ended"), ("success_rate", "is_success")])
 def test_a_metric_that_the_env_never_gives_is_refused(metric, message, tmp_path):
     with pytest.raises(EnvError, match=message):
-        tune(Aimer, Target(), space={"aim": (0, 0.5)}, trials=4, metric=metric, log_dir=tmp_path, **SMALL)
+        env = Shop if metric == "info/profit" else Target()
+        tune(Aimer, env, space={"aim": (0, 0.5)}, trials=4, metric=metric, log_dir=tmp_path, **SMALL)
     assert not (tmp_path / "study.json").exists()
 
 

@@ -10,7 +10,7 @@ from canter.reports.page import rounded
 from canter.runs.folder import CONFIG, shown
 from canter.tuning.problem import Problem
 from canter.tuning.sampling import importances
-from canter.tuning.search import scores_of
+from canter.tuning.search import run_name, scores_of
 from canter.tuning.study import CHALLENGER, Study, Trial
 from canter.tuning.verdict import Verdict, judge
 
@@ -52,8 +52,13 @@ def result_of(problem: Problem, study: Study, best: Trial | None, folder: Path) 
     assert closing
     scores, default_scores = (scores_of(closing, x, closing.final_seeds) for x in (best or defaults, defaults))
     verdict = judge(scores, default_scores, problem.sign)
-    if math.isnan(verdict.default_score) and not verdict.is_better:
-        raise RlError(f"Neither the defaults nor a trial could train on every seed: {[*closing.errors.values()][-1]}")
+    if math.isnan(verdict.default_score):
+        if defaults.state != "failed" or None in scores:  # It may be the env that is down, so these are run again.
+            study.closing = None
+            study.save(folder)
+            error = closing.errors[run_name(defaults, closing.final_seeds[0])]
+            raise RlError(f"The defaults failed on every fresh seed, so nothing can be compared with them: {error}")
+        verdict = verdict._replace(is_better=True)
     winner = best if best and verdict.is_better else defaults
     return Tuned(
         beats_defaults=verdict.is_better,
@@ -77,7 +82,7 @@ def _summary(problem: Problem, study: Study, best: Trial | None, verdict: Verdic
     lead = f"On {len(seeds)} fresh seeds, {problem.metric} was"
     theirs = "they failed every time" if math.isnan(verdict.default_score) else rounded(verdict.default_score)
     failures = [scores_of(study.closing, x, seeds).count(None) for x in (best, study.trials[0]) if x]
-    failed = f" Runs that failed count as the worst: {failures[0]} of its, {failures[-1]} of theirs." * any(failures)
+    failed = f" Runs that failed are left out: {failures[0]} of its, {failures[-1]} of theirs." * any(failures)
     if best is None:
         return (
             f"Nothing beat the defaults: no other config of the {len(study.trials)} trials ran to its end. "

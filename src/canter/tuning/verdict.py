@@ -17,23 +17,18 @@ class Verdict(NamedTuple):
 
 
 def judge(scores: Sequence[float | None], default_scores: Sequence[float | None], sign: int) -> Verdict:
-    """A paired t-test. A run that failed, None, counts as the worst that was seen.
+    """A paired t-test, on the seeds where neither run failed; one that did is None. `sign` is -1 if lower is better.
 
-    `sign` is -1 if lower is better. A config that fails more often than the defaults is never the better.
+    A config that fails more often than the defaults is never the better.
     """
     from scipy.special import stdtrit
 
     both = np.array([scores, default_scores], float)
-    has_failed, n = np.isnan(both), len(scores)
-    if not has_failed.all():
-        both[has_failed] = sign * np.nanmin(sign * both)
-    both[has_failed.all(axis=1)] = math.nan
-    gains = both[0] - both[1]
-    margin = stdtrit(n - 1, 0.975) * gains.std(ddof=1) / math.sqrt(n)
-    failures, default_failures = has_failed.sum(axis=1)
-    # Programs of different widths round differently, which is no gain however steady it is.
-    is_clear = sign * gains.mean() > margin + 1e-6 * abs(both[1].mean()) or (default_failures == n and not failures)
-    interval = float(gains.mean() - margin), float(gains.mean() + margin)
-    return Verdict(
-        float(both[0].mean()), float(both[1].mean()), interval, bool(is_clear and failures <= default_failures)
-    )
+    (failures, default_failures), gains = np.isnan(both).sum(axis=1), both[0] - both[1]
+    score, default_score = (math.nan if np.isnan(x).all() else float(np.nanmean(x)) for x in both)
+    if (n := len(gains := gains[~np.isnan(gains)])) < 2:
+        return Verdict(score, default_score, (math.nan, math.nan), False)
+    gain, margin = float(gains.mean()), float(stdtrit(n - 1, 0.975) * gains.std(ddof=1) / math.sqrt(n))
+    # Runs may round differently, which is no gain however steady it is.
+    is_better = sign * gain > margin + 1e-6 * abs(default_score) and failures <= default_failures
+    return Verdict(score, default_score, (gain - margin, gain + margin), bool(is_better))
