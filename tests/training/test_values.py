@@ -58,6 +58,7 @@ def test_discrete_q_values_are_in_the_envs_units_from_python_and_the_command_lin
     assert "OBS must be JSON" in canter("values", "dqn.safetensors", "4990,", status=2)
 
 
+@pytest.mark.extended
 def test_a_continuous_action_is_taken_in_the_envs_units():
     trainer = Trainer("td3", InOtherUnits("continuous"), PROFILES["td3"].learning | {"noise_std": 1.0})
     trainer.train(12_000)
@@ -69,7 +70,8 @@ def test_a_continuous_action_is_taken_in_the_envs_units():
         trainer.action_probabilities(CUES)
 
 
-@pytest.mark.parametrize("name", ["iql", slow("cql")])
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["iql", "cql"])
 def test_offline_q_values_of_every_discrete_action(name):
     actions = np.arange(300) % 3
     trainer = trained(name, bandit(actions, 2.0 * actions - 1), 500, **PROFILES[name].unpenalised)

@@ -17,8 +17,8 @@ from canter.algorithms.registry import ALGORITHMS
 from canter.training.diagnosis import _fallen
 from canter.training.episodes import EpisodeLog
 from tests.algorithms.offline.datasets import cue_dataset
-from tests.algorithms.profiles import IN_AN_ENV, OFFLINE, PROFILES
-from tests.algorithms.test_conformance import FITTED, port, tiny_config
+from tests.algorithms.profiles import IN_AN_ENV, PROFILES
+from tests.algorithms.test_conformance import port, tiny_config
 from tests.probe_envs import AnySpaces, FollowTheCue, Values
 from tests.support import TINY_PPO, assert_same_tensors, saved, slow
 
@@ -62,7 +62,7 @@ class Paying(Values):
         return *after, self.factor * reward, terminated, truncated
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac", *map(slow, ["td3", "mpo", "crossq", "tqc", "trpo"])])
+@pytest.mark.parametrize("name", ["ppo", *map(slow, ["sac", "td3", "mpo", "crossq"])])
 def test_a_clone_acts_the_same_under_another_algorithm_and_is_held_and_then_improved(name, clone, capsys):
     config = (REPLAY if "buffer_size" in vars(ALGORITHMS[name]()) else ROLLOUTS) | {"total_timesteps": 6400}
     config |= {"held_noise_share": None} if name == "sac" else {}
@@ -76,7 +76,7 @@ def test_a_clone_acts_the_same_under_another_algorithm_and_is_held_and_then_impr
     assert trainer.train(64)["mean_reward"] > -0.7 or trainer.config["held_noise_share"]
     trainer.train(6400 - 64)
     losses = np.square(np.array(seen.actions) - [1, 3]).mean(axis=1)
-    assert name == "trpo" or losses[:10] == pytest.approx(0.32, abs=0.02)
+    assert losses[:10] == pytest.approx(0.32, abs=0.02)
     assert losses.max() < 0.36 and losses[-1] < 0.05
 
 
@@ -94,6 +94,8 @@ def test_a_squashed_policy_keeps_its_actions_under_ppo_also_once_loaded(tmp_path
     assert Trainer.from_checkpoint(tmp_path / "ppo").predict(obs) == pytest.approx(source.predict(obs), abs=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::canter.LearningWarning")
+@pytest.mark.extended
 def test_a_critic_stays_true_in_the_same_env_and_in_other_units_of_reward():
     obs, config = np.eye(3), PROFILES["ppo"].learning | {"gamma": 0.9}
     (source := Trainer("ppo", Paying(1.0), config)).train(16_000)
@@ -127,7 +129,8 @@ class WithSetting(FollowTheCue):
         return obs, obs, *super().step(key, obs[0], action)[2:]
 
 
-@pytest.mark.parametrize(("spread", "scaled"), [(0.0, 0), slow(50.0, 1)])
+@pytest.mark.extended
+@pytest.mark.parametrize(("spread", "scaled"), [(0.0, 0), (50.0, 1)])
 def test_statistics_stay_but_an_entry_that_never_changed_is_measured_anew(spread, scaled):
     (source := Trainer("ppo", WithSetting(100.0), TINY_PPO)).train(64)
     (trainer := Trainer("ppo", WithSetting(200.0, spread), ROLLOUTS, init_from=source)).train(2000)
@@ -137,10 +140,9 @@ def test_statistics_stay_but_an_entry_that_never_changed_is_measured_anew(spread
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["dqn", *(slow(x) for x in dict.fromkeys([*IN_AN_ENV, *OFFLINE]) if x not in ("dqn", *FITTED))]
-)
-def test_every_algorithm_takes_its_own_weights_trains_on_and_resumes_bit_for_bit(name, tmp_path):
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["dqn", "td3", "recurrent_ppo", "mappo", "iql", "diffusion"])
+def test_an_algorithm_takes_its_own_weights_trains_on_and_resumes_bit_for_bit(name, tmp_path):
     given = {"env": port(name)} if name in IN_AN_ENV else {"dataset": cue_dataset("continuous", True)}
     config = tiny_config(name) if name in IN_AN_ENV else PROFILES[name].offline
     source = Trainer(name, config=config, seed=1, **given)

@@ -50,7 +50,7 @@ def take_over(start: WarmStart, learner: Learner, record: Header) -> Origin:
     if has_values and has_same_rewards:
         took.append("the reward scale")
     elif has_values:
-        left.append("the reward scale, since the env, the data or gamma differs")
+        left.append("the reward scale, since the env, the data or gamma may differ")
     if spec.action_space != start.spec.action_space and not keeps_units(start, spec):
         left.append("the bounds of actions, so each action keeps its place between the new bounds")
 
