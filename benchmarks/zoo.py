@@ -13,12 +13,13 @@ from canter.config.files import read_config
 
 ALGORITHMS = ("ppo", "a2c", "dqn", "sac", "td3", "tqc")
 ENVS = ("CartPole", "Pendulum", "MountainCar", "Acrobot", "LunarLander", "BipedalWalker", "CarRacing")
+# Each with its number of seeds, and its score in the Zoo's benchmark.md, which is of one run.
 TRAINED = (
-    ("ppo", "CartPole-v1"),
-    ("ppo", "MountainCar-v0"),
-    ("a2c", "Acrobot-v1"),
-    ("dqn", "Acrobot-v1"),
-    ("sac", "Pendulum-v1"),
+    ("ppo", "CartPole-v1", 3, 500),
+    ("ppo", "MountainCar-v0", 3, -110),
+    ("a2c", "Acrobot-v1", 3, -83),
+    ("sac", "Pendulum-v1", 1, -157),
+    ("dqn", "Acrobot-v1", 1, -77),
 )
 
 
@@ -31,6 +32,12 @@ def cause(algorithm, env, block):
     return "loads"
 
 
+def score(algorithm, env, file, seed):
+    with canter.Trainer(algorithm, env, file, seed) as trainer:
+        trainer.train()
+        return f"{trainer.evaluate(100).mean_reward:.0f}"
+
+
 def main(folder):
     files = {name: read_config(folder / f"{name}.yml") for name in ALGORITHMS}
     rows = []
@@ -39,10 +46,10 @@ def main(folder):
         rows.append([name, str(found.pop("loads", 0)), ", ".join(f"{key}: {n}" for key, n in found.items())])
     print_table("Blocks", ["Algorithm", "Load", "Refused"], rows)
     rows = []
-    for name, env in TRAINED:
-        members = canter.sweep(name, env, files[name], seeds=range(3))
-        rows.append([name, env, ", ".join(f"{x.trainer.evaluate(50).mean_reward:.0f}" for x in members)])
-    print_table("Scores", ["Algorithm", "Env", "Seeds 0 to 2"], rows)
+    for name, env, n_seeds, theirs in TRAINED:
+        rows.append([name, env, ", ".join(score(name, env, files[name], seed) for seed in range(n_seeds)), theirs])
+        print(*rows[-1], file=sys.stderr)
+    print_table("Scores", ["Algorithm", "Env", "Canter, from seed 0 on", "RL Zoo"], rows)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,16 @@ def metrics_in(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("make", [dpo, grpo])
+def test_a_resumed_run_continues_its_tracked_run(make, tmp_path):
+    ids, rows = [], []
+    sink = SimpleNamespace(start=lambda facts, _: ids.append(facts["id"]), write=rows.append, close=lambda _: None)
+    make(SCHEDULED, log_dir=tmp_path, trackers=sink).train(2)
+    make(SCHEDULED, log_dir=tmp_path, trackers=sink, resume=True).train(1)
+    assert ids == ids[:1] * 2 and rows == metrics_in(tmp_path) and len(rows) == 3
+
+
 @pytest.mark.parametrize("make", [dpo, grpo])
 @pytest.mark.parametrize("rank", [2, None])
 def test_a_resumed_run_equals_one_that_never_stopped(make, rank, tmp_path):

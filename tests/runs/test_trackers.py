@@ -13,6 +13,7 @@ from canter.runs.folder import Description
 from canter.runs.trackers import courier
 from canter.runs.trackers.courier import drain_trackers
 from canter.runs.trackers.tracking import Tracking, as_trackers
+from canter.sweeps import sweep
 from tests.support import run_python
 
 SMALL = {"n_envs": 2, "n_steps": 8, "hidden_sizes": [8]}
@@ -140,6 +141,7 @@ def test_a_sink_gets_every_row_of_every_call_under_one_id(tmp_path):
     assert len({facts["id"] for facts, _ in sink.starts}) == 3
 
 
+@pytest.mark.extended
 def test_a_run_without_a_folder_goes_on_from_where_it_was_rescued(in_tmp_path, wandb):
     with pytest.raises(KeyboardInterrupt):
         small(trackers=["wandb"], callbacks=Interrupt()).train(64)
@@ -254,6 +256,23 @@ def test_runs_that_are_open_at_once_are_kept_apart(wandb, mlflow):
     assert found == {("0", "FINISHED"): [1, 2], ("1", "FAILED"): [11, 12]}
     found = {run["config"]["seed"]: [row["loss"] for row in run["history"]] for run in wandb.values()}
     assert found == {0: [1, 2], 1: [11, 12]}
+
+
+@pytest.mark.extended
+def test_a_stacked_sweep_has_a_run_for_each_member_and_continues_them(tmp_path, wandb):
+    options = {"seeds": [3, 4], "total_timesteps": 64, "log_dir": tmp_path / "many"}
+    with pytest.raises(KeyboardInterrupt):
+        sweep("a2c", "CartPole-v1", SMALL, trackers="wandb", callbacks=Interrupt(), **options)
+    sweep("a2c", "CartPole-v1", SMALL, resume=True, **options)
+    drain_trackers()
+    assert [(run["group"], run["name"], run["config"]["seed"]) for run in wandb.values()] == [
+        ("many", "seed=3", 3),
+        ("many", "seed=4", 4),
+    ]
+    for run in wandb.values():
+        stored = rows_in(tmp_path / "many" / run["name"])
+        assert [(x["step"], x["entropy"]) for x in run["history"]] == [(x["step"], x["entropy"]) for x in stored]
+        assert stored[-1]["step"] == 64
 
 
 @pytest.mark.extended
