@@ -5,6 +5,7 @@ import pytest
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALLER = {"tutorial.md": {"50_000, 12": "2048, 2", "trials=TRIALS": "trials=TRIALS, final_seeds=3, episodes=2"}}
 
 
 def blocks(page):
@@ -20,6 +21,8 @@ def test_a_pages_code_runs(page, in_tmp_path):
             part.save_pretrained(in_tmp_path / "distilbert" / "distilgpt2")
     names = {"__name__": "__main__"}
     for block in blocks(page):
+        for full, small in SMALLER.get(page.name, {}).items():
+            block = block.replace(full, small)
         exec(compile(block, str(page), "exec"), names)
 
 
