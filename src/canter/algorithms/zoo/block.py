@@ -157,7 +157,7 @@ class Block:
         if "features_extractor_class" in options:
             extractor = options.pop("features_extractor_class")
             self._refuse("features_extractor_class", extractor, "Give an Equinox module's class as encoder.")
-        fixed = {"normalize_images": True, "squash_output": False, "features_extractor_kwargs": None}
+        fixed: dict[str, Any] = {"normalize_images": True, "squash_output": False, "features_extractor_kwargs": None}
         fixed |= {"n_critics": 1 if self._name == "ddpg" else 2} if self._name in ("ddpg", "td3", "sac") else {}
         fixed |= {"share_features_extractor": False}
         ignored = (*_ONLY_WITH_SDE, *(() if has_images else ("share_features_extractor", "normalize_images")))
@@ -179,14 +179,15 @@ class Block:
 
     def _after_convolutions(self, has_net_arch: bool) -> None:
         """NatureCNN ends in a dense layer and uses ReLU, whatever `activation_fn` is."""
-        keys = self._keys
+        keys: dict[str, Any] = self._keys
         if not has_net_arch:
             keys["hidden_sizes"] = () if self._is_on_policy or self._name == "dqn" else (256, 256)
         sizes = [key for key in ("hidden_sizes", "critic_hidden_sizes") if keys.get(key) is not None]
         if keys["activation"] != "relu" and any(keys[key] for key in sizes):
             nearest = "A network has one activation here, and the convolutions' is ReLU: set activation_fn=nn.ReLU."
             self._refuse("CnnPolicy with a net_arch and the activation", keys["activation"], nearest)
-        keys |= {key: (_CNN_FEATURES, *keys[key]) for key in sizes} | {"activation": "relu"}
+        keys |= {key: (_CNN_FEATURES, *keys[key]) for key in sizes}
+        keys["activation"] = "relu"
 
     def _activation(self, options: dict[str, Any]) -> None:
         if "activation_fn" in options:
@@ -261,7 +262,8 @@ class Block:
 
     def _hindsight(self) -> None:
         buffer, given = self._unread.pop("replay_buffer_class", None), self._unread.pop("replay_buffer_kwargs", None)
-        options, fixed = _options("replay_buffer_kwargs", given), {"handle_timeout_termination": True}
+        options = _options("replay_buffer_kwargs", given)
+        fixed: dict[str, Any] = {"handle_timeout_termination": True}
         if buffer is not None and _class_name(buffer) == "HerReplayBuffer":
             self._keys["hindsight_goals"] = parse("n_sampled_goal", options.pop("n_sampled_goal", 4), Count)
             fixed |= {"goal_selection_strategy": "future", "copy_info_dict": False}
