@@ -224,7 +224,7 @@ def _clone(lead: Trainer, member: Planned, settings: Settings) -> Trainer:
     trainer = lead._clone(lead._run.clone(member.algorithm, member.seed, checkpoint), settings.folder_of(member))
     trainer._options.callbacks = settings.callbacks.make()
     if checkpoint:
-        trainer._options.tracking._continue_from(trainer._options.folder)
+        trainer._options.tracking.continue_from(trainer._options.folder)
     else:
         trainer._run.record.inferred_keys = [*member.inferred]
         trainer._claim(overwrite=settings.resume)

@@ -70,16 +70,16 @@ class Tracking:
         facts = folder and folder.facts()
         stored = list(dict.fromkeys(facts.trackers)) if facts else []
         tracking = cls(stored if given is None else as_trackers(given))
-        tracking._continue_from(folder)
+        tracking.continue_from(folder)
         return tracking
 
     def continue_if_started_again(self, folder: RunFolder, describe: Callable[[], Description]) -> None:
         """A run that was killed before its first checkpoint keeps its id."""
         with contextlib.suppress(CheckpointError):
             if self._trackers and folder.starts_again(describe()):
-                self._continue_from(folder)
+                self.continue_from(folder)
 
-    def _continue_from(self, folder: RunFolder | None) -> None:
+    def continue_from(self, folder: RunFolder | None) -> None:
         if folder and (facts := folder.facts()) and _ID.fullmatch(facts.tracking_id or ""):
             self._id = facts.tracking_id
 
