@@ -59,7 +59,7 @@ class Task(NamedTuple):
 
 TASKS = {
     "bits": Task("dqn", BitFlipping, 100_000, None),
-    "maze": Task("sac", "gymnasium_robotics:PointMaze_UMaze-v3", 20_000, "success"),
+    "maze": Task("sac", "gymnasium_robotics:PointMaze_UMaze-v3", 50_000, "success"),
     "parking": Task("sac", "highway_env:parking-v0", 30_000, "is_success"),
 }
 
@@ -99,12 +99,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hindsight", description=__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(TASKS)}; by default bits and maze")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="in place of each task's own")
     arguments = parser.parse_args()
     if unknown := set(arguments.tasks) - set(TASKS):
         parser.error(f"unknown tasks: {', '.join(sorted(unknown))}")
     rows = []
     for name in arguments.tasks or ["bits", "maze"]:
-        task = TASKS[name]
+        task = TASKS[name]._replace(steps=arguments.steps or TASKS[name].steps)
         for label, config in {"default": {}, "0": {"hindsight_goals": 0}}.items():
             rates, seconds = zip(*(measure(task, config, seed) for seed in range(arguments.seeds)), strict=True)
             shown = ", ".join(f"{rate:.0%}" for rate in rates)
