@@ -15,9 +15,7 @@ from canter.algorithms.pace import pace_keys
 from canter.algorithms.registry import ALGORITHMS, algorithm_class, algorithm_named
 from canter.config.kinds import (
     Count,
-    CountOrZero,
     LargeCount,
-    NonNegative,
     Seed,
     as_plain,
     parse,
@@ -34,7 +32,7 @@ from canter.inference.policy import Inference, Policy
 from canter.inference.predictions import Predictions, write_predictions
 from canter.inference.values import Values
 from canter.runs import signals
-from canter.runs.callback import Callback, as_callbacks
+from canter.runs.callback import Callback
 from canter.runs.driver import Driver
 from canter.runs.folder import CHECKPOINT, RunFolder
 from canter.runs.progress import say
@@ -44,8 +42,10 @@ from canter.steps import Tree
 from canter.training.backend import check_not_forked
 from canter.training.checkpoint.file import checkpoint_path
 from canter.training.configuring import configured_for, given_keys, inferred_keys, source_of, translated
-from canter.training.member import Options, RunMember
-from canter.training.run import Run, env_label
+from canter.training.member import RunMember
+from canter.training.options import Options
+from canter.training.run import Run
+from canter.training.run_envs import env_label
 from canter.training.warm_start.source import WarmStart
 
 __all__ = ["ALGORITHM_STATUS", "Trainer", "algorithm_status"]
@@ -115,10 +115,10 @@ class Trainer:
         ray_address: str | None = None,
     ) -> None:
         setup = EnvSetup.of(locals())
-        options = _options(callbacks, log_dir, progress, checkpoint_seconds, env_workers)
+        options = Options.of(callbacks, log_dir, progress, checkpoint_seconds, env_workers)
         options.tracking = Tracking(as_trackers(trackers))
         seed, loop = parse("seed", seed, Seed), parse("loop", loop, Literal["auto", "compiled", "host"])
-        n_workers, ray_address = _workers(n_workers, ray_address, options)
+        n_workers, ray_address = options.ray_workers(n_workers, ray_address)
         if n_workers and loop == "compiled":
             raise InvalidHyperparameter("Ray actors step envs from Python, but loop is 'compiled'. Use 'auto'.")
         cls, config = algorithm_class(algorithm), given_keys(algorithm, config, env)
@@ -188,10 +188,10 @@ class Trainer:
             if log_dir is None
             else (user_path(log_dir) / CHECKPOINT).resolve() == file.resolve()
         )
-        options = _options(callbacks, file.parent if in_place else log_dir, progress, checkpoint_seconds, env_workers)
+        options = Options.of(callbacks, file.parent if in_place else log_dir, progress, checkpoint_seconds, env_workers)
         options.tracking = Tracking.resumed(trackers, options.folder if in_place else None)
         run = Run.load(file, env, algorithm, config or {}, device, dataset, setup)
-        workers = _workers(run.record.n_workers if n_workers is None else n_workers, ray_address, options)
+        workers = options.ray_workers(run.record.n_workers if n_workers is None else n_workers, ray_address)
         if n_workers is not None or ray_address is not None:  # Otherwise Ray is needed only once training goes on.
             run.use_workers(*workers)
         trainer = cls.__new__(cls)
@@ -378,7 +378,7 @@ class Trainer:
         policy_seed = seed, 4
         policy = Policy(self._inference, deterministic, policy_seed, copy=False)
         with contextlib.ExitStack() as stack:
-            source = stack.enter_context(run.evaluation_envs.source(env, env_kwargs, options))
+            source = stack.enter_context(run.envs.to_play_in(env, env_kwargs, options)) or run.source
             self._evaluated_in = env_label(source.name, source.variant)
             # A user's env may be costly to make, so no more are made than training has.
             n_envs = _EVALUATION_ENVS if source.id or source.jax_env else run.learner.algorithm.n_envs
@@ -454,26 +454,3 @@ def warm_start(init_from: Any, algorithm: Any, config: Mapping[str, Any]) -> War
         return WarmStart(*init_from._run.snapshot(), init_from._run.learner.algorithm, None, init_from.log_dir)
     is_read = init_from is None or isinstance(init_from, WarmStart)
     return init_from if is_read else WarmStart.read(init_from, algorithm, config)
-
-
-def _workers(n_workers: int, ray_address: str | None, options: Options) -> tuple[int, str | None]:
-    n_workers = parse("n_workers", n_workers, CountOrZero)
-    if n_workers and options.env_workers:
-        raise InvalidHyperparameter("env_workers and n_workers both share out the envs. Give one of them.")
-    return n_workers, parse("ray_address", ray_address, str | None)
-
-
-def _options(
-    callbacks: Any,
-    log_dir: str | Path | None,
-    progress: bool | None,
-    checkpoint_seconds: float,
-    env_workers: int | None,
-) -> Options:
-    return Options(
-        as_callbacks(callbacks),
-        None if log_dir is None else RunFolder(user_path(log_dir)),
-        parse("progress", progress, bool | None),
-        parse("checkpoint_seconds", checkpoint_seconds, NonNegative),
-        parse("env_workers", env_workers, CountOrZero | None),
-    )

@@ -129,7 +129,7 @@ def evaluate(
 
     setup = env_setup(env_args, wrappers, info_keys=info_keys, reset_options=reset_options)
     with Trainer.from_checkpoint(path, info_keys=setup.info_keys, device=device, progress=True) as trainer:
-        trainer._run.use(trainer._run.setup.updated(env_setup(wrappers=wrappers)))
+        trainer._run.envs.use(trainer._run.envs.setup.updated(env_setup(wrappers=wrappers)))
         where: dict[str, Any] = {"env": env, "env_kwargs": setup.env_kwargs, "options": setup.eval_options or None}
         result = trainer.evaluate(episodes, seed, deterministic=not stochastic, max_steps=max_steps, **where)
     columns = {"return": result.returns, "length": result.lengths, **{f"info/{k}": x for k, x in result.infos.items()}}
@@ -235,7 +235,7 @@ def train_and_report(
 ) -> None:
     trainer._options.typed, trainer._options.episodes = typed, episodes
     if episodes:
-        trainer._run.evaluation_envs.check_stored()
+        trainer._run.envs.check_evaluation_is_stored()
     trainer.train(steps, online=online)
     print(f"Trained for {trainer.num_timesteps:,} steps.")
     report_results(trainer, episodes)
@@ -256,7 +256,7 @@ def report_results(trainer: "Trainer", episodes: int) -> None:
 
 
 def _summary(result: "Evaluation", trainer: "Trainer") -> str:
-    from canter.training.run import env_label
+    from canter.training.run_envs import env_label
 
     record = trainer._run.record
     is_elsewhere = record.env_name and trainer._evaluated_in != env_label(record.env_name, record.env_variant or "")

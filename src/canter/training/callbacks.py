@@ -13,7 +13,7 @@ from canter.errors import InvalidHyperparameter
 from canter.runs.callback import Callback
 from canter.runs.folder import best_file
 from canter.training.checkpoint.file import CHECKPOINT_FILE
-from canter.training.run import is_same_env
+from canter.training.run_envs import is_same_env
 
 if TYPE_CHECKING:
     from canter.inference.evaluation import Evaluation
@@ -67,7 +67,7 @@ class EvalCallback(Callback):
         if self._env is None and not trainer.has_env:
             raise InvalidHyperparameter("Evaluating during training needs an env, and this run has only a dataset.")
         if self._env is None:
-            trainer._run.evaluation_envs.check_stored()
+            trainer._run.envs.check_evaluation_is_stored()
         peers = trainer._member.evaluations if trainer._member else []
         if self not in peers:  # A callback of the user's holds it.
             peers.append(self)

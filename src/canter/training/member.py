@@ -4,7 +4,6 @@ import contextlib
 import shlex
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,33 +15,14 @@ from canter.envs.by_name import trusted_id
 from canter.envs.setup import FLAGS, EnvSetup
 from canter.errors import CheckpointError, InvalidHyperparameter, LearningWarning, NonFiniteError
 from canter.runs import signals
-from canter.runs.callback import Callback
 from canter.runs.curve import load_plotting_in_background
 from canter.runs.folder import CHECKPOINT, EARLIER, Description, RunFolder, shown, unused_folder
 from canter.runs.member import Member
-from canter.runs.trackers.tracking import Tracking
 from canter.training.callbacks import EvalCallback
 from canter.training.checkpoint.file import CHECKPOINT_FILE
-from canter.training.run import Run, env_label, is_same_env
-
-
-@dataclass
-class Options:
-    """How a run is driven. None of it changes what is learned.
-
-    From a command line, `typed` holds the words that named the env and the data, for the advice on how to go on, and
-    `episodes` those to play at the end. In a sweep, `spare_folder` is where a member with no `folder` is saved.
-    """
-
-    callbacks: Sequence[Callback]
-    folder: RunFolder | None
-    progress: bool | None
-    checkpoint_seconds: float
-    env_workers: int | None
-    typed: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    episodes: int | None = None
-    spare_folder: Callable[[], Path] | None = None
-    tracking: Tracking = field(default_factory=Tracking)
+from canter.training.options import Options
+from canter.training.run import Run
+from canter.training.run_envs import env_label, is_same_env
 
 
 class RunMember(Member):

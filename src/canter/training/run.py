@@ -31,11 +31,10 @@ from canter.training.checkpoint.file import CHECKPOINT_FILE, Header
 from canter.training.checkpoint.origin import Origin
 from canter.training.checkpoint.replay import SavedReplay
 from canter.training.checkpoint.saver import Saver
-from canter.training.checkpoint.spec import fitting_source, spec_fields, stored_spec
+from canter.training.checkpoint.spec import spec_fields, stored_spec
 from canter.training.checkpoint.state import learner_tensors, restore_learner
 from canter.training.diagnosis import Diagnosis
 from canter.training.episodes import EpisodeLog
-from canter.training.evaluation_envs import EvaluationEnvs
 from canter.training.executables import make_room
 from canter.training.learner import Learner
 from canter.training.loops.choice import choose_loop
@@ -45,6 +44,7 @@ from canter.training.ray.cluster import check_ray
 from canter.training.ray.loop import Plan
 from canter.training.replay.choice import Placement
 from canter.training.replay.dataset import DatasetArrays
+from canter.training.run_envs import RunEnvs, env_label, is_same_env
 from canter.training.warm_start.source import WarmStart
 from canter.training.warm_start.taking import take_over
 
@@ -54,7 +54,7 @@ class Run:
 
     def __init__(self, record: Header, learner: Learner, saved_replay: SavedReplay | None = None) -> None:
         self.record, self.learner = record, learner
-        self.setup, self.evaluation_envs = EnvSetup.from_stored(record.env_setup), EvaluationEnvs(self)
+        self.envs = RunEnvs(record, learner)
         self.episodes = EpisodeLog(record.episodes, record.recent_episodes, record.first_returns, record.recent_infos)
         self.diagnosis = Diagnosis()
         self.saver, self.earlier = Saver(learner, record.seed, saved_replay), EarlierPolicy()
@@ -62,7 +62,6 @@ class Run:
         self.ray_address: str | None = None
         self.loops: dict[bool, Loop] = {}
         """Those that are open, by whether they are online."""
-        self._source: EnvSource | None = None
         self._first_scaling: Scaling | None = None
         self._warm: WarmStart | None = None
         self._dropped_replay = ""
@@ -111,10 +110,10 @@ class Run:
             frame_stack=placement.frame_stack if learner.store.is_on_host else 1,
         )
         run = cls(record, learner)
-        run.use(setup or EnvSetup())
+        run.envs.use(setup or EnvSetup())
         if source:
             run._attach(source, loop)
-        run._name_evaluation_env()
+        run.envs.name_evaluation_env()
         if dataset:
             run._first_scaling = learner.rule.scaling_of(run._hold(dataset), algorithm)
         if record.online and source:
@@ -143,16 +142,10 @@ class Run:
         if dataset is not None:
             check_sources(run.learner.algorithm, True, True)
             run._hold(as_dataset(dataset))
-        setup, before = setup or EnvSetup(), run.setup
-        run.use(before.updated(setup))
-        if env is not None or setup.env_kwargs or setup.wrappers or setup.reset_options:
-            own = dataclasses.replace(run.setup, env_kwargs=setup.env_kwargs)
-            source = run.source_for(run.given_env if env is None else env, own, before.env_kwargs)
-            if source.arguments or not is_same_env(run.record, source.name, source.variant):
-                run.use(dataclasses.replace(run.setup, env_kwargs=source.arguments))
+        if source := run.envs.changed(env, setup := setup or EnvSetup()):
             run._attach(source, "host" if run.record.loop == "host" else "auto")
-        if setup.evaluates_elsewhere or (run._source and not run.setup.missing()):
-            run._name_evaluation_env()
+        if setup.evaluates_elsewhere or (source and not run.envs.setup.missing()):
+            run.envs.name_evaluation_env()
         return run
 
     def clone(self, algorithm: Algorithm, seed: int, checkpoint: Path | None = None) -> "Run":
@@ -167,7 +160,7 @@ class Run:
             run.learner.initialize(seed, self._first_scaling, ahead=False)
             if self._warm:
                 run.record.init_from = take_over(self._warm, run.learner, run.record)
-        run._source, run.setup, run.evaluation_envs = self._source, self.setup, self.evaluation_envs
+        run.envs = self.envs
         return run
 
     @classmethod
@@ -224,38 +217,15 @@ class Run:
 
     @property
     def has_env(self) -> bool:
-        return bool(self._source or self.record.env_id or self.setup.eval_env is not None)
+        return bool(self.envs.training or self.record.env_id or self.envs.setup.eval_env is not None)
 
     @property
     def source(self) -> EnvSource:
         """A loaded run makes its env only when it is needed, so that `predict` works without one."""
-        if self._source is None:
-            self._attach(self.source_for(self.given_env, self.setup), self.record.loop)
-        assert self._source
-        return self._source
-
-    @property
-    def given_env(self) -> Any:
-        """What the user passed as `env`, or the id that was stored."""
-        if self._source:
-            return self._source.given
-        if not self.record.env_name:
-            raise EnvError("This run has a dataset and no env. Give one: env= in Python, or --env on the command line.")
-        if self.record.env_id is None:
-            raise EnvError(
-                f"This run was trained on your own env ({self.record.env_name}), which a checkpoint does not hold. "
-                "Pass it again: env= in Python, or --env on the command line."
-            )
-        return self.record.env_id
-
-    def source_for(self, env: Any, setup: EnvSetup, inherited: Mapping[str, Any] | None = None) -> EnvSource:
-        making = {"setup": setup, "n_frames": self.learner.algorithm.frame_stack, "inherited": inherited}
-        source = fitting_source(env, self.learner.spec, self.record.spaces_from_dataset, self.record.seed, **making)
-        for name in source.doubled:
-            if source.variant.count(name) > (self.record.env_variant or "").count(name):
-                source.close()
-                raise EnvError(f"This env has {name} already, and the run's wrappers add it. Pass the env without it.")
-        return source
+        if self.envs.training is None:
+            self._attach(self.envs.as_stored(), self.record.loop)
+        assert self.envs.training
+        return self.envs.training
 
     def enter(self, online: bool) -> None:
         """Take up a phase, or say what it lacks."""
@@ -298,8 +268,8 @@ class Run:
     def start_anew(self) -> None:
         """Become a new run from these weights. Only an id shows that the env's own state still holds."""
         self.record.first_step, self.episodes = self.learner.num_timesteps, EpisodeLog()
-        if self._source:
-            self.record.env_variant, self.record.env_bare_variant = self._source.variant, self._source.bare_variant
+        if source := self.envs.training:
+            self.record.env_variant, self.record.env_bare_variant = source.variant, source.bare_variant
         if self.record.env_id is None:
             self.saved_envs = dict
 
@@ -308,8 +278,8 @@ class Run:
         if n_workers or ray_address is not None:
             check_ray(n_workers, ray_address)
             Plan.of(self.learner.algorithm, n_workers)
-            if self._source:
-                self._source.recipe()
+            if self.envs.training:
+                self.envs.training.recipe()
             self.record.loop, self.saved_envs = "host", dict
         self.record.n_workers, self.record.on_cluster = n_workers, ray_address is not None
         self.ray_address = ray_address
@@ -321,7 +291,7 @@ class Run:
                 say(self._dropped_replay)
                 self._dropped_replay = ""
             make_room()
-            self.episodes.info_keys = self.setup.info_keys
+            self.episodes.info_keys = self.envs.setup.info_keys
             self.loops[online] = choose_loop(self, env_workers)
         return self.loops[online]
 
@@ -334,19 +304,7 @@ class Run:
 
     def close(self) -> None:
         self.close_loop()
-        self.evaluation_envs.close()
-        if self._source:
-            self._source.close()
-
-    def use(self, setup: EnvSetup) -> None:
-        self.setup, self.record.env_setup = setup, setup.stored()
-
-    def _name_evaluation_env(self) -> None:
-        """It is made now, so that one which does not fit is refused before any training."""
-        if self.setup.evaluates_elsewhere:
-            source = self.evaluation_envs.usual
-            is_own = self.record.env_name == source.name and self.record.env_variant == source.variant
-            self.record.evaluated_in = None if is_own else env_label(source.name, source.variant)
+        self.envs.close()
 
     def _hold(self, dataset: Dataset) -> DatasetArrays:
         learner, record = self.learner, self.record
@@ -379,17 +337,8 @@ class Run:
         if record.env_code not in (None, source.code):  # It may be a mere repair, so the run goes on.
             self.episodes = EpisodeLog(self.episodes.count)
         record.env_code = source.code
-        self._source, record.env_name, record.env_id = source, source.name, source.id
+        self.envs.training, record.env_name, record.env_id = source, source.name, source.id
         record.loop = "compiled" if source.jax_env and loop != "host" and not record.host_replay else "host"
-
-
-def env_label(name: str, variant: str | None) -> str:
-    return f"{name} ({variant})" if variant else name
-
-
-def is_same_env(record: Header, name: str, variant: str | None) -> bool:
-    """A variant that was not recorded is taken to be the same."""
-    return record.env_name == name and (None in (record.env_variant, variant) or record.env_variant == variant)
 
 
 def check_learns_online(algorithm: Algorithm) -> None:

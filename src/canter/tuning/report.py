@@ -10,7 +10,7 @@ from canter.config.kinds import as_plain
 from canter.reports.page import Cell, _caution, _table, _tag, rounded
 from canter.runs.folder import CONFIG
 from canter.runs.writing import replacing, write_json, writing_to
-from canter.training.run import env_label
+from canter.training.run_envs import env_label
 from canter.tuning.problem import Problem
 from canter.tuning.result import Tuned
 from canter.tuning.sampling import merit
