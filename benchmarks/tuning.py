@@ -9,7 +9,8 @@ from typing import Any
 
 from benchmarks.harness import print_table
 
-TRIALS, STEPS, EPISODES = 32, 100_000, 10
+TRIALS, EPISODES = 32, 10
+STEPS, TOO_FEW_STEPS = 100_000, 40_000  # The defaults solve the task in the first, and not in the second.
 TASK = "ppo", "Pendulum-v1"  # It trains in the JAX port, with no preset, and is scored in Gymnasium's env.
 FURTHER_SEEDS = range(8)
 
@@ -41,16 +42,16 @@ def one_after_another(trials: list[Any], steps: int = STEPS) -> None:
             trainer.evaluate(EPISODES)
 
 
-def checked(config: dict[str, Any]) -> float:
+def checked(config: dict[str, Any], steps: int) -> float:
     """The mean return on further seeds, apart from `tune`."""
     from canter import sweep
 
-    members = sweep(*TASK, config, preset=False, seeds=FURTHER_SEEDS, total_timesteps=STEPS, progress=False)
+    members = sweep(*TASK, config, preset=False, seeds=FURTHER_SEEDS, total_timesteps=steps, progress=False)
     return statistics.mean(member.trainer.evaluate(EPISODES).mean_reward for member in members)
 
 
-def main(rounds: int = 1) -> None:
-    """There is a study for each round, and the first is timed."""
+def main(rounds: int = 3) -> None:
+    """One study is timed, and each round has a further one where the defaults fall short."""
     warnings.simplefilter("ignore")
     one_after_another(tuned(0, trials=2, steps=1).trials[:1], steps=1)  # Fills the compile cache.
     first, *study_times = timed(lambda: tuned(0))
@@ -60,14 +61,19 @@ def main(rounds: int = 1) -> None:
     rows += [["Ratio", *(f"{x / y:.2f}" for x, y in zip(study_times, run_times, strict=True))]]
     print_table("Tuning, in seconds", ["", "Wall", "CPU"], rows)
 
-    rows, defaults = [], checked({})
-    for seed in range(rounds):
-        found = tuned(seed) if seed else first
-        scores = found.default_score, found.score, defaults, checked(found.config)
-        rows.append([seed, "yes" if found.beats_defaults else "no", *(f"{x:,.0f}" for x in scores)])
-    header = ["Study's seed", "Beats the defaults", "`default_score`", "`score`", "Defaults, checked", "Tuned, checked"]
+    studies = [(STEPS, 0, first), *((TOO_FEW_STEPS, seed, tuned(seed, steps=TOO_FEW_STEPS)) for seed in range(rounds))]
+    rows, defaults = [], {steps: checked({}, steps) for steps in (STEPS, TOO_FEW_STEPS)}
+    for steps, seed, found in studies:
+        again = checked(found.config, steps) if found.beats_defaults else defaults[steps]
+        scores = found.default_score, found.score, defaults[steps], again
+        rows.append([f"{steps:,}", seed, "yes" if found.beats_defaults else "no", *(f"{x:,.0f}" for x in scores)])
+    header = [
+        "Steps",
+        "Seed",
+        "Beats the defaults",
+        "`default_score`",
+        "`score`",
+        "Defaults, checked",
+        "Tuned, checked",
+    ]
     print_table("Tuned returns", header, rows)
-
-
-if __name__ == "__main__":
-    main()
