@@ -4,8 +4,10 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
+from unittest import mock
+
+import numpy as np
 
 from benchmarks.harness import print_table
 
@@ -15,10 +17,9 @@ TASK = "ppo", "Pendulum-v1"  # It trains in the JAX port, with no preset, and is
 FURTHER_SEEDS = range(8)
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float, float]:
-    """Its result, wall seconds and CPU seconds."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    return work(), time.perf_counter() - wall, time.process_time() - cpu
+def clocks() -> np.ndarray:
+    """Wall seconds and CPU seconds."""
+    return np.array([time.perf_counter(), time.process_time()])
 
 
 def tuned(seed: int, trials: int = TRIALS, steps: int = STEPS) -> Any:
@@ -52,17 +53,23 @@ def checked(config: dict[str, Any], steps: int) -> float:
 
 def main(rounds: int = 3) -> None:
     """One study is timed, and each round has a further one where the defaults fall short."""
+    from canter.tuning.search import Search
+
     warnings.simplefilter("ignore")
     one_after_another(tuned(0, trials=2, steps=1).trials[:1], steps=1)  # Fills the compile cache.
-    first, *study_times = timed(lambda: tuned(0))
-    _, *run_times = timed(lambda: one_after_another(first.trials))
-    rows = [[f"{TRIALS} runs, one after another", *(f"{x:.0f}" for x in run_times)]]
-    rows += [[f"`tune` with {TRIALS} trials, and its runs on fresh seeds", *(f"{x:.0f}" for x in study_times)]]
-    rows += [["Ratio", *(f"{x / y:.2f}" for x, y in zip(study_times, run_times, strict=True))]]
-    print_table("Tuning, in seconds", ["", "Wall", "CPU"], rows)
+    close, searched, began = Search._close, [], clocks()
+    with mock.patch.object(Search, "_close", lambda search: searched.append(clocks()) or close(search)):
+        first = tuned(0)
+    ended = clocks()
+    one_after_another(first.trials)
+    runs = clocks() - ended
+    times = {f"{TRIALS} runs, one after another": runs, f"{TRIALS} trials": searched[0] - began}
+    times["The whole study, with its 22 runs on fresh seeds"] = ended - began
+    rows = [[name, f"{x[0]:.0f}", f"{x[1]:.0f}", f"{x[0] / runs[0]:.2f}"] for name, x in times.items()]
+    print_table("Tuning", ["", "Seconds", "CPU seconds", "Share of the time"], rows)
 
     studies = [(STEPS, 0, first), *((TOO_FEW_STEPS, seed, tuned(seed, steps=TOO_FEW_STEPS)) for seed in range(rounds))]
-    rows, defaults = [], {steps: checked({}, steps) for steps in (STEPS, TOO_FEW_STEPS)}
+    rows, defaults = [], {steps: checked({}, steps) for steps in {x[0] for x in studies}}
     for steps, seed, found in studies:
         again = checked(found.config, steps) if found.beats_defaults else defaults[steps]
         scores = found.default_score, found.score, defaults[steps], again

@@ -59,6 +59,9 @@ class TrialMember(GroupMember):
     def conclude(self) -> dict[str, float]:
         return {}
 
+    def remember(self) -> None:
+        """One that diverges has failed, and nobody needs its earlier policy."""
+
     def _diagnose(self, is_last: bool) -> None:
         pass
 

@@ -39,7 +39,8 @@ class Range:
         return min(max(round(origin + distance, None if self.is_whole else digits), self.low), self.high)
 
     def __str__(self) -> str:
-        return f"{self.low:g} to {self.high:g}" + (", on a log scale" if self.origin is not None else "")
+        scale = "" if self.origin is None else ", finer near 1" if self.origin == 1 else ", on a log scale"
+        return f"{self.low:g} to {self.high:g}{scale}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ _FORMS = "(low, high), (low, high, 'log'), (low, high, 'linear') or a list of ch
 
 def default_space(planner: Planner, base: Algorithm) -> Space:
     """The keys that matter most to `base`, but for those that the user has set. Each range holds its default."""
-    family = next((cls.name for cls in type(base).__mro__ if getattr(cls, "name", None) in _KEYS), "")
+    family = next((name for cls in type(base).__mro__ if (name := getattr(cls, "name", "")) in _KEYS), "")
     keys = ["learning_rate", *_KEYS.get(family, "gamma").split()]
     fixed = _fixed_keys(planner, base)
     space: Space = {}
