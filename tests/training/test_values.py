@@ -55,6 +55,7 @@ def test_discrete_q_values_are_in_the_envs_units_from_python_and_the_command_lin
     printed = json.loads(canter("values", "dqn.safetensors", "obs.json"))
     assert printed["action"] == [5, 7] and printed["q_values"] == pytest.approx(truth, abs=30)
     assert json.loads(canter("values", "dqn.safetensors", "[4990]", "--action=6"))["q_values"] < -950
+    assert "obs does not fit its space" in canter("values", "dqn.safetensors", '[["n/a"], []]', status=2)
     assert "OBS must be JSON" in canter("values", "dqn.safetensors", "4990,", status=2)
 
 

@@ -1,7 +1,9 @@
 """Values, Q-values and action probabilities, from raw observations and in the env's own units."""
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,8 +11,8 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.algorithms import Algorithm
-from canter.envs.values import BadValue, as_leaf
-from canter.errors import DimensionMismatch, InvalidHyperparameter, NonFiniteError
+from canter.envs.values import as_leaf
+from canter.errors import DimensionMismatch, InvalidHyperparameter, NonFiniteError, RlError
 from canter.inference.inputs import all_finite, batch_size, with_info_mask
 from canter.inference.policy import Inference
 from canter.inference.team_policy import joint_observation
@@ -48,9 +50,9 @@ class Values:
                 if state is None
                 else "state was given, but this critic reads no global state."
             )
+        rows, batch = _observed(spec, obs, action_mask, state)
         if not _has(inference.learner.algorithm, "state_values"):
             return self.q_values(inference, obs, inference.predict(obs, True, (0,), action_mask), action_mask)
-        rows, batch = _observed(spec, obs, action_mask, state)
         values = self._call(inference, "state_values", rows)
         if spec.team:
             return {name: _unbatched(values[:, i], batch) for i, name in enumerate(spec.team.names) if name in obs}
@@ -130,12 +132,11 @@ def _check_offered(inference: Inference, wanted: str) -> None:
 
 def _observed(spec: Spec, obs: Tree, mask: Any, state: Tree = None) -> tuple[Tree, int | None]:
     """Checked and encoded, with a batch axis; and the length of the one that it came with, if any."""
-    whole = joint_observation(spec.team, obs, mask) if spec.team else with_info_mask(spec, obs, mask)
-    whole = whole if state is None else whole | {STATE: state}
-    batch = batch_size(spec.observation_space, whole)
-    rows = jax.tree.map(
-        lambda x: np.asarray(x)[None] if batch is None else np.asarray(x), spec.encode_observation(whole)
-    )
+    with _as_mismatch("obs"):
+        whole = joint_observation(spec.team, obs, mask) if spec.team else with_info_mask(spec, obs, mask)
+        whole = whole if state is None else whole | {STATE: state}
+        batch, encoded = batch_size(spec.observation_space, whole), spec.encode_observation(whole)
+    rows = jax.tree.map(lambda x: np.asarray(x)[None] if batch is None else np.asarray(x), encoded)
     if not all(map(all_finite, jax.tree.leaves(rows))):
         raise NonFiniteError("The observation holds NaN or infinity.")
     return rows, batch
@@ -150,20 +151,29 @@ def _acted(spec: Spec, action: Tree, n_obs: int | None) -> tuple[Tree, int | Non
         if (shape != leaf.shape and shape[1:] != leaf.shape) or 0 in shape:
             raise DimensionMismatch(f"action has shape {shape}, but needs {leaf.shape}, or that after a batch axis.")
         batches.add(None if shape == leaf.shape else shape[0])
-        try:
-            value = as_leaf(leaf, value, shape[: len(shape) - len(leaf.shape)], "action")
-        except BadValue as error:
-            raise DimensionMismatch(str(error)) from None
+        value = as_leaf(leaf, value, shape[: len(shape) - len(leaf.shape)], "it")
         if isinstance(leaf, spaces.Box):
             slack = _ROUNDING * np.abs(value)
             if not (all_finite(value) and (value + slack >= leaf.low).all() and (value - slack <= leaf.high).all()):
                 raise DimensionMismatch(f"action must lie in {leaf}, but holds {value.min()} to {value.max()}.")
         return value[None] if shape == leaf.shape else value
 
-    rows = map_space(checked, spec.action_space, action)
+    with _as_mismatch("action"):
+        rows = map_space(checked, spec.action_space, action)
     if len(batches) > 1 or len(sizes := {n_obs, *batches} - {None}) > 1:
         raise DimensionMismatch(f"obs and action need one batch size, got {n_obs} and {batches}.")
     return spec.encode_action(rows), max(sizes, default=None)  # type: ignore[type-var]
+
+
+@contextlib.contextmanager
+def _as_mismatch(name: str) -> Iterator[None]:
+    """NumPy refuses text and ragged lists, but cannot say what they were given as."""
+    try:
+        yield
+    except RlError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise DimensionMismatch(f"{name} does not fit its space: {error}") from None
 
 
 def _unbatched(rows: np.ndarray, batch: int | None) -> Any:
