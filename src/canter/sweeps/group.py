@@ -201,8 +201,8 @@ def train_together(
         if members:
             _drive(members, program, settings)
     except Exception as error:  # Members that had ended before it keep their results.
-        for member in members.values():
-            member.error = member.error or (None if member.stopped else error)
+        for member in (x for x in members.values() if x.error is error or not (x.error or x.stopped)):
+            member.error, member.metrics = error, {}
     finally:
         for name, member in members.items():
             if isinstance(member.error, Exception | None) and (member.metrics or member.error):
