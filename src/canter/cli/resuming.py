@@ -84,6 +84,8 @@ def resume(
     dataset, typed = read_dataset(datasets, dataset_options), typed_words(env, datasets, dataset_options)
     setup = env_setup(env_args, wrappers, train_reset_options, info_keys, eval_env, eval_env_args, reset_options)
     typed |= typed_setup(setup)
+    if (path / "study.json").is_file() and not (path / CHECKPOINT).exists():
+        raise InvalidHyperparameter(f"{path} holds a study. To go on, repeat its `canter tune` with --out {path}.")
     if (path / SWEEP).is_file() and not (path / CHECKPOINT).exists():
         from canter.sweeps.plan import read_plan
         from canter.sweeps.running import sweep_settings
