@@ -370,7 +370,7 @@ class Trainer:
         """Play whole episodes in the run's evaluation env, or in `env`, each for at most `max_steps`.
 
         By default that is 100,000, and if the first episodes all last so long, no more are played.
-        `env_kwargs` override the run's arguments, and `options` for `reset` take the place of its `eval_options`.
+        `env_kwargs`, and `options` for `reset`, override the run's own, key by key.
         Training is not affected, but an env object that cannot be copied is borrowed, and its episodes start afresh.
         """
         n_episodes, seed = parse("n_episodes", n_episodes, Count), parse("seed", seed, Seed)

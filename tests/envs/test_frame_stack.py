@@ -7,7 +7,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers import FrameStackObservation
 
-from canter import DimensionMismatch, EnvError, InvalidHyperparameter, Trainer
+from canter import DimensionMismatch, EnvError, InvalidHyperparameter, Trainer, load_dataset
 from canter.envs.frame_stack import stacked_space
 from canter.envs.source import EnvSource
 from tests.envs.shop import JaxShop, Shop
@@ -55,6 +55,16 @@ def test_a_policy_stacks_frames_as_gymnasium_does(name, tmp_path):
         loaded.predict(stack[-1])
     with pytest.raises(DimensionMismatch, match="stacks the frames itself"):
         policy.act(stack, action_mask=info.get("action_mask"))
+
+
+def test_a_stacking_policy_is_recorded_in_single_frames_and_gives_values_of_stacks(canter):
+    trainer = Trainer("ppo", "CartPole-v1", TINY_PPO | {"frame_stack": 2})
+    trainer.train(16)
+    trainer.save("a.safetensors")
+    canter("collect", "a.safetensors", "data/a-v0", "--episodes", "3")
+    data = load_dataset("data/a-v0")
+    assert data.observation_space.shape == (4,) and data.rewards.sum() == trainer.evaluate(3).returns.sum()
+    assert '"value"' in canter("values", "a.safetensors", "[[0, 0, 0, 0], [0, 0, 0, 1]]")
 
 
 def test_an_env_that_stacks_already_is_refused():

@@ -10,6 +10,7 @@ from canter import EnvError, EvalCallback, Trainer
 from canter.envs.infos import column_of
 from canter.training.episodes import EpisodeLog
 from tests.envs.shop import JaxShop, Shop
+from tests.reports.folders import write_run
 from tests.support import TINY_PPO, slow
 
 KEYS = ["profit", "books.days"]
@@ -113,6 +114,13 @@ def test_commands_and_reports_show_them(canter, in_tmp_path):
     assert canter(*each).startswith("episode 0  return 3  length 3  info/books.days 3  info/is_success 1\n")
     assert "final_info/profit 6; final_success_rate 0.25" in canter("report", "a", "--out", "report")
     assert "<th>final_success_rate</th>" in (in_tmp_path / "report/report.html").read_text()
+
+
+def test_a_report_counts_a_run_with_no_success_and_says_which_lack_a_number(canter, in_tmp_path):
+    own = {"final_success_rate": 1, "final_info/lap": 9}
+    for seed, more in enumerate([own, {}]):
+        write_run(in_tmp_path / "all" / str(seed), [{"step": 1, "final_mean_reward": 2, **more}], seed=seed)
+    assert "final_info/lap 9 in the 1 of 2 runs that have it; final_success_rate 0.5" in canter("report", "all")
 
 
 def test_a_time_limit_ends_an_episode_with_its_info():

@@ -1,3 +1,5 @@
+import datetime
+import functools
 import json
 import math
 
@@ -7,6 +9,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from canter import CheckpointError, DimensionMismatch, EnvError, EvalCallback, InvalidHyperparameter, Trainer
+from canter.cli.options import env_setup
 from canter.envs.setup import EnvSetup, NotStored
 from canter.envs.source import EnvSource
 from tests.envs import shop
@@ -27,7 +30,8 @@ def test_arguments_reach_training_and_options_reach_only_evaluation(env, workers
     with Trainer("ppo", env, TINY_PPO, env_kwargs={"price": 2.0}, eval_options=TEST, env_workers=workers) as trainer:
         assert trainer.evaluate(2).mean_reward == 60
         assert trainer.train(32)["mean_reward"] == 6
-        assert trainer.evaluate(2, options={}).mean_reward == 6
+        assert trainer.evaluate(2, options={"split": "train"}).mean_reward == 6
+        assert trainer.evaluate(2, options={"noise": 1}).mean_reward == 60
         assert trainer.evaluate(2, env_kwargs={"price": 5.0}).mean_reward == 150
 
 
@@ -94,6 +98,61 @@ def test_arguments_make_the_same_variant_as_the_object_and_turn_off_the_port():
 def test_a_stored_argument_comes_back_with_its_own_type(value):
     stored = json.loads(json.dumps(EnvSetup(env_kwargs={"size": value}).stored(), allow_nan=False))
     assert repr(EnvSetup.from_stored(stored).env_kwargs["size"]) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("data", ["a/prices.csv", "b/prices.csv"]),
+        ("data", [{"files": ["a/prices.csv"]}, {"files": ["b/prices.csv"]}]),
+        ("map_seed", [0, 1]),
+        ("token", ["BTC", "ETH"]),
+        ("start", [datetime.date(2021, 1, 1), datetime.date(2023, 1, 1)]),
+    ],
+)
+def test_arguments_that_differ_make_variants_that_differ(name, values):
+    makers = {name: lambda **arguments: Shop(), "extra": Shop}
+    for key, maker in makers.items():
+        if key == name or name in ("data", "start"):
+            assert len({source(maker, env_kwargs={key: value}).variant for value in values}) == 2
+    assert len({source(Shop, reset_options={name: value}).variant for value in values}) == 2
+
+
+@pytest.mark.parametrize(
+    "secret", ["bob:hunter2@db/prices.csv", "host=db password=hunter2", "-----BEGIN KEY-----\n" + "hunter2 " * 200]
+)
+def test_no_secret_is_stored_or_shown(secret):
+    setup = {"env_kwargs": {"extra": secret}, "reset_options": {"source": secret}}
+    assert "hunter2" not in source(Shop, **setup).variant
+    wrappers = ["a.py:Login(password='hunter2')", "a.py:Login('hunter2')", functools.partial(Tax, rate=secret)]
+    assert "hunter2" not in json.dumps(EnvSetup(**setup, wrappers=wrappers).stored())
+
+
+def test_a_wrapper_that_is_given_again_takes_its_own_place():
+    stored = EnvSetup.from_stored(EnvSetup(wrappers=["TimeLimit(3)", "a.py:Tax", lambda env: env]).stored())
+
+    def after(*given):
+        return list(stored.updated(EnvSetup(wrappers=given)).wrappers)
+
+    assert after(print, Tax) == after("TimeLimit(3)", Tax, print) == ["TimeLimit(3)", Tax, print]
+    assert after("ClipAction", "TimeLimit(5)") == ["TimeLimit(5)", *stored.wrappers[1:], "ClipAction"]
+
+
+def test_a_date_on_the_command_line_is_text():
+    assert env_setup(["start=2021-01-01"]).env_kwargs == {"start": "2021-01-01"}
+
+
+def test_a_resume_that_would_evaluate_elsewhere_is_refused_and_changes_nothing(tmp_path):
+    Trainer("ppo", Shop, TINY_PPO, log_dir=tmp_path, callbacks=EvalCallback(16)).train(16)
+    with pytest.raises(CheckpointError, match="chosen in its training env"):
+        Trainer.from_checkpoint(tmp_path, Shop, eval_options=TEST, callbacks=EvalCallback(16)).train(16)
+    assert Trainer.from_checkpoint(tmp_path, Shop, callbacks=EvalCallback(16)).train(16)["eval_mean_reward"] == 3
+
+
+def test_a_compiled_run_is_evaluated_with_a_further_wrapper(canter):
+    Trainer("ppo", "Pendulum-v1", TINY_PPO).save("a.safetensors")
+    said = canter("eval", "a.safetensors", "--wrapper", "TimeLimit(5)", "--episodes", "1")
+    assert "Evaluated in Pendulum-v1 (max_episode_steps=5)" in said and "mean length 5" in said
 
 
 def test_a_stored_file_names_no_code():

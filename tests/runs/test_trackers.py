@@ -9,6 +9,7 @@ import types
 import pytest
 
 from canter import Callback, InvalidHyperparameter, Trainer
+from canter.envs.setup import EnvSetup
 from canter.runs.folder import Description
 from canter.runs.trackers import courier
 from canter.runs.trackers.courier import drain_trackers
@@ -294,7 +295,8 @@ def test_mlflow_continues_a_run_whose_config_has_changed(tmp_path, mlflow):
 def test_mlflow_gets_names_and_sizes_that_it_would_refuse(mlflow, capsys):
     _, runs = mlflow
     config = {f"key_{i}": i for i in range(120)} | {"long": "x" * 7000}
-    sink = opened(Tracking(["mlflow"]), config=config, env_kwargs={"size (m)": 2, "capacity": 3})
+    setup = EnvSetup(env_kwargs={"size (m)": 2, "capacity": 3})
+    sink = opened(Tracking(["mlflow"]), config=config, env_setup=setup.stored())
     names = ["info/profit ($)", "info/profit (€)", "/a//b/", "..", "x" * 300, "x" * 301, "", "eval/plain.name-1"]
     sink.write({"step": 2**40, **{name: float(i) for i, name in enumerate(names)}})
     sink.close(None)

@@ -39,8 +39,10 @@ def report(
             groups = {group.label: group for group in ranking.groups}
             for label, (seeds,), estimate in ranking.standings:
                 spread = f"95% interval {span(estimate)}, {len(seeds)} runs" if estimate.interval else "1 run"
-                own = {name: groups[label].scores(name) for name in ranking.own_metrics}
-                more = "".join(f"; {name} {rounded(interquartile_mean(x))}" for name, x in own.items() if len(x))
+                own = {name: groups[label].own_scores(name, ranking.measure or "") for name in ranking.own_metrics}
+                more = "".join(
+                    f"; {name} {rounded(interquartile_mean(x))}{note}" for name, (x, note) in own.items() if len(x)
+                )
                 print(f"  {label}: {rounded(estimate.value)} ({spread}){more}")
         for caution in cautions(task):
             print(f"Note on {task.name}: {caution}")

@@ -129,6 +129,7 @@ def evaluate(
 
     setup = env_setup(env_args, wrappers, info_keys=info_keys, reset_options=reset_options)
     with Trainer.from_checkpoint(path, info_keys=setup.info_keys, device=device, progress=True) as trainer:
+        trained_in = _training_env(trainer)
         trainer._run.envs.use(trainer._run.envs.setup.updated(env_setup(wrappers=wrappers)))
         where: dict[str, Any] = {"env": env, "env_kwargs": setup.env_kwargs, "options": setup.eval_options or None}
         result = trainer.evaluate(episodes, seed, deterministic=not stochastic, max_steps=max_steps, **where)
@@ -142,7 +143,7 @@ def evaluate(
     else:
         print(
             *("  ".join(f"{name} {x:.6g}" for name, x in row.items()) for row in rows),
-            _summary(result, trainer),
+            _summary(result, trainer, trained_in),
             sep="\n",
         )
 
@@ -245,7 +246,7 @@ def report_results(trainer: "Trainer", episodes: int) -> None:
     from canter.runs.folder import BEST, CHECKPOINT, CURVE, RunFolder, shown
 
     if episodes and trainer.has_env:
-        print(_summary(trainer._final_evaluation(episodes), trainer))
+        print(_summary(trainer._final_evaluation(episodes), trainer, _training_env(trainer)))
     elif episodes and (name := trainer._run.record.env_name):
         print(f"It is not evaluated, since its env ({name}) is not stored. Pass that again, with --env.")
     assert trainer.log_dir
@@ -255,11 +256,15 @@ def report_results(trainer: "Trainer", episodes: int) -> None:
             print(f"{label}: {shown(trainer.log_dir / name)}")
 
 
-def _summary(result: "Evaluation", trainer: "Trainer") -> str:
+def _training_env(trainer: "Trainer") -> str:
     from canter.training.run_envs import env_label
 
     record = trainer._run.record
-    is_elsewhere = record.env_name and trainer._evaluated_in != env_label(record.env_name, record.env_variant or "")
+    return env_label(record.env_name, record.env_variant)
+
+
+def _summary(result: "Evaluation", trainer: "Trainer", trained_in: str) -> str:
+    is_elsewhere = trained_in and trainer._evaluated_in != trained_in
     lines = [f"Evaluated in {trainer._evaluated_in}"] if is_elsewhere else []
     own = [f"Mean {name}: {value:.6g}" for name, value in result.items() if name.startswith("info/")]
     own += [] if result.success_rate is None else [f"Success rate: {result.success_rate:.1%}"]

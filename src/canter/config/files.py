@@ -73,6 +73,10 @@ class _BoundedConstructor(SafeConstructor):
         raise RecursionError
 
 
+# A date is text, as it is in JSON, so that it can be stored and an env gets what was typed.
+_BoundedConstructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
 def _children(node: Node) -> list[Node]:
     if isinstance(node, MappingNode):
         return [child for pair in node.value for child in pair]

@@ -10,11 +10,11 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from canter.envs.by_name import env_named, is_maker, maker_named
-from canter.envs.identity.text import settings_text, value_text
+from canter.envs.identity.text import argument_text, settings_text
 from canter.envs.identity.variant import variant_of
 from canter.envs.making import call_maker
 from canter.envs.wrappers import layers
-from canter.envs.wrapping import wrapped
+from canter.envs.wrapping import wrapped, wrapper_label
 from canter.errors import EnvError
 
 
@@ -61,19 +61,23 @@ class Recipe:
 
     def variant(self, made: Made) -> str:
         """Arguments and wrappers that leave no trace on the object are named too."""
-        maker, traceless = self._given, []
+        maker = self._given
         if self.kwargs and self._own_maker is not None:
             maker = functools.partial(self._own_maker, **self.kwargs)
         shows_wrappers = isinstance(made.env, gymnasium.Wrapper) and made.env is not made.bare
-        found = variant_of(maker, made.env if shows_wrappers else made.bare)
-        if self.kwargs and self._own_maker is not None:
-            defaults = {name: x.default for name, x in self._parameters().items()}
-            changed = {
-                k: x for k, x in self.kwargs.items() if k not in defaults or value_text(x) != value_text(defaults[k])
-            }
-            traceless = [text for text in settings_text(changed) if f", {text}," not in f", {found},"]
-        wrappers = [] if shows_wrappers else [value_text(wrapper).strip("'") for wrapper in self._wrappers]
-        return ", ".join(filter(None, [*traceless, found, *wrappers]))
+        found = f", {variant_of(maker, made.env if shows_wrappers else made.bare)}, "
+        for name, value in sorted(self.kwargs.items(), reverse=True):
+            text, read = argument_text(name, value), "".join(settings_text({name: value}))
+            if text and read and f", {read}, " in found:
+                found = found.replace(f", {read}, ", f", {text}, ")
+            elif text and not self._is_default(name, value) and (self._own_maker is not None or text != read):
+                found = f", {text}{found}"
+        wrappers = [] if shows_wrappers else map(wrapper_label, self._wrappers)
+        return ", ".join(filter(None, [found.strip(", "), *wrappers]))
+
+    def _is_default(self, name: str, value: Any) -> bool:
+        parameter = self._parameters().get(name)
+        return parameter is not None and argument_text(name, parameter.default) == argument_text(name, value)
 
     def _takes(self, key: str) -> bool:
         if not is_maker(self._env):

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from canter.envs.by_name import trusted_id
 from canter.envs.identity.text import holds_a_secret, value_text
-from canter.envs.wrapping import is_gymnasiums
+from canter.envs.wrapping import is_gymnasiums, wrapper_label, wrapper_name
 from canter.errors import CheckpointError, EnvError, InvalidHyperparameter
 
 FLAGS = {
@@ -75,9 +75,9 @@ class EnvSetup:
         return {name: x for name, x in given.items() if (x is not None if name == "eval_env" else x)}
 
     def updated(self, given: "EnvSetup") -> Self:
-        """With what is set in `given`. Arguments and options are replaced key by key."""
+        """With what is set in `given`. Arguments and options are replaced key by key, and wrappers one by one."""
         changes: Any = {k: {**getattr(self, k), **x} if k in _MAPPINGS else x for k, x in given.arguments().items()}
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **changes | {"wrappers": _merged(self.wrappers, given.wrappers)})
 
     @property
     def evaluates_elsewhere(self) -> bool:
@@ -89,7 +89,7 @@ class EnvSetup:
         for name in stored.keys() & _MAPPINGS:
             stored[name] = {key: _stored_value(key, value) for key, value in stored[name].items()}
         if self.wrappers:
-            stored["wrappers"] = [x if is_gymnasiums(x) else _absent(x) for x in self.wrappers]
+            stored["wrappers"] = [x if is_gymnasiums(x) else _absent(x, wrapper_label) for x in self.wrappers]
         if self.info_keys:
             stored["info_keys"] = list(self.info_keys)
         if self.eval_env is not None and not (isinstance(self.eval_env, str) and trusted_id(self.eval_env)):
@@ -127,12 +127,24 @@ class EnvSetup:
                 )
 
 
+def _merged(had: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+    """Each that is given stands for the one of its name, or else for one that was not stored, or else goes outside."""
+    merged, left = list(had), list(given)
+    for by_name in (True, False):
+        for place, old in enumerate(had):
+            name = wrapper_name(old.label if isinstance(old, NotStored) else old)
+            fitting = [x for x in left if (wrapper_name(x) == name if by_name else not is_gymnasiums(x))]
+            if fitting and merged[place] is old and (by_name or isinstance(old, NotStored)):
+                merged[place] = left.pop(left.index(fitting[0]))
+    return merged + left
+
+
 def _listed(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _absent(value: Any) -> dict[str, str]:
-    return {_ABSENT: value.label if isinstance(value, NotStored) else value_text(value).strip("'")}
+def _absent(value: Any, label: Callable[[Any], str] = value_text) -> dict[str, str]:
+    return {_ABSENT: value.label if isinstance(value, NotStored) else label(value).strip("'")}
 
 
 def _not_stored(stored: Any) -> NotStored:

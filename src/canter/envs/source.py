@@ -18,7 +18,7 @@ from canter.envs.adapters.table import adapt
 from canter.envs.builtin.ports import port_named
 from canter.envs.by_name import is_packaged, names_code
 from canter.envs.identity.code import code_of
-from canter.envs.identity.text import settings_text
+from canter.envs.identity.text import argument_text
 from canter.envs.identity.variant import variant_of
 from canter.envs.jax_env import HostedJaxEnvs, JaxEnv, gives_undeclared_mask
 from canter.envs.jax_wrappers import MaskDeclared, StackedFrames, WithOptions
@@ -82,7 +82,7 @@ class EnvSource:
         self.variant, self.code, self.doubled = recipe.variant(layers), code_of(made), layers.doubled
         self.bare_variant = self.variant if self.id or not self._make else variant_of(None, made)
         has_port = not (setup.wrappers or setup.reset_options or (recipe.kwargs and self.variant))
-        if options := settings_text(setup.reset_options):
+        if options := [x for pair in sorted(setup.reset_options.items()) if (x := argument_text(*pair))]:
             told = f"reset options {', '.join(options)}"
             self.variant, self.bare_variant = (f"{x}, {told}" if x else told for x in (self.variant, self.bare_variant))
         self._make = self._make or first.make

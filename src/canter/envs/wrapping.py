@@ -3,12 +3,14 @@
 import ast
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 
 from canter.config.paths import user_path
 from canter.envs.by_name import look_up
+from canter.envs.identity.text import settings_text, value_text
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, RlError, unknown_name
 
@@ -26,7 +28,7 @@ def is_gymnasiums(wrapper: Any) -> bool:
 def wrapped(env: Any, wrappers: Sequence[Any]) -> Any:
     """The first is innermost."""
     for wrapper in wrappers:
-        name = wrapper if isinstance(wrapper, str) else getattr(wrapper, "__name__", type(wrapper).__name__)
+        name = wrapper_name(wrapper)
         try:
             env = (_named(wrapper) if isinstance(wrapper, str) else wrapper)(env)
         except RlError:
@@ -38,7 +40,22 @@ def wrapped(env: Any, wrappers: Sequence[Any]) -> Any:
     return env
 
 
-def _named(text: str) -> Callable[[Any], Any]:
+def wrapper_name(wrapper: Any) -> str:
+    if isinstance(wrapper, str):
+        return found["name"] if (found := _CALL.fullmatch(wrapper.strip())) else "?"
+    return getattr(wrapper := getattr(wrapper, "func", wrapper), "__name__", type(wrapper).__name__)
+
+
+def wrapper_label(wrapper: Any) -> str:
+    """With its arguments, but for any secret."""
+    if not isinstance(wrapper, str):
+        return value_text(wrapper)
+    file, name, args, keywords = _parsed(wrapper)
+    shown = ", ".join([*("..." if isinstance(x, str) else value_text(x) for x in args), *settings_text(keywords)])
+    return f"{Path(file).name}:" * bool(file) + name + f"({shown})" * bool(shown)
+
+
+def _parsed(text: str) -> tuple[str, str, list[Any], dict[str, Any]]:
     if (found := _CALL.fullmatch(text.strip())) is None:
         raise EnvError(f"A wrapper is named as in TimeLimit(50) or file.py:Noise(std=0.1); got {text!r}.")
     try:
@@ -49,10 +66,12 @@ def _named(text: str) -> Callable[[Any], Any]:
         keywords = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
     except (AttributeError, SyntaxError, ValueError):
         raise EnvError(f"The arguments of the wrapper {text!r} must be plain values, such as numbers.") from None
-    if found["file"]:
-        wrapper = look_up(user_path(found["file"]), found["name"])
-    elif found["name"] in _GYMNASIUMS:
-        wrapper = getattr(gymnasium.wrappers, found["name"])
-    else:
-        raise EnvError(f"{unknown_name('wrapper', found['name'], _GYMNASIUMS)} Name your own as file.py:Name.")
+    return found["file"] or "", found["name"], args, keywords
+
+
+def _named(text: str) -> Callable[[Any], Any]:
+    file, name, args, keywords = _parsed(text)
+    if not file and name not in _GYMNASIUMS:
+        raise EnvError(f"{unknown_name('wrapper', name, _GYMNASIUMS)} Name your own as file.py:Name.")
+    wrapper = look_up(user_path(file), name) if file else getattr(gymnasium.wrappers, name)
     return lambda env: wrapper(env, *args, **keywords)

@@ -48,6 +48,14 @@ class Group:
     def scores(self, metric: str) -> np.ndarray:
         return np.array([run.last(metric) for run in self.runs if run.is_scored_by(metric)])
 
+    def own_scores(self, metric: str, measure: str) -> tuple[np.ndarray, str]:
+        """Of a metric from the info, with a note if some runs have none. A success that is absent is a failure."""
+        found = [run.last(metric) for run in self.runs if run.is_scored_by(measure)]
+        if metric.endswith("success_rate") and "info/" not in metric:
+            found = [value or 0.0 for value in found]
+        scores = np.array([value for value in found if value is not None])
+        return scores, f" in the {len(scores)} of {len(found)} runs that have it" * (0 < len(scores) < len(found))
+
     def curve(self, metric: str) -> Curve | None:
         """The IQM and the range of the runs that have a value at each step. None is extended past its own ends."""
         series = [_thinned(run.series[metric]) for run in self.runs if metric in run.series]

@@ -122,14 +122,19 @@ class _Page:
             yield self._chances(best)
 
     def _own_metrics(self, task: Task) -> Iterator[Element]:
-        def cell(scores: np.ndarray) -> str:
+        def cell(scores: np.ndarray, note: str) -> str:
             estimate = iqm([scores]) if len(scores) else None
-            return "" if estimate is None else rounded(estimate.value) + f" ({span(estimate)})" * (len(scores) > 1)
+            return (
+                "" if estimate is None else rounded(estimate.value) + f" ({span(estimate)})" * (len(scores) > 1) + note
+            )
 
         if names := task.own_metrics:
             yield _tag("h3", "The env's own metrics")
             yield _tag("p", "From the info of each episode's last step: the runs' IQM, and its 95% interval.")
-            rows = [[self._label(x.label), *(cell(x.scores(name)) for name in names)] for x in task.groups]
+            rows = [
+                [self._label(x.label), *(cell(*x.own_scores(name, task.measure or "")) for name in names)]
+                for x in task.groups
+            ]
             yield _table(["group", *names], rows)  # type: ignore[arg-type]
 
     def _chances(self, standings: list[Standing]) -> Element:

@@ -118,6 +118,8 @@ def _read(folder: RunFolder, name: str) -> LoggedRun:
     how = {"online": online} if facts.dataset and online is not None else {}
     config |= {"total_timesteps": facts.planned_steps} if facts.planned_steps else {}
     settings = config | facts.inferred | how | ({"loop": facts.loop} if facts.loop and online else {})
+    arguments = facts.env_setup.get("env_kwargs")
+    settings |= {f"env.{key}": value for key, value in arguments.items()} if isinstance(arguments, dict) else {}
     planned = config.get("total_timesteps") or config.get("total_steps")
     return LoggedRun(
         name=_printable(name),

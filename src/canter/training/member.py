@@ -16,7 +16,7 @@ from canter.envs.setup import FLAGS, EnvSetup
 from canter.errors import CheckpointError, InvalidHyperparameter, LearningWarning, NonFiniteError
 from canter.runs import signals
 from canter.runs.curve import load_plotting_in_background
-from canter.runs.folder import CHECKPOINT, EARLIER, Description, RunFolder, shown, unused_folder
+from canter.runs.folder import BEST, CHECKPOINT, EARLIER, Description, RunFolder, shown, unused_folder
 from canter.runs.member import Member
 from canter.training.callbacks import EvalCallback
 from canter.training.checkpoint.file import CHECKPOINT_FILE
@@ -87,6 +87,13 @@ class RunMember(Member):
                 f"The checkpoint in {where} is further on than this Trainer, and would be overwritten. "
                 "Load it with Trainer.from_checkpoint."
             )
+        if saved.evaluated_in != record.evaluated_in and (folder.path / BEST).exists():
+            was, now = (x.evaluated_in or "its training env" for x in (saved, record))
+            if is_same_env(saved, record.env_name, record.env_variant):
+                raise CheckpointError(
+                    f"The best policy in {where} was chosen in {was}, and this would evaluate in {now}. For one such "
+                    "evaluation, use `canter eval`. To train on with it, give a new folder: log_dir=, or --out."
+                )
         other_env = saved.env_name and not is_same_env(saved, record.env_name, record.env_variant)
         fingerprint = saved.data_fingerprint or (facts and facts.data_fingerprint)
         if other_env or (fingerprint and fingerprint != record.data_fingerprint):

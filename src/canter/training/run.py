@@ -223,7 +223,7 @@ class Run:
     def source(self) -> EnvSource:
         """A loaded run makes its env only when it is needed, so that `predict` works without one."""
         if self.envs.training is None:
-            self._attach(self.envs.as_stored(), self.record.loop)
+            self._attach(self.envs.as_stored(), "host" if self.record.loop == "host" else "auto")
         assert self.envs.training
         return self.envs.training
 

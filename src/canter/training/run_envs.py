@@ -65,7 +65,7 @@ class RunEnvs:
         self, env: Any, kwargs: Mapping[str, Any] | None, options: Mapping[str, Any] | None
     ) -> Iterator[EnvSource | None]:
         """`evaluation`, or one with these changes."""
-        if env is None and not kwargs and options is None:
+        if env is None and not kwargs and not options:
             yield self.evaluation
         else:
             with contextlib.closing(self._for_evaluation(env, kwargs, options)) as source:
@@ -97,7 +97,11 @@ class RunEnvs:
             setup.require("eval_env")
             env = self._given if setup.eval_env is None else setup.eval_env
             arguments = {**setup.eval_env_kwargs, **arguments}
-        options = {**setup.reset_options, **(setup.eval_options if options is None else asked.eval_options)}
+        options = {
+            **(setup.reset_options if setup.eval_env is None else {}),
+            **setup.eval_options,
+            **asked.eval_options,
+        }
         own = dataclasses.replace(setup, env_kwargs=arguments, reset_options=options)
         return self._fitting(env, own, {**setup.env_kwargs, **setup.eval_env_kwargs})
 

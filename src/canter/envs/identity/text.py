@@ -1,6 +1,7 @@
 """Settings as text that is the same in any process and on any machine, and holds no secret."""
 
 import dataclasses
+import datetime
 import dis
 import enum
 import functools
@@ -25,8 +26,12 @@ _INCIDENTAL = re.compile(
 _PLACE_IN_BATCH = re.compile(r"i|idx|rank|(?:env|worker)_(?:id|idx|index|rank)")
 _SECRET_NAME = re.compile(r"secret|passw|pwd|credential|(?:^|_)(?:auth\w*|login|user_?name|pin)(?:$|_)", re.IGNORECASE)
 _SECRET_IF_TEXT = re.compile(r"key$|token|cookie|session|bearer", re.IGNORECASE)
+# Such a name is also given to a ticker or a column. A key or a token that is secret is made by a machine.
+_PLAIN_WORD, _CREDENTIAL = re.compile(r"[A-Za-z_]{1,12}"), re.compile(r"api|access|private|licen|bearer", re.IGNORECASE)
+_SECRET_INSIDE = re.compile(r"://|@|-----BEGIN|(?:passw\w{0,4}|pwd|secret|token|key)\W{0,2}[=:]", re.IGNORECASE)
+_SEED = re.compile(r"(?:^|_)(?:seeds?|random_state)(?:$|_)", re.IGNORECASE)
 _SECRET_TEXT = re.compile(
-    r"://|@|^(?:sk|pk|hf|gh\w|xox\w)[-_]|^AKIA|^Bearer |(?=[A-Za-z]{0,64}\d)[A-Za-z\d]{16}|(?:-[a-f\d]{4}){3}-"
+    r"^(?:sk|pk|hf|gh\w|xox\w)[-_]|^AKIA|^Bearer |(?=[A-Za-z]{0,64}\d)[A-Za-z\d]{16}|(?:-[a-f\d]{4}){3}-"
 )
 _PATH = re.compile(r"^(?:[/~]|\.\.?[/\\]|[A-Za-z]:\\)|[/\\].*\.\w+$")
 _MOST_DEPTH, _MOST_VALUE_CHARS, _MOST_READ = 4, 40, 1000
@@ -51,7 +56,34 @@ def holds_a_secret(name: str, value: Any, depth: int = 0) -> bool:
     if isinstance(value, Mapping | list | tuple):
         parts = value.items() if isinstance(value, Mapping) else zip(itertools.repeat(name), value)
         return any(holds_a_secret(str(key), part, depth + 1) for key, part in itertools.islice(parts, 10 * _MOST_READ))
-    return isinstance(value, str) and _string_text(value) == "'...'"
+    return isinstance(value, str) and _looks_secret(value)
+
+
+def argument_text(name: str, value: Any) -> str | None:
+    """`name=value` for one that the user gave by name. Unlike what is read off an object, seeds and folders count."""
+    if not (_bears_on_task(name, value) or (_SEED.search(name) and not _is_named_secret(name, value))):
+        return None
+    if _is_path(value) and not _looks_secret(str(value)):
+        return f"{name}={shortened(repr(str(value)), _MOST_VALUE_CHARS)}"
+    unshown = "" if holds_a_secret(name, value) else " ".join(_unshown(value))
+    return f"{_key_text(name)}={value_text(value)}" + f"#{_digest(unshown.encode(errors='replace'))}" * bool(unshown)
+
+
+def _unshown(value: Any) -> list[str]:
+    """The paths and seeds inside a list or a dict."""
+    if not isinstance(value, Mapping | list | tuple):
+        return [str(value)] if _is_path(value) else []
+    parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+    pairs = itertools.islice(parts, _MOST_READ)
+    return [text for key, x in pairs for text in ([value_text(x)] if _SEED.search(str(key)) else _unshown(x))]
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, PurePath) or (isinstance(value, str) and "://" not in value and bool(_PATH.search(value)))
+
+
+def _looks_secret(text: str) -> bool:
+    return bool(_SECRET_INSIDE.search(text) or (_SECRET_TEXT.search(text) and not _is_path(text)))
 
 
 def shortened(text: str, most: int) -> str:
@@ -83,7 +115,9 @@ def _bears_on_task(name: str, value: Any) -> bool:
 
 
 def _is_named_secret(name: str, value: Any) -> bool:
-    return bool(_SECRET_NAME.search(name) or (isinstance(value, str | bytes) and _SECRET_IF_TEXT.search(name)))
+    is_word = isinstance(value, str) and _PLAIN_WORD.fullmatch(value) and not _CREDENTIAL.search(name)
+    is_text = isinstance(value, str | bytes) and not is_word
+    return bool(_SECRET_NAME.search(name) or (is_text and _SECRET_IF_TEXT.search(name)))
 
 
 def _key_text(key: Any) -> str:
@@ -93,6 +127,8 @@ def _key_text(key: Any) -> str:
 def _full_text(value: Any, depth: int) -> str:
     if isinstance(value, enum.Enum):
         return str(value.name)
+    if isinstance(value, datetime.date | datetime.timedelta):
+        return str(value)
     if isinstance(value, np.floating):
         value = float(str(value))  # The shortest digits, so that a float32 0.1 reads as 0.1.
     if value is None or isinstance(value, int | float):
@@ -120,9 +156,9 @@ def _full_text(value: Any, depth: int) -> str:
 def _string_text(value: str | PurePath) -> str:
     if isinstance(value, str) and len(value) > _MOST_READ:
         return f"text#{_digest(value.encode(errors='replace'))}"
-    if isinstance(value, PurePath) or ("://" not in value and _PATH.search(value)):
-        return repr(PurePath(value).name)
-    return "'...'" if _SECRET_TEXT.search(value) else repr(value)
+    if _is_path(value) and not _SECRET_INSIDE.search(name := PurePath(value).name):
+        return repr(name)
+    return "'...'" if _looks_secret(str(value)) else repr(value)
 
 
 def _function_text(function: types.FunctionType) -> str:
