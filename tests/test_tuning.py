@@ -271,6 +271,40 @@ def test_a_metric_that_the_env_never_gives_is_refused(metric, message, tmp_path)
     assert not (tmp_path / "study.json").exists()
 
 
+class Reporter(gymnasium.Env):
+    """An action under 0 gives `value` in the info, and any other gives nothing."""
+
+    observation_space, action_space = NUMBER, Target.action_space
+
+    def __init__(self, value):
+        self.value = value
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(1, np.float32), 0.0, True, False, {"harm": self.value} if action[0] < 0 else {}
+
+
+@pytest.mark.extended
+@pytest.mark.filterwarnings("ignore:No episode has yet ended")
+@pytest.mark.parametrize(("value", "state"), [(True, "complete"), (2.5, "failed")])
+def test_a_flag_that_is_absent_scores_zero_and_a_number_fails(value, state, tmp_path):
+    options = {"metric": "info/harm", "minimize": True, "env_kwargs": {"value": value}, "prune": False}
+    found = tune(Aimer(aim=0.5), Reporter, space={"aim": [0.5, -0.5]}, trials=5, log_dir=tmp_path, **options, **SMALL)
+    assert {trial.values["aim"]: trial.state for trial in found.trials} == {0.5: state, -0.5: "complete"}
+    assert value is not True or (found.default_score, found.beats_defaults) == (0, False)
+
+
+def test_a_studys_subject_has_its_evaluation_env():
+    def subject(value):
+        setup = EnvSetup(eval_env=Reporter(value))
+        planner = Planner(Aimer, Target(), None, None, 8, True, setup, None)
+        return Problem(planner, {"aim": (0, 1)}, "mean_reward", False, 1, False, 0).subject()
+
+    assert subject(1) == subject(1) != subject(2)
+
+
 def study_in(folder, **options):
     space = {"aim": (-1, 1)}
     return tune(Aimer, Target(), {"noise": 0.05}, space=space, log_dir=folder, **SMALL | {"trials": 10} | options)

@@ -88,11 +88,11 @@ class RunMember(Member):
                 "Load it with Trainer.from_checkpoint."
             )
         if saved.evaluated_in != record.evaluated_in and (folder.path / BEST).exists():
-            was, now = (x.evaluated_in or "its training env" for x in (saved, record))
+            before, after = (x.evaluated_in or "its training env" for x in (saved, record))
             if is_same_env(saved, record.env_name, record.env_variant):
                 raise CheckpointError(
-                    f"The best policy in {where} was chosen in {was}, and this would evaluate in {now}. For one such "
-                    "evaluation, use `canter eval`. To train on with it, give a new folder: log_dir=, or --out."
+                    f"The best policy in {where} was chosen in {before}, and this would evaluate in {after}. For one "
+                    "such evaluation, use `canter eval`. To train on with it, give a new folder: log_dir=, or --out."
                 )
         other_env = saved.env_name and not is_same_env(saved, record.env_name, record.env_variant)
         fingerprint = saved.data_fingerprint or (facts and facts.data_fingerprint)

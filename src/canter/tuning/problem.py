@@ -1,5 +1,6 @@
 """What a study is to tune, for how long each run trains, and what it is scored by."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ import msgspec
 
 from canter.algorithms.registry import DEFAULT_TIMESTEPS, preset_timesteps
 from canter.config.kinds import Count, Seed, as_plain, own_keys, parse
+from canter.envs.setup import EnvSetup
+from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter
 from canter.sweeps.plan import subject_of
 from canter.sweeps.planner import Planned, Planner
@@ -80,6 +83,10 @@ class Problem:
         facts, source = msgspec.to_builtins(subject_of(self.planner, self.base)), self.planner.source({}, {})
         subject = {key: facts[key] for key in ("algorithm", "env", "env_variant", "env_setup", "data_fingerprint")}
         subject |= {"env_code": source and source.code, "init_from": (facts["init_from"] or {}).get("checksum")}
+        if (setup := self.planner.setup).eval_env is not None:
+            own = EnvSetup(env_kwargs=setup.eval_env_kwargs, wrappers=setup.wrappers)
+            with contextlib.closing(EnvSource(setup.eval_env, setup=own, inherited=setup.env_kwargs)) as other:
+                subject["eval_env"] = [other.name, other.variant, other.code]
         subject |= {"total_timesteps": self.steps, "config": as_plain(self.base.algorithm)}
         subject |= {"space": {key: str(x) for key, x in self.space.items()}, "order of keys": [*self.space]}
         subject |= {"metric": self.metric, "minimize": self.sign < 0, "episodes": self.episodes}

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from canter.errors import CheckpointError, RlError
 from canter.machine import usable_cores
 from canter.runs import signals
@@ -34,6 +36,8 @@ from canter.training.ray.tasks import run_as_tasks
 from canter.tuning.study import STUDY
 
 _LEAST_BATCH, _LARGEST_BATCH = 8, 16
+NUMBER = "number:"
+"""In a result, it comes before the name of a metric that is no flag."""
 _CPU_WIDTH = 2
 """Wider programs are hardly faster on a core, and in narrow ones a pruned trial's time is saved at once."""
 _PROGRAMS_KEPT = 8
@@ -173,7 +177,8 @@ def _result(name: str, outcome: Outcome, scoring: Scoring) -> Result:
                 played = trainer.evaluate(scoring.episodes, scoring.seeds[name])
             row = played.as_metrics(scoring.prefix) | {f"{scoring.prefix}_episodes": played.n_episodes}
             TrialMember(trainer._run, trainer._options, trainer).append(row)
-            return played.as_metrics()
+            numbers = [key for key, values in played.infos.items() if not np.isin(values, (0, 1)).all()]
+            return played.as_metrics() | {f"{NUMBER}info/{key}": 1.0 for key in numbers}
         except Exception as failure:
             error = failure
     own = as_own(error)

@@ -15,7 +15,7 @@ from canter.runs.writing import writing_to
 from canter.sweeps.planner import Planned
 from canter.tuning.problem import SUCCESS_RATE, Problem
 from canter.tuning.sampling import RANDOM_TRIALS, merit, suggest
-from canter.tuning.scoring import Runner, Scoring
+from canter.tuning.scoring import NUMBER, Runner, Scoring
 from canter.tuning.space import values_of
 from canter.tuning.study import FINAL, TRIALS, Closing, Study, Trial, clear
 
@@ -111,9 +111,10 @@ class Search:
             if is_over or not any(isinstance(x, NonFiniteError) for x in self._errors):
                 error = self._errors[0] if self._errors else RlError(f"Every trial failed: {trials[0].error}")
         elif has_scores and not self._study.has_metric and (is_over or len(trials) >= RANDOM_TRIALS):
+            key = "is_success" if (metric := self._problem.metric) == SUCCESS_RATE else metric.removeprefix("info/")
             error = EnvError(
-                f"The metric is {SUCCESS_RATE}, but no episode of {len(trials)} trials has ended with is_success in "
-                "its info. Have the env set that, to true or false."
+                f"The metric is {metric}, but no episode ended with {key} in its info, in {len(trials)} trials. "
+                "Have the env always set it."
             )
         if error:
             clear(self._folder)
@@ -147,7 +148,7 @@ class Search:
 
         def standing(trial: Trial) -> tuple[int, float]:
             scores = [x for x in scores_of(closing, trial, closing.runoff_seeds) if x is not None]
-            return len(scores), sign * statistics.mean([trial.scores[-1], *scores])
+            return len(scores), sign * statistics.mean([*trial.scores[-1:], *scores] or [0])
 
         self._train_on(closing, finalists, closing.runoff_seeds, TRIALS)
         best = max(finalists, key=standing, default=None)
@@ -185,22 +186,29 @@ class Search:
             Scoring(problem.episodes, seeds, "final" if step == problem.steps else "eval"),
         )
         for results in self._runner.results(members, subfolder, None if step == problem.steps else step, scoring):
-            yield from ((name, x if isinstance(x, RlError) else self._metric(x)) for name, x in results.items())
+            yield from ((name, x if isinstance(x, RlError) else self._metric(name, x)) for name, x in results.items())
             self._save()
             signals.raise_if_received()
         if self._has_compiled:
             study.pace = study.pace[0] + time.monotonic() - began, study.pace[1] + share * len(members)
         self._has_compiled = True
 
-    def _metric(self, evaluation: dict[str, float]) -> float | RlError:
-        if (metric := self._problem.metric) in evaluation:
-            self._study.has_metric = True
-            return evaluation[metric]
-        if metric == SUCCESS_RATE:  # Envs often set the flag only when it is true.
-            return 0.0
-        return EnvError(
-            f"The metric is {metric}, but no episode ended with that in its info. Have the env always set it."
-        )
+    def _metric(self, name: str, evaluation: dict[str, float]) -> float | RlError:
+        """Envs often set a flag only when it is true, so one that is absent is 0. A number that is absent fails."""
+        study, metric = self._study, self._problem.metric
+        absent = f"The metric is {metric}, but no episode ended with that in its info. Have the env always set it."
+        if metric not in evaluation:
+            study.unset += [] if study.is_number else [name]
+            return EnvError(absent) if study.is_number else 0.0
+        study.has_metric = True
+        if NUMBER + metric in evaluation:
+            for trial in (x for x in study.trials if run_name(x) in study.unset):
+                trial.state, trial.error, trial.scores = "failed", absent, []
+            for run in study.closing.scores.keys() & study.unset if study.closing else ():
+                assert study.closing
+                study.closing.scores[run], study.closing.errors[run] = None, absent
+            study.is_number, study.unset = True, []
+        return evaluation[metric]
 
     def _drop_weights(self, run: Path) -> None:
         """With replay, those of every trial could fill a disk."""

@@ -130,7 +130,7 @@ def given_space(planner: Planner, base: Algorithm, given: Any) -> Space:
     for key, values in given.items():
         if key == "total_timesteps":
             raise InvalidHyperparameter("total_timesteps cannot be tuned, since all trials are compared at one length.")
-        if key in planner.config:
+        if key in planner.config and (key, planner.config[key]) != ("frame_stack", 1):  # A Zoo block always has that.
             raise InvalidHyperparameter(f"{key} is both fixed by the config and in the space. Leave it out of one.")
         if isinstance(values, list | range) and values:
             plain = [as_plain(planner.member({key: _scheduled(base, key, x)}, {}).algorithm)[key] for x in values]

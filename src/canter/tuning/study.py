@@ -54,6 +54,7 @@ class Study(msgspec.Struct, kw_only=True):
     """`subject` is all that scores depend on. `next_seed` is the lowest that no run has had.
 
     `pace` is the seconds and the runs' worth of steps trained, apart from the first call, which compiles.
+    `is_number` says that the metric is known to be no flag. Until then, the `unset` runs, which lacked it, score 0.
     """
 
     version: int = STUDY_VERSION
@@ -62,6 +63,8 @@ class Study(msgspec.Struct, kw_only=True):
     seconds: float = 0.0
     pace: tuple[float, float] = (0.0, 0.0)
     has_metric: bool = False
+    is_number: bool = False
+    unset: list[str] = []
     trials: list[Trial] = []
     closing: Closing | None = None
 
