@@ -202,3 +202,12 @@ def test_a_return_in_an_env_given_to_the_callback_ranks_no_run(tmp_path):
         Trainer(Recorder, Counter, seed=seed, callbacks=[callback], log_dir=tmp_path / str(seed)).train(16)
     assert [run.is_scored_by("eval_mean_reward") for run in read_runs([tmp_path])] == [True, False]
     assert sort_into_tasks(read_runs([tmp_path / "1"]))[0].measure == "mean_reward"
+
+
+def test_runs_from_other_weights_or_with_other_env_arguments_are_not_pooled(tmp_path):
+    write_run(tmp_path / "a", [1.0])
+    write_run(tmp_path / "b", [2.0], seed=1, init_from={"algorithm": "bc", "step": 5, "path": "x"})
+    write_run(tmp_path / "c", [3.0], seed=2, init_from={"algorithm": "bc", "step": 5, "path": "y"})
+    write_run(tmp_path / "d", [4.0], seed=3, env_setup={"env_kwargs": {"port": 1}})
+    (task,) = sort_into_tasks(read_runs([tmp_path]))
+    assert [[run.seed for run in group.runs] for group in task.groups] == [[0], [1, 2], [3]]

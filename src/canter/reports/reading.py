@@ -120,6 +120,8 @@ def _read(folder: RunFolder, name: str) -> LoggedRun:
     settings = config | facts.inferred | how | ({"loop": facts.loop} if facts.loop and online else {})
     arguments = facts.env_setup.get("env_kwargs")
     settings |= {f"env.{key}": value for key, value in arguments.items()} if isinstance(arguments, dict) else {}
+    if origin := facts.init_from:  # Not by its path, since each seed may start from a run of its own.
+        settings["init_from"] = f"{origin.get('algorithm')} at step {origin.get('step')}"
     planned = config.get("total_timesteps") or config.get("total_steps")
     return LoggedRun(
         name=_printable(name),
