@@ -71,7 +71,7 @@ def test_each_agents_return_stops_where_it_leaves():
 def test_a_shared_return_runs_on_through_the_values_of_those_still_there():
     state = SimpleNamespace(values=lambda _: jnp.tile(jnp.array([1.0, 50.0, 3.0]), (3, 1)))
     obs = {"active": np.array([[1, 1, 1], [1, 0, 1], [0, 0, 0]]), "alive": np.array([[1, 1, 1], [1, 1, 1], [1, 0, 0]])}
-    assert MAPPO(shared_reward=True)._values(state, obs).tolist() == [[1, 50, 3], [1, 2, 3], [1, 1, 1]]
+    assert MAPPO(shared_reward=True).state_values(state, obs).tolist() == [[1, 50, 3], [1, 2, 3], [1, 1, 1]]
 
 
 def test_padded_options_and_numbers_count_for_nothing():
