@@ -11,9 +11,10 @@ import optax
 import pytest
 from gymnasium import spaces
 
-from canter import Callback, CheckpointError, Dataset, DimensionMismatch, InvalidHyperparameter, Trainer
+from canter import Callback, CheckpointError, Dataset, DimensionMismatch, EvalCallback, InvalidHyperparameter, Trainer
 from canter.algorithms import SAC
 from canter.algorithms.registry import ALGORITHMS
+from canter.envs import JaxEnv
 from canter.training.diagnosis import _fallen
 from canter.training.episodes import EpisodeLog
 from tests.algorithms.offline.datasets import cue_dataset
@@ -25,6 +26,7 @@ from tests.support import TINY_PPO, assert_same_tensors, saved, slow
 CUES = np.array([[-1.0], [1.0]])
 ROLLOUTS = {"n_envs": 4, "n_steps": 16, "batch_size": 32, "n_epochs": 4}
 REPLAY = {"n_envs": 4, "batch_size": 32, "learning_starts": 100, "buffer_size": 2000}
+NO_PRICE = "Its critic starts below 0 here, and the anchor is weak while the values pass through 0."
 
 
 def clone_of(actions, env=None, **options):
@@ -78,6 +80,68 @@ def test_a_clone_acts_the_same_under_another_algorithm_and_is_held_and_then_impr
     losses = np.square(np.array(seen.actions) - [1, 3]).mean(axis=1)
     assert losses[:10] == pytest.approx(0.32, abs=0.02)
     assert losses.max() < 0.36 and losses[-1] < 0.05
+
+
+class Ledge(JaxEnv):
+    """Leaning forward pays a little at once, and leads over the edge only much later."""
+
+    observation_space, action_space = spaces.Box(-2, 2, (1,)), spaces.Box(-1, 1, (1,))
+    max_episode_steps = 100
+
+    def __init__(self, factor=1.0):
+        self.factor = factor
+
+    def reset(self, key):
+        place = jax.random.uniform(key, (1,), minval=-0.1, maxval=0.1)
+        return place, place
+
+    def step(self, key, place, action):
+        place = (place + 0.05 * action).clip(-2, 2)
+        return place, place, self.factor * (1 + 0.3 * action[0]), place[0] > 1, False
+
+
+@pytest.fixture(scope="module")
+def upright():
+    return clone_of([[0.0], [0.0]], Ledge())
+
+
+@pytest.mark.parametrize(
+    ("name", "factor"),
+    [
+        ("sac", 1.0),
+        *(pytest.param(*x, marks=pytest.mark.extended) for x in [("sac", 1e-4), ("ddpg", 1.0), ("tqc", 1.0)]),
+        pytest.param("crossq", 1.0, marks=pytest.mark.extended),
+        pytest.param("td3", 1.0, marks=[pytest.mark.extended, pytest.mark.xfail(reason=NO_PRICE, strict=True)]),
+    ],
+)
+def test_a_critic_that_does_not_yet_see_far_does_not_lead_a_clone_over_the_edge(name, factor, upright):
+    """The clone gets 100. With no anchor, `sac` falls to 77."""
+    config = REPLAY | {"total_timesteps": 3200, "held_noise_share": None}
+    trainer = Trainer(
+        name, Ledge(factor), config, init_from=upright, callbacks=(seen := EvalCallback(200, n_episodes=3))
+    )
+    trainer.train()
+    assert min(x.mean_reward for _, x in seen.history) > 95 * factor
+
+
+def test_a_policy_that_has_begun_to_learn_is_not_held_again_by_a_later_call():
+    env, config = FollowTheCue("discrete"), {"hidden_sizes": [4], "n_envs": 4, "n_steps": 4}
+    trainer = Trainer("a2c", env, config, init_from=Trainer("a2c", env, config))
+    for _ in range(3):
+        before = trainer.action_probabilities(CUES)
+        trainer.train(160)
+        assert np.abs(trainer.action_probabilities(CUES) - before).max() > 1e-4
+
+
+def test_the_message_names_an_env_that_differs_and_a_key_that_resets_exploration(capsys):
+    config = {"hidden_sizes": [4], "log_std_init": -2.0}
+    source = Trainer("a2c", "Pendulum-v1", config, env_kwargs={"g": 3.0})
+    Trainer("a2c", "Pendulum-v1", {"log_std_init": 0.0}, init_from=source)
+    said = capsys.readouterr().err
+    assert "The env differs: it was Pendulum-v1 (g=3), and is now Pendulum-v1." in said
+    assert "the spread of actions, since the config has log_std_init=0.0 (leave it out for -2.0)" in said
+    Trainer("a2c", "Pendulum-v1", config, env_kwargs={"g": 3.0}, init_from=source)
+    assert capsys.readouterr().err.endswith("the reward scale.\n")
 
 
 def test_actions_keep_their_units_where_the_data_had_narrower_bounds_than_the_env():

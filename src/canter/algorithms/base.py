@@ -42,6 +42,8 @@ class Algorithm(ABC):
     """The most steps in one `train` call, if further ones would change nothing."""
     carries_only_noise: ClassVar[bool] = False
     """Whether any carry is just exploration noise, so that the policy is not recurrent and `predict` may drop it."""
+    takes_anchor: ClassVar[bool] = False
+    """Whether its actor's loss goes through `anchored`, so that `init_from` must keep a copy of the first actor."""
     episode_fields: ClassVar[tuple[str, ...]] = ()
     """The state's fields that hold something of each env's episode. `init_from` never takes them."""
     reward_fields: ClassVar[tuple[str, ...]] = ()

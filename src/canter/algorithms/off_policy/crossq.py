@@ -10,6 +10,7 @@ from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
+from canter.algorithms.parts.anchor import anchored
 from canter.algorithms.parts.critics import CriticLoss, fit_critic
 from canter.algorithms.parts.delay import Delay
 from canter.algorithms.parts.entropy import SOFT_ACTOR_METRICS, SoftActor, fit_soft_actor, in_batch_units
@@ -60,6 +61,7 @@ class CrossQ(OffPolicy):
 
     action_kinds = ("continuous",)
     needs_bounded_actions = True
+    takes_anchor = True
 
     normalize_obs: bool = True
     normalize_reward: bool = True
@@ -137,8 +139,9 @@ class CrossQ(OffPolicy):
 
         def actor_loss(model: Any) -> tuple[jax.Array, jax.Array]:
             action, log_probs = actor_pass(model)[0].sample_and_log_prob(actor_key)
-            q, _ = each_output(critic.model, statistics, data.obs, action)
-            return sac_actor_loss(log_probs, q[:, 0].min(axis=0), alpha=alpha), log_probs
+            q = each_output(critic.model, statistics, data.obs, action)[0][:, 0].min(axis=0)
+            loss = sac_actor_loss(log_probs, q, alpha=alpha)
+            return anchored(loss, state.actor.network, model, lambda x: actor_pass(x)[0].mode(), q), log_probs
 
         def move(delayed: Tree) -> tuple[Tree, Metrics]:
             actor, fit = fit_soft_actor(

@@ -10,6 +10,7 @@ from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
+from canter.algorithms.parts.anchor import anchored
 from canter.algorithms.parts.critics import CriticLoss, fit_actor, fit_critic, squared_errors
 from canter.algorithms.parts.exploration import NoiseType, noisy_action
 from canter.algorithms.parts.optimize import Trained, polyak
@@ -40,6 +41,7 @@ class DDPG(OffPolicy):
 
     action_kinds = ("continuous",)
     needs_bounded_actions = True
+    takes_anchor = True
     carries_only_noise = True
 
     normalize_obs: bool = True
@@ -86,7 +88,8 @@ class DDPG(OffPolicy):
         critic, feedback, metrics, _ = fit_critic(state.critic, critic_loss, self.learning_rate)
 
         def actor_loss(model: DeterministicActor) -> jax.Array:
-            return td3_actor_loss(critic.model(data.obs, model(data.obs)))
+            q = critic.model(data.obs, model(data.obs))
+            return anchored(td3_actor_loss(q), state.actor, model, lambda x: x(data.obs), q)
 
         actor, fit = fit_actor(state.actor, actor_loss, self.learning_rate)
         targets = polyak(state.targets, (actor.model, critic.model), self.tau)

@@ -9,6 +9,7 @@ from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
+from canter.algorithms.parts.anchor import anchored
 from canter.algorithms.parts.critics import CriticLoss, fit_critic
 from canter.algorithms.parts.entropy import SoftActor, fit_soft_actor, in_batch_units
 from canter.algorithms.parts.optimize import Trained, polyak
@@ -40,6 +41,7 @@ class SAC(OffPolicy):
 
     action_kinds = ("continuous",)
     needs_bounded_actions = True
+    takes_anchor = True
 
     normalize_obs: bool = True
     normalize_reward: bool = True
@@ -86,7 +88,9 @@ class SAC(OffPolicy):
 
         def actor_loss(model: SquashedActor) -> tuple[jax.Array, jax.Array]:
             action, log_probs = model(data.obs).sample_and_log_prob(actor_key)
-            return sac_actor_loss(log_probs, critic.model(data.obs, action).min(axis=0), alpha=alpha), log_probs
+            q = critic.model(data.obs, action).min(axis=0)
+            loss = sac_actor_loss(log_probs, q, alpha=alpha)
+            return anchored(loss, state.actor.network, model, lambda x: x(data.obs).mode(), q), log_probs
 
         actor, fit = fit_soft_actor(
             state.actor, actor_loss, self.learning_rate, ent_coef, self.target_entropy, batch.reward_scale

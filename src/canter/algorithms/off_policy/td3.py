@@ -10,6 +10,7 @@ from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
+from canter.algorithms.parts.anchor import anchored
 from canter.algorithms.parts.critics import ACTOR_METRICS, CriticLoss, fit_actor, fit_critic
 from canter.algorithms.parts.delay import Delay
 from canter.algorithms.parts.exploration import NoiseType, noisy_action
@@ -43,6 +44,7 @@ class TD3(OffPolicy):
 
     action_kinds = ("continuous",)
     needs_bounded_actions = True
+    takes_anchor = True
     carries_only_noise = True
 
     normalize_obs: bool = True
@@ -97,7 +99,8 @@ class TD3(OffPolicy):
         critic, feedback, metrics, _ = fit_critic(state.critic, critic_loss, self.learning_rate)
 
         def actor_loss(model: DeterministicActor) -> jax.Array:
-            return td3_actor_loss(critic.model.first(data.obs, model(data.obs)))
+            q = critic.model.first(data.obs, model(data.obs))
+            return anchored(td3_actor_loss(q), state.actor, model, lambda x: x(data.obs), q)
 
         def move(delayed: Tree) -> tuple[Tree, Metrics]:
             actor, targets = delayed

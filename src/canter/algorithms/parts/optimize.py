@@ -61,7 +61,15 @@ class Optimizer:
         return self.at(learning_rate).update(gradients, state, trained.model)
 
 
-@stored_as("scheduled", "trusted")
+@stored_as("model", "price")
+class Anchor(eqx.Module):
+    """An actor as it came from another run, and what `anchored` charges for leaving its actions."""
+
+    model: Any
+    price: jax.Array
+
+
+@stored_as("scheduled", "trusted", "anchor")
 class Damping(eqx.Module):
     """Shortens the steps of a policy that came from another run. `leaves` says which of a model's arrays are its.
 
@@ -71,6 +79,7 @@ class Damping(eqx.Module):
     scheduled: jax.Array
     trusted: jax.Array
     leaves: tuple[bool, ...] = eqx.field(static=True)
+    anchor: Anchor | None = None
 
     @property
     def share(self) -> jax.Array:

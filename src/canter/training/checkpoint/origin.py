@@ -6,7 +6,7 @@ import msgspec
 class Origin(msgspec.Struct, kw_only=True, frozen=True):
     """`path` is None for a Trainer, and `checksum` is of the weights. `took` and `left` are for people to read.
 
-    `tanh_mean` is that of the actor, if it is of a kind that has one.
+    `tanh_mean` is that of the actor, if it is of a kind that has one. `envs` are the old and the new, if they differ.
     """
 
     path: str | None
@@ -16,8 +16,10 @@ class Origin(msgspec.Struct, kw_only=True, frozen=True):
     tanh_mean: bool | None = None
     took: list[str] = []
     left: list[str] = []
+    envs: tuple[str, str] | None = None
 
     def __str__(self) -> str:
         left = f" Did not take {'; nor '.join(self.left)}." if self.left else ""
         took = " and ".join(filter(None, [", ".join(self.took[:-1]), *self.took[-1:]]))
-        return f"From {self.path or 'a Trainer'} ({self.algorithm} at step {self.step:,}), took {took}.{left}"
+        envs = " The env differs: it was {}, and is now {}.".format(*self.envs) if self.envs else ""
+        return f"From {self.path or 'a Trainer'} ({self.algorithm} at step {self.step:,}), took {took}.{left}{envs}"

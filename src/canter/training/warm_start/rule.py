@@ -2,6 +2,7 @@
 
 A critic that knows nothing of the env, a replay that is nearly empty and the first steps of a fresh optimizer all push
 a policy at random. So it is held while the others settle, and its steps then grow to their full size.
+An actor that climbs a critic is also anchored to its first actions, ever more loosely.
 """
 
 import copy
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms import Algorithm, Trained
-from canter.algorithms.parts.optimize import Damping
+from canter.algorithms.parts.optimize import Anchor, Damping
 from canter.networks.heads import AnyActor
 from canter.primitives.moments import Moments
 from canter.steps import Spec, Steps, Tree
@@ -28,6 +29,7 @@ _MOST_HELD_STEPS, _MOST_HELD_ITERATIONS = 20_000, 10
 _GROWING = 3
 """How many times as long as the hold it takes steps to grow from `_FIRST_SHARE`, by equal factors."""
 _FIRST_SHARE = 0.01
+_FIRST_PRICE, _STEPS_TO_HALF_PRICE = 0.15, 100_000
 
 
 class WarmRule(LearningRule):
@@ -62,9 +64,14 @@ class WarmRule(LearningRule):
         held = jnp.clip(_HELD_SHARE * planned, 1, float(most))
         grown = (done / held - self.has_critic) / _GROWING
         share = jnp.where(grown < 0, 0, _FIRST_SHARE ** jnp.clip(1 - grown, 0, 1))
+        price = _FIRST_PRICE / (1 + jnp.maximum(done, 0) / _STEPS_TO_HALF_PRICE)
 
         def schedule(node: Tree) -> Tree:
-            return replace(node, scheduled=share) if isinstance(node, Damping) else node
+            if not isinstance(node, Damping):
+                return node
+            # A later call may move the horizon, and with it the hold.
+            scheduled = jnp.maximum(node.scheduled, share)
+            return replace(node, scheduled=scheduled, anchor=node.anchor and replace(node.anchor, price=price))
 
         agent = jax.tree.map(schedule, state.learning.agent, is_leaf=lambda x: isinstance(x, Damping))
         return state.with_learning(agent=agent)
@@ -83,7 +90,9 @@ class WarmRule(LearningRule):
             names = next(named)
             if not (_is_trained(node) and any(leaves := self._damped(names))):
                 return node
-            return replace(node, damping=Damping(jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32), leaves))
+            is_anchored = self._plain.takes_anchor and jax.tree.leaves(names.model)[0] in self.layout.copies
+            anchor = Anchor(node.model, jnp.full((), _FIRST_PRICE, jnp.float32)) if is_anchored else None
+            return replace(node, damping=Damping(jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32), leaves, anchor))
 
         agent = jax.tree.map(damp, state.learning.agent, is_leaf=_is_trained)
         agent = jax.tree.map(self._as_in_source, agent, is_leaf=lambda x: isinstance(x, AnyActor))

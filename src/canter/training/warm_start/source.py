@@ -45,7 +45,7 @@ _SAME_ALGORITHM_KEYS = (
     *("context_length", "embedding_size", "n_layers", "max_timesteps", "channels", "horizon", "n_obs_steps"),
     *("n_action_steps", "n_noise_levels", "n_sampling_steps"),
 )
-_FIRST_EPSILON = 0.1
+_FIRST_EPSILON, _FIRST_TEMPERATURE = 0.1, 1e-4
 _LEAST_STD, _USUAL_STD = 0.1, 0.2
 
 
@@ -155,6 +155,9 @@ class WarmStart:
             keys["held_noise_share"] = None
         if self.spec.action_size and isinstance(self.layout.policy, AnyActor):
             keys["log_std_init"] = self.log_std_init_for(cls)
+        # A trained policy's entropy may be far below 0. At the usual temperature, ending an episode would then pay.
+        if cls.takes_anchor and not self.is_by(cls):
+            keys["ent_coef_init"] = _FIRST_TEMPERATURE
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}
         free = [x for x in defaults if not isinstance(algorithm, Algorithm) or getattr(algorithm, x) == defaults[x]]
         return {key: keys[key] for key in free if key in keys} | dict(config)

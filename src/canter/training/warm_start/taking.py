@@ -18,6 +18,7 @@ from canter.training.checkpoint.names import stored_names
 from canter.training.checkpoint.origin import Origin
 from canter.training.learner import Learner
 from canter.training.normalization import LARGEST_RETURN, Scaling, pool
+from canter.training.run_envs import env_label, is_same_env
 from canter.training.warm_start.actors import keeps_units, last_layer
 from canter.training.warm_start.layout import Layout
 from canter.training.warm_start.rule import WarmRule, by_entry
@@ -25,6 +26,11 @@ from canter.training.warm_start.source import REWARD_KEYS, WarmStart
 
 _LEAST_COUNT_HIGH = 4
 """The source's statistics count for at least four million steps, so that they move more slowly than a policy learns."""
+_EXPLORATION_KEYS = {
+    "log_std_init": "the spread of actions",
+    "exploration_initial_eps": "a trained policy's low epsilon",
+    "ent_coef_init": "a trained policy's low temperature",
+}
 
 
 def take_over(start: WarmStart, learner: Learner, record: Header) -> Origin:
@@ -53,17 +59,35 @@ def take_over(start: WarmStart, learner: Learner, record: Header) -> Origin:
         left.append("the reward scale, since the env, the data or gamma may differ")
     if spec.action_space != start.spec.action_space and not keeps_units(start, spec):
         left.append("the bounds of actions, so each action keeps its place between the new bounds")
+    left += _exploration_left(start, algorithm)
 
     def change(agent: Any, scaling: Scaling) -> tuple[Any, Scaling]:
         scaling = _with_obs(scaling, start.tensors)
         scaling = _with_rewards(scaling, start.tensors, has_same_rewards) if has_values else scaling
         arrays, structure = jax.tree.flatten(agent)
-        pairs = zip(stored_names(agent, "agent"), arrays, strict=True)
+        names = (name.replace(".damping.anchor.model.", ".model.") for name in stored_names(agent, "agent"))
+        pairs = zip(names, arrays, strict=True)
         arrays = [np.asarray(weights[name], x.dtype) if name in weights else x for name, x in pairs]
         return jax.tree.unflatten(structure, arrays), scaling
 
     learner.amend(change)
-    return msgspec.structs.replace(start.origin, took=took, left=left)
+    return msgspec.structs.replace(start.origin, took=took, left=left, envs=_other_envs(start.header, record))
+
+
+def _exploration_left(start: WarmStart, algorithm: Algorithm) -> list[str]:
+    """A whole `config.json` sets these keys without the user's having thought of them."""
+    followed = start.config_for(type(algorithm), {})
+    return [
+        f"{what}, since the config has {key}={given!r} (leave it out for {followed[key]})"
+        for key, what in _EXPLORATION_KEYS.items()
+        if key in followed and (given := getattr(algorithm, key)) != followed[key]
+    ]
+
+
+def _other_envs(old: Header, new: Header) -> tuple[str, str] | None:
+    if not (old.env_name and new.env_name) or is_same_env(old, new.env_name, new.env_variant):
+        return None
+    return env_label(old.env_name, old.env_variant), env_label(new.env_name, new.env_variant)
 
 
 def _policy(start: WarmStart, layout: Layout, algorithm: Algorithm, spec: Spec) -> Tensors:
