@@ -29,7 +29,7 @@ test-lowest:
 	$(LOWEST)/uv pip install --python $(LOWEST)/python --resolution lowest-direct --editable .
 	$(LOWEST)/canter train ppo CartPole-v1 --out .venv-lowest/demo
 	$(LOWEST)/uv pip install --python $(LOWEST)/python --resolution lowest-direct $(TORCH) \
-		--editable ".[atari,dm-control,envpool,gymnax,llm,mlflow,mujoco,multi-agent,offline,onnx,ray,torch,tune,video]"
+		--editable ".[atari,dm-control,envpool,gymnax,jumanji,llm,mlflow,mujoco,multi-agent,offline,onnx,playground,ray,torch,tune,video]"
 	$(LOWEST)/uv pip install --python $(LOWEST)/python hatchling hypothesis pytest pytest-xdist stable-baselines3 tensorboard
 	@# Gymnasium has Taxi-v4, which envs.md uses too, from 1.3, and shares float16 between processes from 1.4.
 	$(LOWEST)/pytest --numprocesses 2 --dist worksteal -k "not taxi and not envs.md and not (arrives_intact and async)" $(TESTS)

@@ -52,7 +52,8 @@ class EnvSource:
     what the object shows of that without the function that made it. `code` is a fingerprint of the user's own classes.
     `fixed_n_envs` is set if the user's object decides the number of envs. `frame_stack` is the number of frames in
     each observation, `[frame_stack, ...]`, where an episode's first stack repeats its first frame; otherwise 1.
-    `config` has the keys that stand in for normalising wrappers.
+    `config` has the keys that stand in for normalising wrappers, and `roles` the suite's own `actor_obs` and
+    `critic_obs`.
 
     `trained` is the spec of a policy that exists. Without it, an env with choices to make is reset to look for a mask.
     `setup` has its arguments, wrappers, reset options and info keys; for `inherited`, see `Recipe`. `n_frames` of its
@@ -88,7 +89,8 @@ class EnvSource:
         self._make = self._make or first.make
         self._as_single, self._forks, self._is_copyable = first.as_single, first.forks, first.is_copyable
         self._is_jax_only = first.batch is None
-        self.name = self.id or first.name
+        self.name, self.is_simulator = self.id or first.name, first.is_simulator
+        self.roles = {key: entries for key in ("actor_obs", "critic_obs") if (entries := getattr(first, key))}
         self.jax_env = first.jax_env or (port_named(self.id or "") if has_port else None)
         if self.jax_env and setup.reset_options:
             self.jax_env = WithOptions(self.jax_env, setup.reset_options) if self._is_jax_only else None

@@ -23,6 +23,9 @@ class Adapted(NamedTuple):
     frame_stack: int = 1
     is_copyable: bool = False  # Whether a deep copy of `batch`, if one can be made, behaves as the original.
     forks: bool = False  # Whether making the object forks this process, which is unsafe once JAX runs.
+    actor_obs: tuple[str, ...] | None = None  # Where the suite marks entries as privileged: the others.
+    critic_obs: tuple[str, ...] | None = None  # What the suite means a critic to read.
+    is_simulator: bool = False  # Whether a step is costly, and gains much from a wide batch.
 
 
 def name_of(env: Any) -> str:
