@@ -85,6 +85,11 @@ def find_device(device: Any) -> Any:
     return jax.NamedSharding(jax.sharding.Mesh(devices, (BATCH,), axis_types=(jax.sharding.AxisType.Auto,)), jax.P())
 
 
+def offers_accelerator(device: Any) -> bool:
+    """Whether a run with that `device` argument, None included, has a GPU or another accelerator for large work."""
+    return bool(first_of(find_device(device)).platform != "cpu")
+
+
 def first_of(device: Any) -> Any:
     return device.mesh.devices[0] if isinstance(device, jax.NamedSharding) else device
 
