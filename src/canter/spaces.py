@@ -1,7 +1,7 @@
 """Walking Gymnasium spaces, which may nest Dict and Tuple, and writing them as JSON."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,22 @@ def leaves(space: Space, *values: Any) -> list[tuple[Any, ...]]:
     found: list[tuple[Any, ...]] = []
     map_space(lambda *leaf: found.append(leaf), space, *values)
     return found
+
+
+def entry_paths(space: Space) -> dict[str, tuple[Any, ...]]:
+    """The keys that lead to each entry of nested Dicts, by its name: those keys, joined by dots."""
+    parts = space.spaces if isinstance(space, spaces.Dict) else {}
+    inner = {f"{key}.{name}": (key, *path) for key in parts for name, path in entry_paths(parts[key]).items()}
+    return inner | {str(key): (key,) for key in parts}
+
+
+def only_entries(space: Space, paths: Collection[tuple[Any, ...]]) -> Space:
+    """Nested Dicts with just the entries that `paths` lead to, each in its place."""
+    if () in paths:
+        return space
+    assert isinstance(space, spaces.Dict)
+    below = {key: [path[1:] for path in paths if path[0] == key] for key in space.spaces}
+    return spaces.Dict([(key, only_entries(space[key], rest)) for key, rest in below.items() if rest])
 
 
 def choice_sizes(leaf: Space) -> list[int]:

@@ -6,7 +6,8 @@ at the edge, for NumPy and JAX alike.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -15,8 +16,8 @@ from gymnasium import spaces
 from gymnasium.spaces import Space
 
 from canter.arrays import Array, namespace
-from canter.errors import DimensionMismatch
-from canter.spaces import MASK, choice_sizes, leaves, map_space
+from canter.errors import DimensionMismatch, InvalidHyperparameter, unknown_name
+from canter.spaces import MASK, choice_sizes, entry_paths, leaves, map_space, only_entries
 from canter.stored import stored_as
 from canter.team import Team
 
@@ -121,6 +122,49 @@ class Spec:
         )
         return {key: np.asarray(offsets[key]) for key in (ACHIEVED, DESIRED)}
 
+    @property
+    def own_observation_space(self) -> Space:
+        """The env's own, without any mask from its info."""
+        return self.observation_space[UNMASKED] if self.mask_in_info else self.observation_space  # type: ignore[index]
+
+    def reading(self, entries: Sequence[str] | None, key: str = "observation") -> "Spec":
+        """For a network that reads only those `entries` of a Dict observation, and any action mask. None is all.
+
+        A nested entry is named as "outer.inner". Errors name the config `key`. A network that is made for the result
+        may still be given whole observations.
+        """
+        if entries is None:
+            return self
+        if not (known := entry_paths(self.own_observation_space)):
+            raise InvalidHyperparameter(
+                f"{key} names entries of a Dict observation, but the observation is {self.own_observation_space}. "
+                f"Have the env give a Dict, or leave {key} out."
+            )
+        if self.mask_in_info:
+            known = {name: (UNMASKED, *path) for name, path in known.items()} | {MASK: (MASK,)}
+        for name in entries:
+            if name not in known:
+                raise unknown_name(f"{key} entry", name, known)
+        paths = frozenset(known[name] for name in (*entries, *[MASK] * (MASK in known and bool(self.action_choices))))
+        if self.mask_in_info and len(paths) == 1:
+            raise InvalidHyperparameter(f"{key} must name an entry of the observation, beside the mask from the info.")
+        if paths not in self._readings:
+            space = only_entries(self.observation_space, paths)
+            is_whole = len(leaves(space)) == len(leaves(self.observation_space))
+            origins = tuple(x for _, x in leaves(space, self.origins_by_entry)) if self.origins else ()
+            self._readings[paths] = None if is_whole else replace(self, observation_space=space, origins=origins)
+        return self._readings[paths] or self
+
+    @property
+    def origins_by_entry(self) -> Tree:
+        """`origins` in the structure of an observation."""
+        origins = iter(self.origins)
+        return map_space(lambda _: next(origins, None), self.observation_space)
+
+    def picked(self, obs: Tree) -> Tree:
+        """`obs` without the entries that this observation space lacks."""
+        return map_space(lambda _, x: x, self.observation_space, obs)
+
     def embeds(self, n_values: int) -> bool:
         return self.max_one_hot is not None and n_values > self.max_one_hot
 
@@ -171,6 +215,11 @@ class Spec:
         )
 
     @cached_property
+    def _readings(self) -> dict[Any, "Spec | None"]:
+        """JAX compares the specs that networks hold by identity, so each is made only once."""
+        return {}
+
+    @cached_property
     def _is_one_leaf(self) -> bool:
         return not isinstance(self.observation_space, spaces.Dict | spaces.Tuple)
 
@@ -194,6 +243,13 @@ class Spec:
         return [
             _Rescale(leaf) if isinstance(leaf, spaces.Box) else _Offset(leaf) for (leaf,) in leaves(self.action_space)
         ]
+
+
+class Roles(NamedTuple):
+    """What an algorithm's policy reads of an observation, and what its critic does."""
+
+    actor: Spec
+    critic: Spec
 
 
 def with_mask(obs: Tree, mask: Any) -> dict[str, Any]:

@@ -3,19 +3,24 @@
 import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 import jax
+from msgspec import Meta
 
 from canter.algorithms.data import Batch, Feedback, Recorded, Replay, Rollouts
 from canter.arrays import Scalar
 from canter.config.kinds import Count, Fraction, LargeCount, field_kinds, parse_fields
 from canter.config.schedule import Schedule
-from canter.steps import ActionKind, Seen, Spec, Steps, Tree
+from canter.steps import ActionKind, Roles, Seen, Spec, Steps, Tree
 
 Metrics: TypeAlias = dict[str, jax.Array]
 Decision: TypeAlias = tuple[Tree, Tree, Tree]
 """`(action, carry, extras)`."""
+Entries: TypeAlias = Annotated[
+    tuple[str, ...], Meta(min_length=1, description="a list of a Dict observation's entries, such as [position, speed]")
+]
+ROLE_KEYS = ("actor_obs", "critic_obs")
 VALUE_METRICS = ("mean_q", "mean_value")
 """Metrics that estimate a return. They are reported in the env's units."""
 
@@ -64,7 +69,16 @@ class Algorithm(ABC):
         jax.tree_util.register_pytree_node(cls, _flatten, _unflatten)
 
     def __post_init__(self) -> None:
+        vars(self).update({key: (x,) for key in ROLE_KEYS if isinstance(x := getattr(self, key, None), str)})
         parse_fields(self)
+
+    def roles(self, spec: Spec) -> Roles:
+        """The specs to make networks for, by the keys `actor_obs` and `critic_obs`, if the algorithm declares them.
+
+        `act` is shown only the actor's entries. With no key `critic_obs`, the values are the policy's own.
+        """
+        actor = spec.reading(entries := getattr(self, "actor_obs", None), "actor_obs")
+        return Roles(actor, spec.reading(getattr(self, "critic_obs", entries), "critic_obs"))
 
     def sized_for(self, spec: Spec) -> Self:
         """This algorithm with the keys settled that follow from the env's spaces. A run stores the result."""

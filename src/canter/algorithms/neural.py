@@ -1,7 +1,7 @@
 """The config keys of every algorithm that trains networks."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import optax
@@ -42,11 +42,23 @@ class NeuralAlgorithm(Algorithm):
             )
 
     def sized_for(self, spec: Spec) -> Self:
-        """An `activation` of "auto" is ReLU for images, and otherwise tanh."""
-        has_images = self.encoder != "flat" and image_side(spec) > 0
-        found = {"hidden_sizes": hidden_sizes_for(spec, has_images, self.widths)}
-        found |= {"activation": "relu" if has_images else "tanh"}  # type: ignore[dict-item]
-        return replace(self, **{key: value for key, value in found.items() if getattr(self, key) == "auto"})  # type: ignore[arg-type]
+        """An `activation` of "auto" is ReLU for images, and otherwise tanh. Sizes follow what each role reads."""
+        roles = self.roles(spec)
+        actors, critics = map(self._auto_sizes, roles)
+        found: dict[str, Any] = {}
+        if self.activation == "auto":
+            found["activation"] = "relu" if any(map(self._has_images, roles)) else "tanh"
+        if self.hidden_sizes == "auto":
+            found["hidden_sizes"] = actors
+            if critics != actors and getattr(self, "critic_hidden_sizes", ()) is None:
+                found["critic_hidden_sizes"] = critics
+        return replace(self, **found)
+
+    def _has_images(self, spec: Spec) -> bool:
+        return self.encoder != "flat" and image_side(spec) > 0
+
+    def _auto_sizes(self, spec: Spec) -> tuple[int, ...]:
+        return hidden_sizes_for(spec, self._has_images(spec), self.widths)
 
     @property
     def architecture(self) -> Architecture:

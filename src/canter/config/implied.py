@@ -21,6 +21,8 @@ IMPLIED_CONFIG: dict[str, Any] = {
     "frame_stack": 1,
     "critic_hidden_sizes": None,
     "ortho_init": True,
+    "actor_obs": None,
+    "critic_obs": None,
 }
 """The values with which runs trained before the key existed."""
 

@@ -91,7 +91,7 @@ class OwnEncoder(eqx.Module):
     def __call__(self, obs: Tree) -> jax.Array:
         (leaf, value), *_ = leaves(self.spec.observation_space, obs)
         leading = value.shape[: value.ndim - len(leaf.shape)]
-        rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), obs)
+        rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), self.spec.picked(obs))
         return jax.vmap(eqx.combine(self.weights, self.rest))(rows).astype(jnp.float32).reshape(*leading, self.size)
 
 

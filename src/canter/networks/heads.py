@@ -12,7 +12,7 @@ from canter.networks.composite import CompositePolicy
 from canter.networks.encoders import Network
 from canter.networks.layers import Architecture
 from canter.primitives.distributions import CategoricalPolicy, GaussianPolicy
-from canter.steps import Spec, Tree
+from canter.steps import Roles, Spec, Tree
 from canter.stored import stored_as
 
 Distribution: TypeAlias = CategoricalPolicy | GaussianPolicy | CompositePolicy
@@ -189,15 +189,16 @@ class ActorCritic(NamedTuple):
     def create(
         cls,
         key: jax.Array,
-        spec: Spec,
+        spec: Spec | Roles,
         architecture: Architecture,
         log_std_init: float,
         critic_sizes: tuple[int, ...] | None = None,
     ) -> "ActorCritic":
         """An `Actor`, and a `Critic` of the observation, whose hidden layers are by default like the actor's."""
         actor_key, critic_key = jax.random.split(key)
-        actor = Actor(actor_key, spec, architecture, log_std_init)
-        return cls(actor, Critic(critic_key, spec, architecture.with_sizes(critic_sizes)))
+        roles = spec if isinstance(spec, Roles) else Roles(spec, spec)
+        actor = Actor(actor_key, roles.actor, architecture, log_std_init)
+        return cls(actor, Critic(critic_key, roles.critic, architecture.with_sizes(critic_sizes)))
 
 
 @stored_as("network")

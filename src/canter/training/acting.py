@@ -49,7 +49,7 @@ class Behaviour(NamedTuple):
     def act(self, memory: Memory, seen: Seen, deterministic: bool = False) -> tuple[Memory, Tree, Tree]:
         """Return `(memory, action, extras)`."""
         key, policy_key, warmup_key = jax.random.split(key_from(memory.key), 3)
-        seen = seen._replace(obs=self.scaling.scale_obs(seen.obs))
+        seen = seen._replace(obs=self.scaling.for_actor(seen.obs))
         held: Any = memory.held_noise
         share: Any = held and self.algorithm.data().held_noise_share
 

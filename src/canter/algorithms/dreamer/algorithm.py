@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Replay
 from canter.algorithms.dreamer.frames import Frames, decisions, frames_of_steps
 from canter.algorithms.dreamer.imagination import LatentActor, dream, imagined_returns, track_spread
@@ -105,6 +105,7 @@ class Dreamer(OffPolicy):
     size: SizeName = "small"
     hidden_sizes: Sizes | None = None  # type: ignore[assignment]
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
     activation: Activation = "silu"
     optimizer: Annotated[Literal["laprop", "adam", "rmsprop", "sgd"], OWN_OPTIMIZER] = "laprop"  # type: ignore[assignment]
     normalize_obs: bool = True
@@ -162,7 +163,7 @@ class Dreamer(OffPolicy):
         layers = architecture.with_sizes(self.critic_hidden_sizes).hidden_sizes
         critic = Stack(size.features, layers, self.activation, size.bins, gain=0)
         actor, critic = drawn((LatentActor(spec, size.features, architecture), critic), key)
-        networks = Networks(WorldModel(world_key, spec, size, architecture), actor, critic)
+        networks = Networks(WorldModel(world_key, self.roles(spec).actor, size, architecture), actor, critic)
         optimizer = Optimizer(laprop if self.optimizer == "laprop" else self.optimizer)
         largest = jnp.float32(0) if self.normalize_reward and self.normalization == "unit-free" else None
         return DreamerState(optimizer.start(networks), critic, jnp.float32(0), jnp.float32(0), largest)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Replay
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import OffPolicy
@@ -55,6 +55,8 @@ class AWR(OffPolicy):
     normalize_advantage: bool = True
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     activation: Activation | Auto = "auto"
     log_std_init: float = -0.5
 
@@ -62,8 +64,9 @@ class AWR(OffPolicy):
         return dataclasses.replace(super().data(), whole_windows=True)
 
     def init(self, key: jax.Array, spec: Spec) -> AwrState:
+        roles = self.roles(spec)
         architecture = self.architecture._replace(orthogonal=True)
-        actor, critic = ActorCritic.create(key, spec, architecture, self.log_std_init, self.critic_hidden_sizes)
+        actor, critic = ActorCritic.create(key, roles, architecture, self.log_std_init, self.critic_hidden_sizes)
         return AwrState(self.trained(actor), self.trained(critic))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from canter.algorithms.base import ROLE_KEYS
 from canter.algorithms.data import Replay, Storage
 from canter.algorithms.neural import Auto, NeuralAlgorithm
 from canter.config.kinds import Count, CountOrZero, Fraction, LargeCount, NonNegative, Percent
 from canter.config.schedule import Schedule
-from canter.steps import Spec
+from canter.errors import InvalidHyperparameter
+from canter.spaces import entry_paths
+from canter.steps import DESIRED, Roles, Spec, goal_entries
 
 _ANNEALED_BETA = Schedule(0.4, 1.0)
 EARLY_EPISODES: Any = Schedule(0.4, 0.0, fraction=0.5)
@@ -39,6 +42,17 @@ class OffPolicy(NeuralAlgorithm):
     def sized_for(self, spec: Spec) -> Self:
         """Spaces do not make a goal env, so `hindsight_goals` that no env has settled are 0."""
         return replace(super().sized_for(spec), hindsight_goals=self.data().hindsight_goals)
+
+    def roles(self, spec: Spec) -> Roles:
+        roles = super().roles(spec)
+        if self.data().hindsight_goals and goal_entries(spec.observation_space):
+            for key, role in zip(ROLE_KEYS, roles, strict=True):
+                if DESIRED not in entry_paths(role.own_observation_space):
+                    raise InvalidHyperparameter(
+                        f"{key} leaves out {DESIRED}, so that network could not tell a relabelled goal from the real "
+                        "one. Add it, or set hindsight_goals=0."
+                    )
+        return roles
 
     def data(self) -> Replay:
         return Replay(

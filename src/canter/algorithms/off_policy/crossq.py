@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
@@ -68,6 +68,8 @@ class CrossQ(OffPolicy):
     learning_rate: NonNegative = falling(2e-3)
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | Auto | None = "auto"
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     ent_coef: NonNegative | Auto = "auto"
@@ -89,11 +91,12 @@ class CrossQ(OffPolicy):
         return tuple(4 * size for size in actors) if sizes == "auto" else actors if sizes is None else sizes
 
     def init(self, key: jax.Array, spec: Spec) -> CrossQState:
+        roles = self.roles(spec)
         actor_key, *keys = jax.random.split(key, 3)
         wide = self.architecture._replace(hidden_sizes=self._critic_sizes)
-        critics = tuple(RenormalizedNetwork(key, spec, 1, wide, spec.action_size) for key in keys)
+        critics = tuple(RenormalizedNetwork(key, roles.critic, 1, wide, spec.action_size) for key in keys)
         actor: Any = (RenormalizedActor if self.renormalize_actor else SquashedActor)(
-            actor_key, spec, self.architecture
+            actor_key, roles.actor, self.architecture
         )
         return CrossQState(
             SoftActor.start(self.trained(actor, momentum=_ADAM_MOMENTUM), self.ent_coef_init),

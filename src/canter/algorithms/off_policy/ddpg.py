@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
@@ -49,6 +49,8 @@ class DDPG(OffPolicy):
     learning_rate: NonNegative = falling(2e-3)
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     tau: PositiveFraction = 0.01
@@ -58,9 +60,11 @@ class DDPG(OffPolicy):
     noise_theta: Fraction = 0.15
 
     def init(self, key: jax.Array, spec: Spec) -> DdpgState:
+        roles = self.roles(spec)
         actor_key, critic_key = jax.random.split(key)
-        actor = DeterministicActor(actor_key, spec, self.architecture)
-        critic = Critic(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes), of_action=True)
+        actor = DeterministicActor(actor_key, roles.actor, self.architecture)
+        layers = self.architecture.with_sizes(self.critic_hidden_sizes)
+        critic = Critic(critic_key, roles.critic, layers, of_action=True)
         return DdpgState(self.trained(actor), self.trained(critic), (actor, critic))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Tree:

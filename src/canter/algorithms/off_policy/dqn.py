@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import OffPolicy
@@ -51,6 +51,7 @@ class DQN(OffPolicy):
     normalize_reward: bool = True
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes | Auto = "auto"
+    actor_obs: Entries | None = None
     buffer_size: LargeCount = 100_000
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
@@ -68,7 +69,7 @@ class DQN(OffPolicy):
     exploration_fraction: PositiveFraction = 0.2
 
     def init(self, key: jax.Array, spec: Spec) -> DqnState:
-        q = QNetwork(key, spec, self.architecture, dueling=self.dueling)
+        q = QNetwork(key, self.roles(spec).actor, self.architecture, dueling=self.dueling)
         return DqnState(self.trained(q), q, jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32))
 
     def act(self, policy: EpsilonGreedy, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Replay
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import OffPolicy
@@ -101,6 +101,8 @@ class MPO(OffPolicy):
     dual_learning_rate: NonNegative = 1e-2
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     tau: PositiveFraction = 0.01
@@ -128,10 +130,11 @@ class MPO(OffPolicy):
         return dataclasses.replace(super().data(), random_warmup=False, whole_windows=self.retrace)
 
     def init(self, key: jax.Array, spec: Spec) -> MpoState:
+        roles = self.roles(spec)
         actor_key, critic_key = jax.random.split(key)
         architecture = self.architecture._replace(layer_norm=self.layer_norm)
-        actor = GaussianActor(actor_key, spec, architecture)
-        critic = Critic(critic_key, spec, architecture.with_sizes(self.critic_hidden_sizes), of_action=True)
+        actor = GaussianActor(actor_key, roles.actor, architecture)
+        critic = Critic(critic_key, roles.critic, architecture.with_sizes(self.critic_hidden_sizes), of_action=True)
         shape, firsts = ((spec.action_size,), _FIRST_MULTIPLIERS) if self.per_entry_bounds else ((), (1.0, 1.0))
         multipliers = Optimizer().start(jnp.stack([jnp.full(shape, math.log(x), jnp.float32) for x in firsts]))
         return MpoState(self.trained(actor), actor, multipliers, self.trained(critic), critic, Delay.start())

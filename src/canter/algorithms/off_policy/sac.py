@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
@@ -48,6 +48,8 @@ class SAC(OffPolicy):
     learning_rate: NonNegative = falling(2e-3)
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     ent_coef: NonNegative | Literal["auto"] = "auto"
@@ -57,9 +59,10 @@ class SAC(OffPolicy):
     tau: PositiveFraction = 0.01
 
     def init(self, key: jax.Array, spec: Spec) -> SacState:
+        roles = self.roles(spec)
         actor_key, critic_key = jax.random.split(key)
-        actor = SquashedActor(actor_key, spec, self.architecture)
-        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
+        actor = SquashedActor(actor_key, roles.actor, self.architecture)
+        critic = TwinCritic.create(critic_key, roles.critic, self.architecture.with_sizes(self.critic_hidden_sizes))
         return SacState(SoftActor.start(self.trained(actor), self.ent_coef_init), self.trained(critic), critic)
 
     def act(self, policy: SquashedActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

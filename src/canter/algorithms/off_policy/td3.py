@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
@@ -52,6 +52,8 @@ class TD3(OffPolicy):
     learning_rate: NonNegative = falling(2e-3)
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     tau: PositiveFraction = 0.01
@@ -64,9 +66,10 @@ class TD3(OffPolicy):
     target_noise_clip: NonNegative = 0.5
 
     def init(self, key: jax.Array, spec: Spec) -> Td3State:
+        roles = self.roles(spec)
         actor_key, critic_key = jax.random.split(key)
-        actor = DeterministicActor(actor_key, spec, self.architecture)
-        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
+        actor = DeterministicActor(actor_key, roles.actor, self.architecture)
+        critic = TwinCritic.create(critic_key, roles.critic, self.architecture.with_sizes(self.critic_hidden_sizes))
         return Td3State(self.trained(actor), (actor, critic), self.trained(critic), Delay.start(ACTOR_METRICS))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Tree:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
@@ -84,6 +84,8 @@ class TQC(OffPolicy):
     learning_rate: NonNegative = falling(2e-3)
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     ent_coef: NonNegative | Literal["auto"] = "auto"
@@ -104,11 +106,12 @@ class TQC(OffPolicy):
             )
 
     def init(self, key: jax.Array, spec: Spec) -> TqcState:
+        roles = self.roles(spec)
         actor_key, *keys = jax.random.split(key, self.n_critics + 1)
-        actor = SquashedActor(actor_key, spec, self.architecture)
+        actor = SquashedActor(actor_key, roles.actor, self.architecture)
         layers = self.architecture.with_sizes(self.critic_hidden_sizes)
         critic = QuantileCritics(
-            tuple(Network(key, spec, self.n_quantiles, layers, n_extra=spec.action_size) for key in keys)
+            tuple(Network(key, roles.critic, self.n_quantiles, layers, n_extra=spec.action_size) for key in keys)
         )
         return TqcState(SoftActor.start(self.trained(actor), self.ent_coef_init), self.trained(critic), critic)
 

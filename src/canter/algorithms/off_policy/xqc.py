@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.neural import Auto
 from canter.algorithms.off_policy.base import EARLY_EPISODES, OffPolicy
@@ -85,6 +85,8 @@ class XQC(OffPolicy):
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | Auto | None = "auto"
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     gradient_steps: Count = 2
@@ -124,11 +126,15 @@ class XQC(OffPolicy):
         return (jax.nn.softmax(logits, axis=1) * self.atoms[None]).sum(axis=1)
 
     def init(self, key: jax.Array, spec: Spec) -> XqcState:
+        roles = self.roles(spec)
         actor_key, *keys = jax.random.split(key, 3)
-        actor = _on_sphere(RenormalizedActor(actor_key, spec, self.architecture, norm_first=True))
+        actor = _on_sphere(RenormalizedActor(actor_key, roles.actor, self.architecture, norm_first=True))
         wide = self.architecture._replace(hidden_sizes=self._critic_sizes)
         critics = _on_sphere(
-            tuple(RenormalizedNetwork(key, spec, self.n_atoms, wide, spec.action_size, norm_first=True) for key in keys)
+            tuple(
+                RenormalizedNetwork(key, roles.critic, self.n_atoms, wide, spec.action_size, norm_first=True)
+                for key in keys
+            )
         )
         return XqcState(
             SoftActor.start(self.trained(actor), self.ent_coef_init),

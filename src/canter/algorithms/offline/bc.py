@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Recorded
 from canter.algorithms.neural import NeuralAlgorithm
 from canter.algorithms.parts.optimize import Trained, descend
@@ -34,6 +34,7 @@ class BC(NeuralAlgorithm):
 
     learning_rate: NonNegative = 1e-3
     hidden_sizes: Sizes = (256, 256)
+    actor_obs: Entries | None = None
     normalize_obs: bool = True
     batch_size: Count = 256
     max_grad_norm: Positive | None = None
@@ -43,7 +44,7 @@ class BC(NeuralAlgorithm):
         return Recorded(batch_size=self.batch_size, validation_percent=self.validation_percent, needs_rewards=False)
 
     def init(self, key: jax.Array, spec: Spec) -> BcState:
-        return BcState(self.trained(Actor(key, spec, self.architecture)))
+        return BcState(self.trained(Actor(key, self.roles(spec).actor, self.architecture)))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         return choose(policy(seen.obs), key, deterministic)[0], carry, ()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.base import OffPolicy
 from canter.algorithms.parts.conservative import action_proposals, fit_multiplier, soft_maximum
@@ -44,6 +44,8 @@ class CalQL(OffPolicy):
     learning_rate: NonNegative = 3e-4
     hidden_sizes: Sizes = (256, 256)
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     normalize_obs: bool = True
     batch_size: Count = 256
     ent_coef: NonNegative | Literal["auto"] = "auto"
@@ -55,9 +57,10 @@ class CalQL(OffPolicy):
     backup_entropy: bool = False
 
     def init(self, key: jax.Array, spec: Spec) -> CalQlState:
+        roles = self.roles(spec)
         actor_key, critic_key = jax.random.split(key)
-        actor = SoftActor.start(self.trained(SquashedActor(actor_key, spec, self.architecture)))
-        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
+        actor = SoftActor.start(self.trained(SquashedActor(actor_key, roles.actor, self.architecture)))
+        critic = TwinCritic.create(critic_key, roles.critic, self.architecture.with_sizes(self.critic_hidden_sizes))
         return CalQlState(actor, self.trained(critic), critic, Optimizer().start(jnp.zeros((), jnp.float32)))
 
     def act(self, policy: SquashedActor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

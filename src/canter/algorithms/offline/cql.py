@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.base import OffPolicy
 from canter.algorithms.parts.conservative import action_proposals, fit_multiplier, soft_maximum
@@ -16,10 +16,11 @@ from canter.algorithms.parts.optimize import Optimizer, Trained, polyak
 from canter.algorithms.parts.transitions import n_step_transitions
 from canter.arrays import pick
 from canter.config.kinds import Count, NonNegative, PositiveFraction, Sizes
+from canter.errors import InvalidHyperparameter
 from canter.networks import QNetwork, SquashedActor, TwinCritic, choose
 from canter.primitives.distributions import CategoricalPolicy
 from canter.primitives.losses import TdLoss, double_dqn_loss, sac_actor_loss, sac_critic_loss
-from canter.steps import Seen, Spec, Tree
+from canter.steps import Roles, Seen, Spec, Tree
 
 
 class CqlState(NamedTuple):
@@ -49,6 +50,8 @@ class CQL(OffPolicy):
     learning_rate: NonNegative = 3e-4
     hidden_sizes: Sizes = (256, 256)
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     normalize_obs: bool = True
     batch_size: Count = 256
     ent_coef: NonNegative | Literal["auto"] = "auto"
@@ -59,14 +62,26 @@ class CQL(OffPolicy):
     n_action_samples: Count = 10
     backup_entropy: bool = False
 
+    def roles(self, spec: Spec) -> Roles:
+        roles = super().roles(spec)
+        if spec.action_kind != "discrete":
+            return roles
+        if self.critic_obs and roles.critic is not roles.actor:
+            raise InvalidHyperparameter(
+                "With discrete actions cql acts on its Q-values, so its critic reads actor_obs. Set critic_obs to "
+                "null, or use iql, whose critic is apart from its policy."
+            )
+        return Roles(roles.actor, roles.actor)
+
     def init(self, key: jax.Array, spec: Spec) -> CqlState:
+        roles = self.roles(spec)
         log_multiplier = Optimizer().start(jnp.zeros((), jnp.float32))
         if spec.action_kind == "discrete":
-            q = QNetwork(key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
+            q = QNetwork(key, roles.actor, self.architecture.with_sizes(self.critic_hidden_sizes))
             return CqlState(None, self.trained(q), q, log_multiplier)
         actor_key, critic_key = jax.random.split(key)
-        actor = SoftActor.start(self.trained(SquashedActor(actor_key, spec, self.architecture)))
-        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
+        actor = SoftActor.start(self.trained(SquashedActor(actor_key, roles.actor, self.architecture)))
+        critic = TwinCritic.create(critic_key, roles.critic, self.architecture.with_sizes(self.critic_hidden_sizes))
         return CqlState(actor, self.trained(critic), critic, log_multiplier)
 
     def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

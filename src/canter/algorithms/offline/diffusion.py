@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Recorded
 from canter.algorithms.neural import NeuralAlgorithm
 from canter.algorithms.parts.history import shift_in
@@ -93,6 +93,7 @@ class Diffusion(NeuralAlgorithm):
     ema_decay: Fraction = 0.9999
     channels: Sizes = (32, 64)
     hidden_sizes: Sizes = (256,)
+    actor_obs: Entries | None = None
     activation: Activation = "silu"
     learning_rate: NonNegative = 1e-3
     batch_size: Count = 128
@@ -123,12 +124,13 @@ class Diffusion(NeuralAlgorithm):
         )
 
     def init(self, key: jax.Array, spec: Spec) -> DiffusionState:
-        network = Denoiser(key, spec, self)
+        network = Denoiser(key, self.roles(spec).actor, self)
         return DiffusionState(self.trained(network), network, jnp.float32(0))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Plan:
         actions = jnp.zeros((n_envs, self.n_action_steps, spec.action_size), jnp.float32)
-        return Plan(spec.blank_observation(n_envs, self.n_obs_steps), actions, jnp.zeros(n_envs, jnp.int32))
+        history = self.roles(spec).actor.blank_observation(n_envs, self.n_obs_steps)
+        return Plan(history, actions, jnp.zeros(n_envs, jnp.int32))
 
     def act(self, policy: Denoiser, carry: Plan, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         history = shift_in(carry.history, seen.obs, seen.first)

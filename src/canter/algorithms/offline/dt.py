@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Recorded
 from canter.algorithms.neural import NeuralAlgorithm
 from canter.algorithms.parts.history import return_to_go, shift_in
@@ -102,6 +102,7 @@ class DT(NeuralAlgorithm):
     n_heads: Count = 1
     max_timesteps: Count = 1000
     hidden_sizes: Sizes = ()
+    actor_obs: Entries | None = None
     learning_rate: NonNegative = 3e-4
     batch_size: Count = 64
     max_grad_norm: Positive | None = 0.25
@@ -122,12 +123,14 @@ class DT(NeuralAlgorithm):
         )
 
     def init(self, key: jax.Array, spec: Spec) -> DtState:
-        return DtState(self.trained(DecisionNetwork(key, spec, self)), jnp.zeros(2, jnp.float32), jnp.float32(0))
+        network = DecisionNetwork(key, self.roles(spec).actor, self)
+        return DtState(self.trained(network), jnp.zeros(2, jnp.float32), jnp.float32(0))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Context:
         zeros = jnp.zeros((n_envs, self.context_length), jnp.float32)
         actions = jnp.zeros((*zeros.shape, spec.n_action_features), jnp.float32)
-        return Context(zeros, spec.blank_observation(*zeros.shape), actions, zeros.astype(jnp.int32), zeros > 0)
+        obs = self.roles(spec).actor.blank_observation(*zeros.shape)
+        return Context(zeros, obs, actions, zeros.astype(jnp.int32), zeros > 0)
 
     def act(self, policy: DtPolicy, carry: Context, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         wanted = return_to_go(carry.returns[:, -1], seen.first, seen.reward, self.target_return, policy.best_return)

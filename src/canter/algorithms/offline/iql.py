@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.base import OffPolicy
 from canter.algorithms.parts.advantages import advantage_weights, clone_weighted
@@ -41,6 +41,8 @@ class IQL(OffPolicy):
     learning_rate: NonNegative = 3e-4
     hidden_sizes: Sizes = (256, 256)
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     normalize_obs: bool = True
     batch_size: Count = 256
     tau: PositiveFraction = 0.005
@@ -49,9 +51,10 @@ class IQL(OffPolicy):
     max_weight: Positive = 100.0
 
     def init(self, key: jax.Array, spec: Spec) -> IqlState:
+        roles = self.roles(spec)
         key, critic_key = jax.random.split(key)
-        actor, value = ActorCritic.create(key, spec, self.architecture, 0.0, self.critic_hidden_sizes)
-        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
+        actor, value = ActorCritic.create(key, roles, self.architecture, 0.0, self.critic_hidden_sizes)
+        critic = TwinCritic.create(critic_key, roles.critic, self.architecture.with_sizes(self.critic_hidden_sizes))
         return IqlState(self.trained(actor), self.trained(value), self.trained(critic), critic)
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.algorithms.base import Decision, Fitted
+from canter.algorithms.base import Decision, Entries, Fitted
 from canter.algorithms.data import Batch
 from canter.algorithms.parts.history import return_to_go
 from canter.algorithms.parts.trees import XGBOOST_KEYS, Bins, Depth, TreePolicy
@@ -41,10 +41,11 @@ class RCDTP(Fitted):
     reg_lambda: NonNegative = 1.0
     min_child_weight: NonNegative = 1.0
     max_bin: Bins = 256
+    actor_obs: Entries | None = None
     target_return: float | Literal["auto"] = "auto"
 
     def init(self, key: jax.Array, spec: Spec) -> RcdtpState:
-        return RcdtpState(TreePolicy.blank(key, spec, self.n_estimators, self.max_depth))
+        return RcdtpState(TreePolicy.blank(key, self.roles(spec).actor, self.n_estimators, self.max_depth))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Goal:
         return Goal(jnp.zeros(n_envs, jnp.float32), jnp.zeros(n_envs, jnp.int32))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from canter.algorithms.base import Decision, Fitted
+from canter.algorithms.base import Decision, Entries, Fitted
 from canter.algorithms.data import Batch
 from canter.algorithms.parts.trees import XGBOOST_KEYS, Bins, Depth, TreePolicy
 from canter.config.kinds import Count, NonNegative, PositiveFraction
@@ -33,10 +33,11 @@ class RWDTP(Fitted):
     reg_lambda: NonNegative = 1.0
     min_child_weight: NonNegative = 1.0
     max_bin: Bins = 256
+    actor_obs: Entries | None = None
     weight_power: NonNegative = 4.0
 
     def init(self, key: jax.Array, spec: Spec) -> RwdtpState:
-        return RwdtpState(TreePolicy.blank(key, spec, self.n_estimators, self.max_depth))
+        return RwdtpState(TreePolicy.blank(key, self.roles(spec).actor, self.n_estimators, self.max_depth))
 
     def act(self, policy: TreePolicy, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         return policy(seen.obs), carry, ()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback
 from canter.algorithms.off_policy.base import OffPolicy
 from canter.algorithms.parts.critics import ACTOR_METRICS, CriticLoss, fit_actor, fit_critic
@@ -44,6 +44,8 @@ class TD3BC(OffPolicy):
     learning_rate: NonNegative = 3e-4
     hidden_sizes: Sizes = (256, 256)
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     normalize_obs: bool = True
     batch_size: Count = 256
     tau: PositiveFraction = 0.005
@@ -56,9 +58,10 @@ class TD3BC(OffPolicy):
     alpha: NonNegative = 2.5
 
     def init(self, key: jax.Array, spec: Spec) -> Td3BcState:
+        roles = self.roles(spec)
         actor_key, critic_key = jax.random.split(key)
-        actor = DeterministicActor(actor_key, spec, self.architecture)
-        critic = TwinCritic.create(critic_key, spec, self.architecture.with_sizes(self.critic_hidden_sizes))
+        actor = DeterministicActor(actor_key, roles.actor, self.architecture)
+        critic = TwinCritic.create(critic_key, roles.critic, self.architecture.with_sizes(self.critic_hidden_sizes))
         return Td3BcState(self.trained(actor), (actor, critic), self.trained(critic), Delay.start(ACTOR_METRICS))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Tree:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import Auto, NeuralAlgorithm, OptimizerChoice
 from canter.algorithms.parts.advantages import estimate_advantages, scaled_advantages
@@ -38,6 +38,8 @@ class A2C(NeuralAlgorithm):
     optimizer: OptimizerChoice = "rmsprop"
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     activation: Activation | Auto = "auto"
     ortho_init: bool = True
     n_envs: Count = 16
@@ -54,7 +56,7 @@ class A2C(NeuralAlgorithm):
 
     def init(self, key: jax.Array, spec: Spec) -> A2cState:
         architecture = self.architecture._replace(orthogonal=self.ortho_init)
-        networks = ActorCritic.create(key, spec, architecture, self.log_std_init, self.critic_hidden_sizes)
+        networks = ActorCritic.create(key, self.roles(spec), architecture, self.log_std_init, self.critic_hidden_sizes)
         return A2cState(self.trained(networks, eps=1e-5))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import Auto, NeuralAlgorithm, OptimizerChoice
 from canter.algorithms.parts.exploration import EpsilonGreedy, epsilon_greedy
@@ -41,6 +41,7 @@ class PQN(NeuralAlgorithm):
     learning_rate: NonNegative = falling(1e-3)
     optimizer: OptimizerChoice = "radam"
     hidden_sizes: Sizes | Auto = "auto"
+    actor_obs: Entries | None = None
     n_envs: Count = 32
     n_steps: Count = 32
     batch_size: Count = 128
@@ -55,7 +56,7 @@ class PQN(NeuralAlgorithm):
         return Rollouts(self.n_steps)
 
     def init(self, key: jax.Array, spec: Spec) -> PqnState:
-        q = QNetwork(key, spec, self.architecture._replace(layer_norm=True))
+        q = QNetwork(key, self.roles(spec).actor, self.architecture._replace(layer_norm=True))
         return PqnState(self.trained(q), jnp.asarray(self.exploration_initial_eps, jnp.float32))
 
     def act(self, policy: EpsilonGreedy, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:

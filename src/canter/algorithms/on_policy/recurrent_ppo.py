@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import Auto, NeuralAlgorithm
 from canter.algorithms.parts.advantages import Samples, ppo_epochs, scaled_advantages
@@ -75,6 +75,8 @@ class RecurrentPPO(NeuralAlgorithm):
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes = (64,)
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     activation: Activation | Auto = "auto"
     n_envs: Count = 8
     n_steps: Count = 128
@@ -103,9 +105,8 @@ class RecurrentPPO(NeuralAlgorithm):
 
     def sized_for(self, spec: Spec) -> Self:
         sized = super().sized_for(spec)
-        return (
-            replace(sized, lstm_hidden_size=width_for(spec, self.widths)) if self.lstm_hidden_size == "auto" else sized
-        )
+        width = max(width_for(role, self.widths) for role in self.roles(spec))
+        return replace(sized, lstm_hidden_size=width) if self.lstm_hidden_size == "auto" else sized
 
     @property
     def _memory_size(self) -> int:
@@ -115,12 +116,13 @@ class RecurrentPPO(NeuralAlgorithm):
         return Rollouts(self.n_steps)
 
     def init(self, key: jax.Array, spec: Spec) -> RecurrentState:
+        roles = self.roles(spec)
         actor_key, critic_key = jax.random.split(key)
         architecture = self.architecture._replace(orthogonal=True)
         size = self._memory_size
-        network = RecurrentNetwork(actor_key, spec, spec.n_action_features, architecture, size, gain=0.01)
+        network = RecurrentNetwork(actor_key, roles.actor, spec.n_action_features, architecture, size, gain=0.01)
         actor = RecurrentActor(network, initial_log_std(spec, self.log_std_init))
-        critic = RecurrentNetwork(critic_key, spec, 1, architecture.with_sizes(self.critic_hidden_sizes), size)
+        critic = RecurrentNetwork(critic_key, roles.critic, 1, architecture.with_sizes(self.critic_hidden_sizes), size)
         return RecurrentState(self.trained(ActorCritic(actor, critic), eps=1e-5), Memory.blank(self.n_envs, size))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Memory:

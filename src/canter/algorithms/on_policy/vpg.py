@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import Auto, NeuralAlgorithm
 from canter.algorithms.parts.advantages import estimate_advantages, fit_baseline, scaled_advantages
@@ -41,6 +41,8 @@ class VPG(NeuralAlgorithm):
     critic_learning_rate: NonNegative = 1e-3
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     activation: Activation | Auto = "auto"
     n_envs: Count = 8
     n_steps: Count = 128
@@ -56,8 +58,9 @@ class VPG(NeuralAlgorithm):
         return Rollouts(self.n_steps)
 
     def init(self, key: jax.Array, spec: Spec) -> VpgState:
+        roles = self.roles(spec)
         architecture = self.architecture._replace(orthogonal=True)
-        actor, critic = ActorCritic.create(key, spec, architecture, self.log_std_init, self.critic_hidden_sizes)
+        actor, critic = ActorCritic.create(key, roles, architecture, self.log_std_init, self.critic_hidden_sizes)
         return VpgState(self.trained(actor), self.trained(critic))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
