@@ -26,6 +26,7 @@ _NAMESPACES = {
     "dm_control": (["shimmy", "dm_control"], ".[dm-control]"),
     "gymnax": (["gymnax"], ".[gymnax]"),
     "mpe2": (["mpe2"], ".[multi-agent]"),
+    "playground": (["mujoco_playground"], ".[playground]"),
 }
 
 
@@ -58,6 +59,10 @@ def env_named(name: str) -> Any:
     _import_namespace(namespace, name)
     if namespace == "gymnax" and not file:
         return _gymnax_named(rest)
+    if namespace == "playground" and not file:
+        from canter.envs.adapters.playground_env import make_playground  # It imports JAX.
+
+        return functools.partial(make_playground, rest)
     if namespace == "mpe2" and not file:
         return _mpe_named(rest)
     if not file and attribute not in gymnasium.registry:

@@ -8,6 +8,7 @@ from gymnasium.spaces import Space
 
 from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_env import single
+from canter.envs.adapters.playground_env import adapt_playground
 from canter.envs.builtin.linear_quadratic import LinearQuadraticEnv, moves_as_written
 from canter.envs.jax_env import JaxEnv
 from canter.errors import EnvError
@@ -19,6 +20,8 @@ def adapt_jax_env(env: Any) -> Adapted | None:
         return None
     if not all(isinstance(getattr(env, name, None), Space) for name in ("observation_space", "action_space")):
         raise EnvError(f"{name_of(env)} needs Gymnasium spaces as its observation_space and action_space.")
+    if adapted := adapt_playground(env):
+        return adapted
     team = getattr(env, "team", None)
     return Adapted(name_of(env), jax_env=env, team=team if isinstance(team, Team) else None)
 
