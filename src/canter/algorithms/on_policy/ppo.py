@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import jax
 
-from canter.algorithms.base import Decision, Metrics
+from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import Auto, NeuralAlgorithm
 from canter.algorithms.parts.advantages import Samples, estimate_advantages, ppo_epochs, scaled_advantages
@@ -45,6 +45,8 @@ class PPO(NeuralAlgorithm):
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes | Auto = "auto"
     critic_hidden_sizes: Sizes | None = None
+    actor_obs: Entries | None = None
+    critic_obs: Entries | None = None
     activation: Activation | Auto = "auto"
     ortho_init: bool = True
     gamma: Fraction = 0.995
@@ -76,8 +78,9 @@ class PPO(NeuralAlgorithm):
         return Rollouts(self.n_steps, held_noise_share=self.held_noise_share)
 
     def init(self, key: jax.Array, spec: Spec) -> PpoState:
+        roles = self.roles(spec)
         architecture = self.architecture._replace(orthogonal=self.ortho_init)
-        networks = ActorCritic.create(key, spec, architecture, self._log_std(spec), self.critic_hidden_sizes)
+        networks = ActorCritic.create(key, roles, architecture, self._log_std(spec), self.critic_hidden_sizes)
         return PpoState(self.trained(networks, eps=1e-5))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
