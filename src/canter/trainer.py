@@ -131,7 +131,7 @@ class Trainer:
                 on_error.callback(source.close)
             config = translated(algorithm, config, source)
             budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
-            configured = configured_for(algorithm, config, source, preset := parse("preset", preset, bool))
+            configured = configured_for(algorithm, config, source, preset := parse("preset", preset, bool), device)
             run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop, setup, warm)
             run.record.preset = preset
             run.use_workers(n_workers, ray_address)

@@ -6,6 +6,8 @@ from canter import Callback, InvalidHyperparameter, Trainer
 from canter.algorithms import DQN, SAC
 from canter.algorithms.registry import ALGORITHMS, configure, presets
 from canter.config.kinds import as_plain
+from canter.envs.source import EnvSource
+from canter.training.configuring import configured_for
 from tests.probe_envs import OneState
 
 
@@ -24,21 +26,33 @@ def test_the_usual_number_of_envs_changes_no_key(name):
 
 
 @pytest.mark.parametrize("name", [name for name, cls in ALGORITHMS.items() if cls().data().learns_online])
-@pytest.mark.parametrize("n_envs", [1, 16, 1024])
-def test_no_rollout_shrinks_and_replay_keeps_its_updates_for_each_env_step(name, n_envs):
+@pytest.mark.parametrize("n_envs", [1, 16, 64, 4096])
+def test_no_rollout_shrinks_and_replay_keeps_its_updates_for_each_env_step_until_they_are_many(name, n_envs):
     usual, data = ALGORITHMS[name](), configure(name, {}, "", n_envs).data()
     steps, usual_steps = data.n_steps * n_envs, usual.data().n_steps * usual.n_envs
     if data.on_policy:
-        assert data.n_steps >= usual.n_steps and steps >= usual_steps
-    else:
+        assert data.n_steps >= min(32, usual.n_steps) and steps >= usual_steps
+    elif n_envs <= 64:
         assert data.gradient_steps / steps == usual.data().gradient_steps / usual_steps
+    else:
+        assert data.gradient_steps == 64 * usual.data().gradient_steps and data.batch_size > usual.batch_size
+        assert data.capacity // n_envs >= 4 * data.window
 
 
 @pytest.mark.parametrize(
     ("algorithm", "keys", "n_envs", "expected"),
     [
         ("ppo", {}, 1, {"n_steps": 2048}),
-        ("ppo", {}, 1024, {"n_steps": 256}),
+        ("ppo", {}, 16, {"n_steps": 128, "batch_size": 256, "n_epochs": 10}),
+        ("ppo", {}, 64, {"n_steps": 32, "batch_size": 256, "n_epochs": 10}),
+        ("ppo", {"n_steps": 2048}, 64, {"batch_size": 256, "n_epochs": 10}),
+        ("ppo", {}, 1024, {"n_steps": 32, "batch_size": 1024, "n_epochs": 5}),
+        ("ppo", {}, 4096, {"n_steps": 32, "batch_size": 2048, "n_epochs": 5}),
+        ("ppo", {"n_steps": 128, "n_epochs": 8}, 4096, {"n_steps": 128, "batch_size": 4096, "n_epochs": 8}),
+        ("recurrent_ppo", {"sequence_length": 64}, 4096, {"n_steps": 64}),
+        ("a2c", {}, 4096, {"n_steps": 5}),
+        ("sac", {}, 4096, {"gradient_steps": 64, "batch_size": 1024, "buffer_size": 2**20, "learning_starts": 2**15}),
+        ("dqn", {}, 4096, {"gradient_steps": 64, "batch_size": 512, "target_update_interval": 8000}),
         ("ppo", {"n_steps": 256}, 1, {"n_steps": 256}),
         ("sac", {}, 8, {"train_freq": 1, "gradient_steps": 8}),
         ("sac", {"gradient_steps": 1}, 8, {"train_freq": 1, "gradient_steps": 1}),
@@ -56,6 +70,38 @@ def test_only_keys_that_were_not_given_follow_the_envs(algorithm, keys, n_envs, 
     assert configured == configure(algorithm, keys | {"n_envs": n_envs}, "", None)
     assert {key: getattr(configured, key) for key in expected} == expected
     assert configure(configured, {}, "", n_envs) == configure(configured.name, as_plain(configured), "", None)
+
+
+@pytest.mark.parametrize(
+    ("env", "config", "steps"),
+    [
+        ("CartPole-v1", {"n_envs": 64}, 100_000),
+        ("CartPole-v1", {"n_envs": 4096}, 6_400_000),
+        ("Pendulum-v1", {"n_envs": 128}, 300_000),
+        ("Pendulum-v1", {"n_envs": 1024}, 1_600_000),
+        ("Pendulum-v1", {"n_envs": 1024, "total_timesteps": 50_000}, 50_000),
+    ],
+)
+def test_a_run_that_names_no_length_gives_each_of_many_envs_time_to_learn(env, config, steps):
+    assert Trainer("ppo", env, config)._run.default_timesteps == steps
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "keys", "has_gpu", "n_envs"),
+    [
+        ("ppo", {}, False, 64),
+        ("ppo", {}, True, 2048),
+        ("sac", {}, False, 16),
+        ("sac", {}, True, 128),
+        ("ppo", {"n_envs": 3}, True, 3),
+        (SAC(), {}, True, 1),
+    ],
+)
+def test_a_simulator_gets_a_batch_that_suits_the_device(algorithm, keys, has_gpu, n_envs, monkeypatch):
+    monkeypatch.setattr("canter.training.configuring.offers_accelerator", lambda _: has_gpu)
+    source = EnvSource(OneState("continuous"))
+    source.is_simulator = True
+    assert configured_for(algorithm, keys, source, True, None).n_envs == n_envs
 
 
 @pytest.mark.parametrize(("algorithm", "keys"), [(DQN(), {}), ("dqn", as_plain(DQN()))])

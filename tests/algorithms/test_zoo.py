@@ -50,7 +50,9 @@ def resolved(name, config, env=None):
     with contextlib.closing(EnvSource(env)) as source:
         keys = translated(name, given_keys(name, config, env), source)
         budget = keys.pop("total_timesteps", None)
-        return as_plain(configured_for(name, keys, source, True).sized_for(source.spec)) | {"total_timesteps": budget}
+        return as_plain(configured_for(name, keys, source, True, None).sized_for(source.spec)) | {
+            "total_timesteps": budget
+        }
 
 
 def causes(name, keys, env=None):

@@ -360,7 +360,7 @@ def test_what_cannot_be_relabelled_rightly_is_refused_before_a_folder_is_made(ca
 def test_it_is_on_by_default_in_goal_envs_only():
     def goals(env, name="sac", **config):
         source = EnvSource(env)
-        return configured_for(name, config, source, True).sized_for(source.spec).hindsight_goals
+        return configured_for(name, config, source, True, None).sized_for(source.spec).hindsight_goals
 
     vector = gymnasium.vector.SyncVectorEnv([Line] * 2)
     assert [goals(Line), goals(vector), goals(JaxTrail, "dqn"), goals(Line, "dreamer")] == [4] * 4

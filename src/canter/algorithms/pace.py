@@ -1,6 +1,7 @@
-"""The keys that follow `n_envs`, so that an algorithm learns alike from any number of envs."""
+"""The keys that follow `n_envs`, so that an algorithm learns well from one env or from thousands."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -8,25 +9,34 @@ from canter.algorithms.base import Algorithm
 from canter.algorithms.off_policy.dqn import DQN
 from canter.errors import InvalidHyperparameter
 
+DEFAULT_TIMESTEPS = 100_000
+_SHORTEST_ROLLOUT = 32  # Advantages are summed along it, and GAE's usual lambda looks about 20 steps ahead.
+_FEWEST_EPOCHS = 5
+_LEAST_HELD, _LEAST_BEFORE_LEARNING = 256, 8  # Of each env's steps.
+_MANY_ENVS = 64
+
 
 def keep_pace(algorithm: Any, tuned: Any, chosen: Collection[str]) -> Algorithm:
     """`algorithm`, with the keys that the user has not `chosen` moved from `tuned.n_envs` to its own `n_envs`."""
-    free, n_envs = pace_keys(algorithm).difference(chosen), algorithm.n_envs
-    if n_envs == tuned.n_envs:
+    if algorithm.n_envs == tuned.n_envs:
         return algorithm
-    if "n_steps" in free:
-        # Fewer envs fill the same rollout. More do not shorten it, since advantages are summed along it.
-        return dataclasses.replace(algorithm, n_steps=max(tuned.n_steps, tuned.n_steps * tuned.n_envs // n_envs))
-    if {"train_freq", "gradient_steps"} <= free:
-        train_freq = max(1, tuned.train_freq * tuned.n_envs // n_envs)
-        updates = max(1, round(train_freq * n_envs / _steps_per_update(tuned)))
-        return dataclasses.replace(algorithm, train_freq=train_freq, gradient_steps=updates)
-    if "target_update_interval" in free:
-        # As far as more envs make updates rarer, the target waits longer.
-        rarer = min(n_envs / tuned.n_envs, _steps_per_update(algorithm) / _steps_per_update(tuned))
-        interval = round(tuned.target_update_interval * max(1, rarer))
-        return dataclasses.replace(algorithm, target_update_interval=interval)
-    return algorithm
+    free = pace_keys(algorithm).difference(chosen)
+    paced = (_rollout_keys if algorithm.data().on_policy else _replay_keys)(algorithm, tuned, free)
+    return dataclasses.replace(algorithm, **{key: value for key, value in paced.items() if key in free})
+
+
+def paced_timesteps(algorithm: Algorithm, preset: int | None) -> int:
+    """The length of a run that names none. Many envs need more than a `preset`'s, or each would take only a few."""
+    times = algorithm.n_envs // _MANY_ENVS
+    return max(preset or DEFAULT_TIMESTEPS, DEFAULT_TIMESTEPS * times if times > 1 else 0)
+
+
+def simulator_envs(algorithm: type[Algorithm], on_accelerator: bool) -> int:
+    """The default `n_envs` for a simulator that gains from a wide batch. With replay, the updates cost more than it."""
+    if algorithm.needs_dataset:
+        return algorithm.n_envs
+    on_cpu, on_gpu = (16, 128) if hasattr(algorithm, "buffer_size") else (_MANY_ENVS, 2048)
+    return on_gpu if on_accelerator else on_cpu
 
 
 def check_target_lags(algorithm: Algorithm) -> None:
@@ -43,10 +53,58 @@ def check_target_lags(algorithm: Algorithm) -> None:
 
 def pace_keys(algorithm: Algorithm) -> set[str]:
     """Those that `keep_pace` may set."""
-    keys = ("n_steps",) if algorithm.data().on_policy else ("train_freq", "gradient_steps")
-    counted_in_env_steps = {"target_update_interval"} if isinstance(algorithm, DQN) else set()
-    return {key for key in keys if hasattr(algorithm, key)} | counted_in_env_steps
+    data = algorithm.data()
+    keys = ["n_steps"] if data.on_policy else ["train_freq", "gradient_steps"]
+    if algorithm.n_envs > _MANY_ENVS and data.learns_online:
+        keys += ["batch_size", "n_epochs"] if data.on_policy else ["batch_size", "buffer_size", "learning_starts"]
+    if isinstance(algorithm, DQN):
+        keys.append("target_update_interval")
+    return {key for key in keys if isinstance(getattr(algorithm, key, None), int)}
+
+
+def _rollout_keys(algorithm: Any, tuned: Any, free: Collection[str]) -> dict[str, int]:
+    """A rollout keeps its size until that would make it too short. It then grows, and its minibatches with it."""
+    if "n_steps" not in pace_keys(algorithm):
+        return {}
+    usual = tuned.n_steps * tuned.n_envs
+    shortest = max(min(tuned.n_steps, _SHORTEST_ROLLOUT), getattr(algorithm, "sequence_length", None) or 1)
+    n_steps = max(shortest, usual // algorithm.n_envs) if "n_steps" in free else algorithm.n_steps
+    growth = max(1, min(n_steps * algorithm.n_envs / usual, algorithm.n_envs / tuned.n_envs))
+    keys = {"n_steps": n_steps}
+    if "batch_size" in free:
+        keys["batch_size"] = tuned.batch_size * _root_in_doublings(growth)
+    if "n_epochs" in free:
+        keys["n_epochs"] = max(min(tuned.n_epochs, _FEWEST_EPOCHS), tuned.n_epochs // _root_in_doublings(growth))
+    return keys
+
+
+def _replay_keys(algorithm: Any, tuned: Any, free: Collection[str]) -> dict[str, int]:
+    """Each env step keeps its updates until the envs would mostly wait for those. Batches then grow instead."""
+    n_envs, usual = algorithm.n_envs, _steps_per_update(tuned)
+    keys = {}
+    if "buffer_size" in free:
+        keys["buffer_size"] = max(tuned.buffer_size, _LEAST_HELD * n_envs)
+    if "learning_starts" in free:
+        keys["learning_starts"] = tuned.learning_starts and max(tuned.learning_starts, _LEAST_BEFORE_LEARNING * n_envs)
+    if "train_freq" in free and "gradient_steps" in free:
+        train_freq = max(1, tuned.train_freq * tuned.n_envs // n_envs)
+        wanted = max(1, round(train_freq * n_envs / usual))
+        updates = min(wanted, _MANY_ENVS * tuned.gradient_steps)
+        keys |= {"train_freq": train_freq, "gradient_steps": updates}
+        if "batch_size" in free:
+            keys["batch_size"] = tuned.batch_size * _root_in_doublings(wanted / updates)
+        rarer = wanted / updates
+    else:
+        rarer = min(n_envs / tuned.n_envs, _steps_per_update(algorithm) / usual)
+    if "target_update_interval" in free:  # As far as more envs make updates rarer, the target waits longer.
+        keys["target_update_interval"] = round(tuned.target_update_interval * max(1, rarer))
+    return keys
+
+
+def _root_in_doublings(growth: float) -> int:
+    """The largest power of two that is at most its square root."""
+    return 2 ** int(math.log2(growth) / 2)
 
 
 def _steps_per_update(algorithm: Any) -> float:
-    return algorithm.n_envs * algorithm.train_freq / algorithm.gradient_steps
+    return algorithm.n_envs * getattr(algorithm, "train_freq", 1) / getattr(algorithm, "gradient_steps", 1)

@@ -13,7 +13,7 @@ import gymnasium
 
 from canter import algorithms
 from canter.algorithms.base import Algorithm
-from canter.algorithms.pace import check_target_lags, keep_pace
+from canter.algorithms.pace import DEFAULT_TIMESTEPS, check_target_lags, keep_pace
 from canter.config.hints import refuse_other_meanings
 from canter.config.schedule import Schedule
 from canter.errors import InvalidHyperparameter, unknown_name
@@ -27,7 +27,6 @@ _IN_ORDER = (
 ALGORITHMS: dict[str, type[Algorithm]] = {
     cls.name: cls for cls in (getattr(algorithms, name) for name in _IN_ORDER.split())
 }
-DEFAULT_TIMESTEPS = 100_000
 STARTING_KEYS = ("log_std_init", "ent_coef_init")
 """Only `init` reads them."""
 

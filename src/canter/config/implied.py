@@ -21,6 +21,7 @@ IMPLIED_CONFIG: dict[str, Any] = {
     "frame_stack": 1,
     "critic_hidden_sizes": None,
     "ortho_init": True,
+    "adaptive_kl": None,
     "actor_obs": None,
     "critic_obs": None,
 }

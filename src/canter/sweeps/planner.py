@@ -65,6 +65,7 @@ class Planner:
         preset: bool,
         setup: EnvSetup,
         init_from: Any,
+        device: Any = None,
     ) -> None:
         self.algorithm, self.cls, self.env, self.setup = algorithm, algorithm_class(algorithm), env, setup
         config = given_keys(algorithm, config, env)
@@ -72,6 +73,7 @@ class Planner:
         self.preset = parse("preset", preset, bool)
         self.dataset = None if dataset is None else as_dataset(dataset)
         self.warm = warm_start(init_from, algorithm, config)
+        self._device = device
         self._sources: dict[Any, EnvSource | None] = {}
 
     def check_keys(self, keys: Any) -> None:
@@ -87,7 +89,7 @@ class Planner:
         source = self.source(keys, env_kwargs)
         config = translated(self.algorithm, self._config_with(keys), source)
         budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
-        configured = configured_for(self.algorithm, config, source, self.preset)
+        configured = configured_for(self.algorithm, config, source, self.preset, self._device)
         inferred = inferred_keys(configured, self.chosen(config), source)
         return self.fitted(configured, env_kwargs)._replace(budget=budget, inferred=inferred)
 

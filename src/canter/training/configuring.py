@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from canter.algorithms import Algorithm
-from canter.algorithms.pace import pace_keys
+from canter.algorithms.pace import pace_keys, simulator_envs
 from canter.algorithms.registry import algorithm_class, configure
 from canter.algorithms.zoo.block import Block
 from canter.algorithms.zoo.finding import block_for, check_not_half_zoo, is_zoo
@@ -13,6 +13,7 @@ from canter.envs.atari import is_atari
 from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter
+from canter.training.backend import offers_accelerator
 from canter.training.replay.choice import with_hindsight
 
 
@@ -48,14 +49,19 @@ def source_of(env: Any, seed: int, setup: EnvSetup, algorithm: Any, config: Mapp
     return None
 
 
-def configured_for(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None, preset: bool) -> Algorithm:
+def configured_for(
+    algorithm: Any, config: Mapping[str, Any], source: EnvSource | None, preset: bool, device: Any
+) -> Algorithm:
     """A preset was tuned for the plain env, so a variant has none."""
     env = source.name if preset and source and not source.variant else ""
     config = {**config, **(source.config if source else {})}
-    return with_hindsight(configure(algorithm, config, env, source.fixed_n_envs if source else None), source)
+    n_envs = source.fixed_n_envs if source else None
+    if source and source.is_simulator and not (n_envs or "n_envs" in config or isinstance(algorithm, Algorithm)):
+        n_envs = simulator_envs(algorithm_class(algorithm), offers_accelerator(device))
+    return with_hindsight(configure(algorithm, config, env, n_envs), source)
 
 
 def inferred_keys(algorithm: Algorithm, chosen: Collection[str], source: EnvSource | None) -> list[str]:
     """The keys that followed from the number of envs, and that the user has not `chosen`."""
-    follows = "n_envs" in chosen or (source and source.fixed_n_envs)
+    follows = "n_envs" in chosen or (source and (source.fixed_n_envs or source.is_simulator))
     return sorted({"n_envs", *pace_keys(algorithm)}.difference(chosen)) if follows else []

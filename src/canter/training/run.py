@@ -12,7 +12,8 @@ import msgspec
 
 import canter
 from canter.algorithms import Algorithm
-from canter.algorithms.registry import ALGORITHMS, DEFAULT_TIMESTEPS, check_fit, check_sources, preset_for
+from canter.algorithms.pace import paced_timesteps
+from canter.algorithms.registry import ALGORITHMS, check_fit, check_sources, preset_for
 from canter.config.kinds import as_plain
 from canter.data.dataset import Dataset, fingerprint
 from canter.data.loading import as_dataset
@@ -201,14 +202,15 @@ class Run:
 
     @property
     def budget(self) -> int | None:
-        """The config's `total_timesteps`, or the preset's."""
+        """The config's `total_timesteps`, or the preset's if that suits the number of envs."""
         record = self.record
         preset = {} if record.env_variant or not record.preset else preset_for(record.algorithm, record.env_name)
-        return record.budget or preset.get("total_timesteps")
+        steps = preset.get("total_timesteps")
+        return record.budget or (steps if steps == paced_timesteps(self.learner.algorithm, steps) else None)
 
     @property
     def default_timesteps(self) -> int:
-        return self.budget or DEFAULT_TIMESTEPS
+        return self.budget or paced_timesteps(self.learner.algorithm, None)
 
     @property
     def stride(self) -> int:

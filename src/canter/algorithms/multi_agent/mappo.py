@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from canter.algorithms.base import Decision, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import NeuralAlgorithm
+from canter.algorithms.parts.adaptive_rate import with_adaptive_rate
 from canter.algorithms.parts.advantages import Samples, ppo_epochs, scaled_advantages
 from canter.algorithms.parts.minibatches import merge_leading_axes
 from canter.algorithms.parts.optimize import Trained
@@ -89,6 +90,7 @@ class MAPPO(NeuralAlgorithm):
     vf_coef: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
     target_kl: Positive | None = None
+    adaptive_kl: Positive | None = None
     shared_reward: bool = False
 
     def __post_init__(self) -> None:
@@ -109,7 +111,9 @@ class MAPPO(NeuralAlgorithm):
         actor = TeamActor(own, MLP(actor_key, own.size, layout.n_outputs, architecture, gain=0.01), log_std)
         layers = architecture.with_sizes(self.critic_hidden_sizes)
         critic = CentralCritic(whole, MLP(critic_key, whole.size, len(spec.team), layers))
-        return MappoState(self.trained(ActorCritic(actor, critic), eps=1e-5), no_moments(jnp, (), jnp.float32))
+        networks = self.trained(ActorCritic(actor, critic), eps=1e-5)
+        networks = with_adaptive_rate(networks, self.learning_rate, self.adaptive_kl)
+        return MappoState(networks, no_moments(jnp, (), jnp.float32))
 
     def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         action, log_prob = choose(policy(seen.obs), key, deterministic)
@@ -144,7 +148,7 @@ class MAPPO(NeuralAlgorithm):
         value, target = ((x - returns.mean) / _spread(returns) for x in (samples.value, samples.target))
         advantage = samples.advantage / _spread(returns)
         rows = merge_leading_axes(samples._replace(value=value, target=target, advantage=advantage, mask=active))
-        limits = self.max_grad_norm, self.target_kl
+        limits = self.max_grad_norm, self.target_kl, self.adaptive_kl
         networks, metrics = ppo_epochs(
             state.networks, self.loss, rows, key, self.n_epochs, self.batch_size, self.learning_rate, *limits
         )

@@ -9,6 +9,7 @@ import jax
 from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import Auto, NeuralAlgorithm
+from canter.algorithms.parts.adaptive_rate import with_adaptive_rate
 from canter.algorithms.parts.advantages import Samples, estimate_advantages, ppo_epochs, scaled_advantages
 from canter.algorithms.parts.optimize import Trained
 from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
@@ -33,7 +34,8 @@ class PpoState(NamedTuple):
 class PPO(NeuralAlgorithm):
     """An on-policy actor-critic, with a clipped probability ratio and several shuffled epochs over each rollout.
 
-    With `target_kl`, an update stops at the first minibatch whose KL estimate exceeds 1.5 times it.
+    With `target_kl`, an update stops at the first minibatch whose KL estimate exceeds 1.5 times it. With
+    `adaptive_kl`, `learning_rate` is only where the rate starts, and it moves to hold an update's mean KL near that.
     Advantages are normalized over the whole rollout, since within each minibatch a rare large loss would count for
     little beside the small gains of all the others.
     """
@@ -65,6 +67,7 @@ class PPO(NeuralAlgorithm):
     vf_coef: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
     target_kl: Positive | None = None
+    adaptive_kl: Positive | None = None
 
     def sized_for(self, spec: Spec) -> Self:
         return replace(super().sized_for(spec), log_std_init=self._log_std(spec))
@@ -81,7 +84,7 @@ class PPO(NeuralAlgorithm):
         roles = self.roles(spec)
         architecture = self.architecture._replace(orthogonal=self.ortho_init)
         networks = ActorCritic.create(key, roles, architecture, self._log_std(spec), self.critic_hidden_sizes)
-        return PpoState(self.trained(networks, eps=1e-5))
+        return PpoState(with_adaptive_rate(self.trained(networks, eps=1e-5), self.learning_rate, self.adaptive_kl))
 
     def act(self, policy: Actor, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
         action, log_prob = choose(policy(seen.obs), key, deterministic)
@@ -114,7 +117,7 @@ class PPO(NeuralAlgorithm):
         metrics = samples.metrics
         if self.advantage_scope == "rollout":
             samples = samples._replace(advantage=scaled_advantages(samples.advantage, self.normalize_advantage))
-        limits = self.max_grad_norm, self.target_kl
+        limits = self.max_grad_norm, self.target_kl, self.adaptive_kl
         networks, fit = ppo_epochs(
             state.networks, self.loss, samples, key, self.n_epochs, self.batch_size, self.learning_rate, *limits
         )

@@ -11,6 +11,7 @@ import numpy as np
 from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import Auto, NeuralAlgorithm
+from canter.algorithms.parts.adaptive_rate import with_adaptive_rate
 from canter.algorithms.parts.advantages import Samples, ppo_epochs, scaled_advantages
 from canter.algorithms.parts.minibatches import merge_leading_axes, swap_leading_axes
 from canter.algorithms.parts.optimize import Trained
@@ -92,6 +93,7 @@ class RecurrentPPO(NeuralAlgorithm):
     vf_coef: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
     target_kl: Positive | None = None
+    adaptive_kl: Positive | None = None
     sequence_length: Count | None = None
     lstm_hidden_size: Count | Auto = "auto"
 
@@ -123,7 +125,9 @@ class RecurrentPPO(NeuralAlgorithm):
         network = RecurrentNetwork(actor_key, roles.actor, spec.n_action_features, architecture, size, gain=0.01)
         actor = RecurrentActor(network, initial_log_std(spec, self.log_std_init))
         critic = RecurrentNetwork(critic_key, roles.critic, 1, architecture.with_sizes(self.critic_hidden_sizes), size)
-        return RecurrentState(self.trained(ActorCritic(actor, critic), eps=1e-5), Memory.blank(self.n_envs, size))
+        networks = self.trained(ActorCritic(actor, critic), eps=1e-5)
+        networks = with_adaptive_rate(networks, self.learning_rate, self.adaptive_kl)
+        return RecurrentState(networks, Memory.blank(self.n_envs, size))
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Memory:
         return Memory.blank(n_envs, self._memory_size)
@@ -167,7 +171,7 @@ class RecurrentPPO(NeuralAlgorithm):
         before = jax.tree.map(lambda start, x: jnp.concatenate([start[None], x[:-1]]), state.critic_memory, after)
         sequences = self._cut(samples, steps, before)
         per_minibatch = max(1, self.batch_size // sequences.first.shape[1])
-        limits = self.max_grad_norm, self.target_kl
+        limits = self.max_grad_norm, self.target_kl, self.adaptive_kl
         networks, fit = ppo_epochs(
             state.networks, self.loss, sequences, key, self.n_epochs, per_minibatch, self.learning_rate, *limits
         )

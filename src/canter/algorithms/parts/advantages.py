@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.algorithms.base import Metrics
+from canter.algorithms.parts.adaptive_rate import adapted
 from canter.algorithms.parts.minibatches import merge_leading_axes, minibatch_epochs
 from canter.algorithms.parts.optimize import Model, Trained, descend
 from canter.arrays import Scalar
@@ -109,11 +110,14 @@ def ppo_epochs(
     learning_rate: Scalar,
     max_grad_norm: Scalar | None,
     target_kl: Scalar | None,
+    adaptive_kl: Scalar | None = None,
 ) -> tuple[Trained[Model], Metrics]:
     """Epochs of steps on `loss(model, minibatch)`, where a minibatch is `batch_size` of `rows`, `[n, ...]`.
 
     With a `target_kl`, they stop at the first minibatch whose KL estimate exceeds 1.5 times it.
+    With an `adaptive_kl`, `networks` come from `with_adaptive_rate`, and their own rate replaces `learning_rate`.
     """
+    learning_rate = learning_rate if networks.rate is None else networks.rate
 
     def step(carry: tuple[Trained[Model], jax.Array], minibatch: Tree) -> tuple[Any, Metrics]:
         def total(model: Model) -> tuple[jax.Array, PpoLoss]:
@@ -129,7 +133,9 @@ def ppo_epochs(
         return (stepped, stopped), metrics | {"grad_norm": grad_norm}
 
     (networks, _), metrics = minibatch_epochs(step, (networks, jnp.asarray(False)), rows, key, n_epochs, batch_size)
-    if networks.damping is not None:
+    if adaptive_kl is not None:
+        networks = adapted(networks, metrics["approx_kl"], adaptive_kl)
+    elif networks.damping is not None:
         wanted = _WARM_KL if target_kl is None else target_kl / 2
         networks = dataclasses.replace(networks, damping=networks.damping.after(metrics["approx_kl"], wanted))
     return networks, metrics | {"learning_rate": jnp.asarray(learning_rate)}

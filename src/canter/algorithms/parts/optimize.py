@@ -97,17 +97,18 @@ class Damping(eqx.Module):
         return replace(self, trusted=jnp.where(self.scheduled > 0, moved, self.trusted))
 
 
-@stored_as("model", "optimizer", "damping")
+@stored_as("model", "optimizer", "damping", "rate")
 class Trained(eqx.Module, Generic[Model]):
     """A model and its optimizer's state. `Optimizer.start` makes one, and `descend` steps it.
 
-    Only a run with `init_from` gives it a `damping`.
+    Only a run with `init_from` gives it a `damping`, and only one with `adaptive_kl` a learning `rate` of its own.
     """
 
     model: Model
     optimizer: Any
     rule: Optimizer = eqx.field(static=True)
     damping: Damping | None = None
+    rate: jax.Array | None = None
 
 
 def descend(
@@ -126,7 +127,7 @@ def descend(
     stepped, norm = (_fused_step if is_fusable else _step)(trained, gradients, learning_rate, max_grad_norm)
     if (damping := trained.damping) is not None:
         stepped = replace(stepped, model=damping.between(trained.model, stepped.model), damping=damping)
-    return stepped, norm, aux
+    return (stepped if trained.rate is None else replace(stepped, rate=trained.rate)), norm, aux
 
 
 def _step(trained: Trained[Model], gradients: Model, learning_rate: Scalar, max_norm: Scalar | None) -> Any:

@@ -11,7 +11,7 @@ _A2C = _ON_POLICY | {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0, "no
 _A2C |= {"optimizer": "rmsprop"}
 _PPO = _ON_POLICY | {"learning_rate": 3e-4, "n_steps": 2048, "gae_lambda": 0.95, "normalize_advantage": True}
 _PPO |= {"batch_size": 64, "n_epochs": 10, "clip_range": 0.2, "clip_range_vf": None, "target_kl": None}
-_PPO |= {"advantage_scope": "minibatch", "held_noise_share": None}
+_PPO |= {"advantage_scope": "minibatch", "adaptive_kl": None, "held_noise_share": None}
 
 _REPLAY = _ALL | {"buffer_size": 1_000_000, "learning_starts": 100, "gradient_steps": 1, "n_steps": 1}
 _REPLAY |= {"activation": "relu", "prioritized": False, "held_noise_share": None, "hindsight_goals": 0}

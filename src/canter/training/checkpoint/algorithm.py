@@ -25,6 +25,10 @@ def retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:
             raise InvalidHyperparameter(f"{key} cannot change on a resume: it is only where a learned value starts.")
         if key == "held_noise_share" and before is None and after is not None:
             raise InvalidHyperparameter("held_noise_share cannot be turned on in a resume: this run has had none.")
+        if key == "adaptive_kl" and (before is None) != (after is None):
+            raise InvalidHyperparameter("adaptive_kl cannot be turned on or off in a resume. Use init_from for that.")
+        if key == "learning_rate" and before != after and getattr(changed, "adaptive_kl", None) is not None:
+            raise InvalidHyperparameter("With adaptive_kl, learning_rate is only a start. Change adaptive_kl instead.")
         if (
             before != after
             and key != "schedule_steps"
