@@ -5,6 +5,7 @@ counted from 0 for choices. An action is counted from 0, or scaled so that its b
 at the edge, for NumPy and JAX alike.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -150,16 +151,16 @@ class Spec:
             raise InvalidHyperparameter(f"{key} must name an entry of the observation, beside the mask from the info.")
         if paths not in self._readings:
             space = only_entries(self.observation_space, paths)
-            is_whole = len(leaves(space)) == len(leaves(self.observation_space))
-            origins = tuple(x for _, x in leaves(space, self.origins_by_entry)) if self.origins else ()
+            places = self.places_of(space)
+            is_whole = len(places) == len(leaves(self.observation_space))
+            origins = tuple(self.origins[place] for place in places) if self.origins else ()
             self._readings[paths] = None if is_whole else replace(self, observation_space=space, origins=origins)
         return self._readings[paths] or self
 
-    @property
-    def origins_by_entry(self) -> Tree:
-        """`origins` in the structure of an observation."""
-        origins = iter(self.origins)
-        return map_space(lambda _: next(origins, None), self.observation_space)
+    def places_of(self, part: Space) -> tuple[int, ...]:
+        """Where the leaves of `part`, which has some of the observation's entries, lie among those of the whole."""
+        count = itertools.count()
+        return tuple(place for _, place in leaves(part, map_space(lambda _: next(count), self.observation_space)))
 
     def picked(self, obs: Tree) -> Tree:
         """`obs` without the entries that this observation space lacks."""

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from numpy.testing import assert_allclose
 from canter import Dataset, RlError, Trainer
 from canter.algorithms import PPO, Fitted
 from canter.algorithms.registry import ALGORITHMS
+from canter.inference import act_step
 from tests.algorithms.multi_agent import test_teams
 from tests.algorithms.offline import datasets
 from tests.algorithms.profiles import PROFILES
@@ -174,6 +176,27 @@ def test_what_would_not_match_is_refused(algorithm, cause, tmp_path):
     with pytest.raises(RlError, match=f"cannot be exported.*{cause}"):
         Trainer(algorithm, "Pendulum-v1", TINY_PPO | {"normalize_obs": False}).export(tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_check_runs_at_full_precision_where_products_are_rounded_by_default(monkeypatch, tmp_path):
+    """A GPU keeps 10 bits of each factor. With fewer kept here, any policy would fail the check."""
+    act, precisions = act_step.act, []
+
+    def rounding(learner, deterministic, parameters, *given):
+        traced = jax.jit(lambda *x: act(learner, deterministic, *x)).trace(parameters, *given)
+        products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", traced.lower().as_text())
+        precisions.append({"HIGHEST" in line for line in products})
+        if precisions[-1] != {True}:
+            parameters = [jax.lax.reduce_precision(x, 8, 2) if x.dtype == np.float32 else x for x in parameters]
+        return act(learner, deterministic, parameters, *given)
+
+    monkeypatch.setattr(act_step, "act", rounding)
+    env = AnySpaces(spaces.Box(-1, 1, (3,)), spaces.Box(-9, 9, (2,)))
+    trainer, obs = shaken(Trainer("ppo", lambda: env, TINY_PPO | {"activation": "silu"})), np.ones((16, 3), "f")
+    rounded = trainer.predict(obs)  # This step is kept, and is for as many rows as the check has.
+    (exact,) = exported(trainer, tmp_path).run(None, {"obs": obs})
+    assert (precisions[0], precisions[-1]) == ({False}, {True})
+    assert np.abs(rounded - exact).max() > 0.01
 
 
 def test_the_missing_extra_is_named(canter, monkeypatch):

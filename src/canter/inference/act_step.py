@@ -45,7 +45,8 @@ class ActStep:
         self._spec = spec = learner.spec
         self._device, self._n_envs = learner.device, n_envs
         carry = jax.eval_shape(lambda: learner.algorithm.initial_carry(spec, n_envs))
-        blank = Seen(spec.blank_observation(n_envs), np.zeros(n_envs, bool), np.zeros(n_envs, np.float32))
+        obs = learner.algorithm.roles(spec).actor.blank_observation(n_envs)
+        blank = Seen(obs, np.zeros(n_envs, bool), np.zeros(n_envs, np.float32))
         words, seen = shapes_of((seed_words(0), blank))
         self.decodes = spec.action_kind == "continuous" and spec.action_space.dtype == np.float32
 

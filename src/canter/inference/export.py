@@ -21,7 +21,6 @@ from canter.steps import UNMASKED, Seen, Spec, Tree
 from canter.team import ACTIVE, ALIVE
 from canter.training.acting import Memory
 from canter.training.jax_internals import pruned
-from canter.training.learner import Learner
 
 _CHECKED_ROWS, _CHECKED_STEPS = 16, 4
 
@@ -40,15 +39,18 @@ def export_onnx(inference: Inference, path: Path, overwrite: bool) -> None:
         from canter.inference import onnx_model
     except ImportError as error:
         raise RlError(f'Exporting needs the onnx extra ({error}): pip install ".[onnx]"') from error
-    learner, step = inference.learner, _traced_step(inference.learner)
+    learner, step = inference.learner, _traced_step(inference)
     # The converter fails on some indexing by a batch of unknown length, and then a loop over the rows serves.
     for batched in (jax.vmap(step.run), lambda *inputs: jax.lax.map(lambda row: step.run(*row), inputs)):
         try:
             content = onnx_model.convert(
-                batched, learner.algorithm.name, step.inputs, step.outputs, _origins(learner.spec)
+                batched, learner.algorithm.name, step.inputs, step.outputs, _origins(inference.spec)
             )
-            if _agrees(onnx_model.load(content), step, Policy(inference, True, (0,), copy=False), learner.spec):
-                break
+            # By default a GPU rounds the factors of a product to TF32, and onnxruntime does not. The steps that
+            # `inference` has compiled keep the precision that they had, so the check has its own.
+            with jax.default_matmul_precision("highest"):
+                if _agrees(onnx_model.load(content), step, Inference(learner)):
+                    break
             cause = "in onnxruntime it would act differently."
         except RlError:
             raise
@@ -60,12 +62,13 @@ def export_onnx(inference: Inference, path: Path, overwrite: bool) -> None:
         scratch.write_bytes(content)
 
 
-def _traced_step(learner: Learner) -> Step:
+def _traced_step(inference: Inference) -> Step:
     """Tracing comes first, and apart, so that the converter meets only JAX's primitives and no unused random keys."""
-    spec, state = dataclasses.replace(learner.spec, origins=()), learner.state  # The converter subtracts those.
+    learner = inference.learner
+    spec, state = dataclasses.replace(inference.spec, origins=()), learner.state  # The converter subtracts those.
     state = state._replace(learning=state.learning._replace(replay=None, key=None))  # type: ignore[arg-type]
     hyper, state = jax.device_put(jax.device_get((learner.hyper, state)))  # Off a CPU client of the learner's own.
-    blank = jax.device_get(learner.algorithm.initial_carry(spec, 1))
+    blank = jax.device_get(learner.algorithm.initial_carry(learner.spec, 1))
 
     def step(obs: Tree, reward: jax.Array, memory: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
         first, carry = _unpacked(memory, blank)
@@ -134,8 +137,9 @@ def _named_actions(spec: Spec, action: Tree) -> dict[str, Any]:
     return _named("action", dict(zip(map(str, spec.team.names), action, strict=True)) if spec.team else action)
 
 
-def _agrees(session: Any, step: Step, policy: Policy, spec: Spec) -> bool:
+def _agrees(session: Any, step: Step, inference: Inference) -> bool:
     """Over a few steps of random observations. Rounding may tip a close choice, so one row may differ."""
+    policy, spec = Policy(inference, True, (0,), copy=False), inference.spec
     rng, differs = np.random.default_rng(0), np.zeros(_CHECKED_ROWS, bool)
     memory = np.zeros((_CHECKED_ROWS, *getattr(step.inputs.get("memory"), "shape", ())), np.float32)
     for _ in range(_CHECKED_STEPS):

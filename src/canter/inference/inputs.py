@@ -12,7 +12,7 @@ from canter.envs.masks import leaves_no_action, stack_masks
 from canter.envs.values import BadValue, as_leaf
 from canter.errors import DimensionMismatch, InvalidDistribution, InvalidHyperparameter
 from canter.spaces import MASK, leaves, split_mask, whole_range
-from canter.steps import UNMASKED, Spec, Tree, with_mask
+from canter.steps import Spec, Tree, with_mask
 
 FEW = 64  # Python goes through this many numbers sooner than NumPy starts.
 
@@ -48,17 +48,25 @@ def batch_size(space: Space, obs: Tree) -> int | None:
     return batches.pop()
 
 
+def missing_entries(space: Space, obs: Tree) -> list[str]:
+    """The names of those in nested Dicts that `obs` lacks."""
+    if not (isinstance(space, spaces.Dict) and isinstance(obs, Mapping)):
+        return []
+    inner = [f"{key}.{name}" for key in obs if key in space.spaces for name in missing_entries(space[key], obs[key])]
+    return [str(key) for key in space.spaces if key not in obs] + inner
+
+
 def with_info_mask(spec: Spec, obs: Tree, mask: Any) -> Tree:
     if not spec.mask_in_info:
         if mask is not None:
             raise InvalidHyperparameter("action_mask was given, but this policy's env gave no mask in its info.")
         return obs
-    obs, undeclared = split_mask(spec.observation_space[UNMASKED], obs)  # type: ignore[index]
+    obs, undeclared = split_mask(spec.own_observation_space, obs)
     if (mask := undeclared if mask is None else mask) is None:
         raise InvalidHyperparameter(
             f"This policy was trained with action masks: pass action_mask=info[{MASK!r}], or env.action_masks()."
         )
-    batch, choices = batch_size(spec.observation_space[UNMASKED], obs), spec.action_choices  # type: ignore[index]
+    batch, choices = batch_size(spec.own_observation_space, obs), spec.action_choices
     if batch is None and _is_plain_mask(mask, choices):
         return with_mask(obs, mask)
     if batch is not None and (isinstance(mask, Mapping) or not np.iterable(mask) or len(list(mask)) != batch):

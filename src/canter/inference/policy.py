@@ -16,7 +16,7 @@ from canter.inference.inputs import all_finite, batch_size, with_info_mask
 from canter.inference.plain_step import PlainStep
 from canter.inference.team_policy import actions_by_agent, joint_observation
 from canter.spaces import map_space, split_mask
-from canter.steps import UNMASKED, Spec, Tree
+from canter.steps import Spec, Tree
 from canter.training.learner import Learner
 
 _PLAIN_REWARDS = (float, int, np.float64, np.float32)
@@ -24,10 +24,11 @@ _LARGEST_REWARD = 1e38  # A float32 holds it.
 
 
 class Inference:
-    """A learner's compiled steps, shared by all the policies taken from it."""
+    """A learner's compiled steps, shared by all the policies taken from it. `spec` is what they read."""
 
     def __init__(self, learner: Learner) -> None:
-        self.learner, self._spec = learner, learner.spec
+        self.learner = learner
+        self.spec = learner.algorithm.roles(learner.spec).actor
         self._steps: dict[tuple[bool, int], ActStep] = {}
         self._lock = threading.RLock()
         self.plain_steps: dict[bool, PlainStep | None] = {}
@@ -55,7 +56,7 @@ class Inference:
                 if key not in self._steps:
                     step = self._steps[key] = ActStep(self.learner, self.parameters(), deterministic, n_envs)
                     if n_envs == 1:
-                        self.plain_steps[deterministic] = PlainStep.of(step, self._spec, self.learner.device)
+                        self.plain_steps[deterministic] = PlainStep.of(step, self.spec, self.learner.device)
         return self._steps[key]
 
     def predict(self, obs: Tree, deterministic: bool, seed: tuple[int, ...], action_mask: Any) -> Tree:
@@ -63,7 +64,7 @@ class Inference:
         plain = self.plain_steps.get(deterministic) if action_mask is None else None
         if plain and (action := plain.act(plain.picked(self.parameters()), obs)) is not None:
             return action
-        spec = self._spec
+        spec = self.spec
         whole = joint_observation(spec.team, obs, action_mask) if spec.team else with_info_mask(spec, obs, action_mask)
         parts, batch = _encoded(spec, whole)
         _check_finite(parts)
@@ -79,7 +80,7 @@ class Policy:
 
     def __init__(self, inference: Inference, deterministic: bool, seed: tuple[int, ...], copy: bool = True) -> None:
         learner = inference.learner
-        self._algorithm, self._spec = learner.algorithm, learner.spec
+        self._algorithm, self._spec = learner.algorithm, inference.spec
         self._inference, self._deterministic = inference, bool(deterministic)
         self._parameters, self._words = inference.parameters(copy), seed_words(*seed)
         self._plain: PlainStep | None = None
@@ -90,8 +91,7 @@ class Policy:
         """Forget what was seen. Call it at the start of each episode."""
         self._carry: list[jax.Array] = []
         self._n_envs: int | None = None
-        n_frames, space = self._algorithm.frame_stack, self._spec.observation_space
-        self._unmasked = space[UNMASKED] if self._spec.mask_in_info else space  # type: ignore[index]
+        n_frames, self._unmasked = self._algorithm.frame_stack, self._spec.own_observation_space
         self._frames = RecentFrames(self._unmasked, n_frames) if n_frames > 1 else None
 
     def act(self, obs: Tree, reward: Any = None, *, action_mask: Any = None) -> Tree:

@@ -13,10 +13,10 @@ from gymnasium import spaces
 from canter.algorithms import Algorithm
 from canter.envs.values import as_leaf
 from canter.errors import DimensionMismatch, InvalidHyperparameter, NonFiniteError, RlError
-from canter.inference.inputs import all_finite, batch_size, with_info_mask
+from canter.inference.inputs import all_finite, batch_size, missing_entries, with_info_mask
 from canter.inference.policy import Inference
 from canter.inference.team_policy import joint_observation
-from canter.spaces import map_space
+from canter.spaces import map_space, split_mask
 from canter.steps import Spec, Tree
 from canter.team import STATE
 from canter.training.backend import jit_for
@@ -31,25 +31,28 @@ class Values:
 
     def __init__(self, learner: Learner) -> None:
         rule = learner.rule
+        self._critic_spec = learner.algorithm.roles(learner.spec).critic
 
         def call(method: str, hyper: jax.Array, state: LearnerState, obs: Tree, *action: Tree) -> jax.Array:
             algorithm, policy, scaling, *_ = rule.behaviour(hyper, state, collecting=False)
-            compute, obs = getattr(algorithm, method), scaling.scale_obs(obs)
+            compute = getattr(algorithm, method)
             if method == "action_probabilities":
-                return compute(policy, obs)
+                return compute(policy, scaling.for_actor(obs))
+            obs = scaling.of_role(self._critic_spec).scale_obs(obs)
             return compute(state.learning.agent, obs, *action) / scaling.scale_rewards(jax.numpy.float32(1))
 
         self._compiled = functools.cache(lambda method: jit_for(learner.device, functools.partial(call, method)))
 
     def value(self, inference: Inference, obs: Tree, action_mask: Any, state: Tree) -> Any:
         _check_offered(inference, "value")
-        spec = inference.learner.spec
+        spec = self._critic_spec
         if (state is not None) != bool(spec.team and spec.team.state_space is not None):
             raise InvalidHyperparameter(
                 "This team's critic reads the env's global state: pass state=env.state()."
                 if state is None
                 else "state was given, but this critic reads no global state."
             )
+        self._check_critics_entries(obs)
         rows, batch = _observed(spec, obs, action_mask, state)
         if not _has(inference.learner.algorithm, "state_values"):
             return self.q_values(inference, obs, inference.predict(obs, True, (0,), action_mask), action_mask)
@@ -60,7 +63,8 @@ class Values:
 
     def q_values(self, inference: Inference, obs: Tree, action: Tree, action_mask: Any) -> Any:
         _check_offered(inference, "q_values")
-        spec = inference.learner.spec
+        spec = self._critic_spec
+        self._check_critics_entries(obs)
         rows, batch = _observed(spec, obs, action_mask)
         if spec.action_kind == "discrete":
             q, legal = self._call(inference, "action_values", rows, None), spec.action_mask(rows)
@@ -77,13 +81,18 @@ class Values:
 
     def action_probabilities(self, inference: Inference, obs: Tree, action_mask: Any) -> Any:
         _check_offered(inference, "action_probabilities")
-        spec = inference.learner.spec
+        spec = inference.spec
         rows, batch = _observed(spec, obs, action_mask)
         found = _unbatched(self._call(inference, "action_probabilities", rows), batch)
         if not spec.team:
             return found
         spans = itertools.pairwise([0, *itertools.accumulate(map(sum, spec.team.choices))])
         return {name: found[..., a:b] for name, (a, b) in zip(spec.team.names, spans, strict=True) if name in obs}
+
+    def _check_critics_entries(self, obs: Tree) -> None:
+        space = self._critic_spec.own_observation_space
+        if not self._critic_spec.team and (missing := missing_entries(space, split_mask(space, obs)[0])):
+            raise DimensionMismatch(f"obs lacks {missing}, which the critic reads.")
 
     def _call(self, inference: Inference, method: str, rows: Tree, *action: Tree) -> np.ndarray:
         learner, spec = inference.learner, inference.learner.spec

@@ -35,7 +35,7 @@ class Scaling(eqx.Module):
     """`obs` has an entry for each leaf of the observation: None unless it is real-valued and to be normalized.
 
     `pooled` has each leaf's axes that share their statistics, as an image's pixels do. With `clips`, values are
-    scaled as Stable-Baselines3's `VecNormalize` does it. `actor_spec` is None if the policy reads every entry.
+    scaled as Stable-Baselines3's `VecNormalize` does it. `actor_spec` is the part of `spec` that the policy reads.
     """
 
     obs: list[Moments | None]
@@ -44,7 +44,8 @@ class Scaling(eqx.Module):
     peak_return: Array | None
     pooled: tuple[tuple[int, ...], ...] = eqx.field(static=True)
     clips: bool = eqx.field(static=True)
-    actor_spec: Spec | None = eqx.field(static=True)
+    spec: Spec = eqx.field(static=True)
+    actor_spec: Spec = eqx.field(static=True)
 
     @classmethod
     def create(cls, algorithm: Algorithm, spec: Spec) -> "Scaling":
@@ -60,11 +61,11 @@ class Scaling(eqx.Module):
         has_images = not spec.team and getattr(algorithm, "encoder", "flat") != "flat"
         pooled = tuple((has_images and image_axes(leaf)) or () for (leaf,) in leaves(spec.observation_space))
         clips = algorithm.normalization == "clipped"
-        actor = None if (actor := algorithm.roles(spec).actor) is spec else actor
+        actor = algorithm.roles(spec).actor
         if not algorithm.normalize_reward:
-            return cls(obs, None, None, None, pooled, clips, actor)
+            return cls(obs, None, None, None, pooled, clips, spec, actor)
         running, peak = jnp.zeros(algorithm.n_envs, jnp.float32), None if clips else jnp.float32(0)
-        return cls(obs, no_moments(jnp, (), jnp.float32), running, peak, pooled, clips, actor)
+        return cls(obs, no_moments(jnp, (), jnp.float32), running, peak, pooled, clips, spec, actor)
 
     def of_dataset(self, dataset: DatasetArrays, algorithm: Algorithm) -> "Scaling":
         """With the statistics of the steps that are trained on, as NumPy. `self` may hold only shapes."""
@@ -112,8 +113,13 @@ class Scaling(eqx.Module):
 
     def for_actor(self, obs: Tree) -> Tree:
         """Scaled, and without privileged entries, so that no algorithm can act on one by mistake."""
-        obs = self.scale_obs(obs)
-        return self.actor_spec.picked(obs) if self.actor_spec else obs
+        return self.of_role(self.actor_spec).scale_obs(self.actor_spec.picked(obs))
+
+    def of_role(self, role: Spec) -> "Scaling":
+        """For observations that have only the entries of `role`."""
+        places = self.spec.places_of(role.observation_space)
+        obs, pooled = [self.obs[x] for x in places], tuple(self.pooled[x] for x in places)
+        return replace(self, obs=obs, pooled=pooled, spec=role, actor_spec=role)
 
     def restore_obs(self, obs: Tree) -> Tree:
         """In the env's units again, as far as they were not clipped."""

@@ -68,8 +68,8 @@ class CQL(OffPolicy):
             return roles
         if self.critic_obs and roles.critic is not roles.actor:
             raise InvalidHyperparameter(
-                "With discrete actions cql acts on its Q-values, so its critic reads actor_obs. Set critic_obs to "
-                "null, or use iql, whose critic is apart from its policy."
+                "With discrete actions cql acts on its Q-values, so its critic reads actor_obs. Give critic_obs "
+                "the same entries, or use iql, whose critic is apart from its policy."
             )
         return Roles(roles.actor, roles.actor)
 

@@ -10,11 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
 import msgspec
 import numpy as np
 from gymnasium import spaces
 
 from canter.algorithms import Algorithm, EpsilonGreedy, Fitted, OffPolicy
+from canter.algorithms.base import ROLE_KEYS
 from canter.algorithms.registry import ALGORITHMS, algorithm_class
 from canter.algorithms.zoo.finding import is_zoo
 from canter.config.kinds import field_kinds, own_keys
@@ -23,7 +25,7 @@ from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparame
 from canter.networks.heads import Actor, AnyActor, QNetwork
 from canter.runs.folder import shown
 from canter.runs.tensor_file import Tensors
-from canter.spaces import map_space, space_to_json
+from canter.spaces import entry_paths, map_space, space_to_json
 from canter.steps import Spec
 from canter.training.checkpoint.algorithm import stored_algorithm
 from canter.training.checkpoint.file import CHECKPOINT_FILE, Header, checkpoint_path
@@ -33,7 +35,7 @@ from canter.training.warm_start.layout import Layout
 
 _READING_KEYS = ("activation", "normalize_obs", "normalization", "n_heads", "action_repeat", "max_value")
 """With another value, weights of the same shapes compute something else."""
-_POLICY_KEYS = (*_READING_KEYS[:3], "encoder", "hidden_sizes", "frame_stack")
+_POLICY_KEYS = (*_READING_KEYS[:3], "encoder", "hidden_sizes", "frame_stack", "actor_obs")
 _OPTIONS = ("dueling", "layer_norm", "renormalize_actor")
 """An algorithm that lacks one of these is as if it were off."""
 REWARD_KEYS = ("normalize_reward", "clip_reward")
@@ -43,7 +45,7 @@ _SAME_ALGORITHM_KEYS = (
     *("gamma", "shared_reward", "critic_hidden_sizes", "n_critics", "n_quantiles", "n_atoms", "per_entry_bounds"),
     *("top_quantiles_to_drop_per_net", "lstm_hidden_size", "mixer", "mixer_size", "size", "sample_latents"),
     *("context_length", "embedding_size", "n_layers", "max_timesteps", "channels", "horizon", "n_obs_steps"),
-    *("n_action_steps", "n_noise_levels", "n_sampling_steps"),
+    *("n_action_steps", "n_noise_levels", "n_sampling_steps", "critic_obs"),
 )
 _FIRST_EPSILON, _FIRST_TEMPERATURE = 0.1, 1e-4
 _LEAST_STD, _USUAL_STD = 0.1, 0.2
@@ -149,6 +151,8 @@ class WarmStart:
         if isinstance(self.layout.policy, EpsilonGreedy | QNetwork):  # Its values are taken with it.
             followed += [*REWARD_KEYS, "gamma"]
         keys: dict[str, Any] = dict.fromkeys(_OPTIONS, False) | {x: theirs[x] for x in followed if x in theirs}
+        # "Everything" may be more in the new env, whose own default then says what is privileged.
+        keys = {key: value for key, value in keys.items() if value or key not in ROLE_KEYS}
         keys["exploration_initial_eps"] = _FIRST_EPSILON
         # A critic of continuous actions keeps its held noise: from the policy's own, it learns the wrong slopes.
         if not (issubclass(cls, OffPolicy) and self.spec.action_size):
@@ -163,9 +167,15 @@ class WarmStart:
         return {key: keys[key] for key in free if key in keys} | dict(config)
 
     def spec_for(self, spec: Spec, algorithm: Algorithm) -> Spec:
-        """`spec`, read as this run read its own. Spaces that the weights do not fit are refused."""
+        """`spec`, read as this run read its own. Spaces that the policy's weights do not fit are refused."""
+        theirs, ours = self.algorithm.roles(self.spec).actor, algorithm.roles(spec).actor
+        if (theirs is not self.spec or ours is not spec) and (read := _entries(theirs)) != _entries(ours):
+            raise DimensionMismatch(
+                f"The policy is to read {_entries(ours)}, but that of {self.label} read {read or 'no Dict'}. Give "
+                "actor_obs what that one read. To teach a policy that reads other entries, use distill."
+            )
         for name in ("observation_space", "action_space"):
-            was, now = (getattr(x, name) for x in (self.spec, spec))
+            was, now = (getattr(x, name) for x in (theirs, ours))
             if _without_bounds(was) != _without_bounds(now):
                 advice = " Train it again with the env, whose spaces it then takes." * self.header.spaces_from_dataset
                 raise DimensionMismatch(f"The {name} is {now}, but {self.label} was made for {was}.{advice}")
@@ -179,7 +189,19 @@ class WarmStart:
                     f"did. To keep that, leave {key} out.",
                     stacklevel=4,
                 )
-        return dataclasses.replace(spec, origins=self.spec.origins, max_one_hot=self.spec.max_one_hot)
+        old, new = dict(enumerate(self.spec.origins)), dict(enumerate(spec.origins))
+        origins = tuple(new.get(i) if place is None else old.get(place) for i, place in enumerate(self.places_of(spec)))
+        origins = origins if any(origin is not None for origin in origins) else ()
+        return dataclasses.replace(spec, origins=origins, max_one_hot=self.spec.max_one_hot)
+
+    def places_of(self, spec: Spec) -> list[int | None]:
+        """For each leaf of an observation of `spec`, its place in this run's, if that had one of its name and kind."""
+        theirs = _leaf_kinds(self.spec)
+        return [theirs.index(leaf) if leaf in theirs else None for leaf in _leaf_kinds(spec)]
+
+    def has_critic_for(self, algorithm: Algorithm, spec: Spec) -> bool:
+        """Whether its critic read what that algorithm's does."""
+        return _leaf_kinds(self.algorithm.roles(self.spec).critic) == _leaf_kinds(algorithm.roles(spec).critic)
 
     def check_outside(self, folder: Path | None) -> None:
         """Refuse a new run's `folder` that holds this one, which it would delete or write over."""
@@ -188,6 +210,18 @@ class WarmStart:
                 f"{shown(folder)} holds the run that init_from names, which would be lost. Choose another folder: "
                 "log_dir= in Python, or --out on the command line."
             )
+
+
+def _entries(spec: Spec) -> list[str]:
+    """The names of the innermost entries of a Dict."""
+    paths = entry_paths(spec.own_observation_space)
+    outer = {path[:-1] for path in paths.values()}
+    return sorted(name for name, path in paths.items() if path not in outer)
+
+
+def _leaf_kinds(spec: Spec) -> list[tuple[Any, Any]]:
+    named = jax.tree.leaves_with_path(map_space(lambda leaf: leaf, spec.observation_space))
+    return [(path, _without_bounds(leaf)) for path, leaf in named]
 
 
 def _without_bounds(space: spaces.Space[Any]) -> Any:

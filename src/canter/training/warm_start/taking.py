@@ -44,7 +44,7 @@ def take_over(start: WarmStart, learner: Learner, record: Header) -> Origin:
     others = [name for name in layout.weights if name not in layout.copies and name.split(".")[1] not in fresh]
     if getattr(algorithm, "ent_coef_init", None) != getattr(type(algorithm), "ent_coef_init", None):
         others = [name for name in others if "log_alpha" not in name]
-    obstacle = _obstacle(start, layout, algorithm, others)
+    obstacle = _obstacle(start, layout, algorithm, spec, others)
     weights |= {} if obstacle else {name: start.tensors[name] for name in others}
     if learner.rule.has_critic and obstacle:
         left.append(f"a critic, since {obstacle}")
@@ -62,7 +62,7 @@ def take_over(start: WarmStart, learner: Learner, record: Header) -> Origin:
     left += _exploration_left(start, algorithm)
 
     def change(agent: Any, scaling: Scaling) -> tuple[Any, Scaling]:
-        scaling = _with_obs(scaling, start.tensors)
+        scaling = _with_obs(scaling, start.tensors, start.places_of(spec))
         scaling = _with_rewards(scaling, start.tensors, has_same_rewards) if has_values else scaling
         arrays, structure = jax.tree.flatten(agent)
         names = (name.replace(".damping.anchor.model.", ".model.") for name in stored_names(agent, "agent"))
@@ -126,12 +126,14 @@ def _misfit(start: WarmStart, algorithm: Algorithm, how: str) -> DimensionMismat
     return DimensionMismatch(f"The policy of {start.label} does not fit {algorithm.name}'s: it {how}.{advice}")
 
 
-def _obstacle(start: WarmStart, layout: Layout, algorithm: Algorithm, names: list[str]) -> str:
+def _obstacle(start: WarmStart, layout: Layout, algorithm: Algorithm, spec: Spec, names: list[str]) -> str:
     """Why those weights, which are not the policy's, cannot be taken."""
     if not start.is_by(type(algorithm)):
         return f"{start.algorithm.name} has none of {algorithm.name}'s kind"
     if changed := [key for key in REWARD_KEYS if getattr(algorithm, key) != getattr(start.algorithm, key)]:
         return f"with another {changed[0]} its values are in other units"
+    if not start.has_critic_for(algorithm, spec):
+        return "it read other entries of the observation"
     theirs, ours = ({x for x in each.weights if len(each.weights[x]) > 1} for each in (start.layout, layout))
     fits = theirs == ours and all(start.layout.weights.get(name) == layout.weights[name] for name in names)
     return "" if fits else "its shapes differ"
@@ -151,11 +153,11 @@ def _stored_moments(tensors: Tensors, prefix: str) -> Moments | None:
     return None if parts[0] is None else Moments(*parts)
 
 
-def _with_obs(scaling: Scaling, tensors: Tensors) -> Scaling:
+def _with_obs(scaling: Scaling, tensors: Tensors, places: list[int | None]) -> Scaling:
     """An entry that never changed in the source starts afresh: beside its spread of 0, any change would be huge."""
 
     def joined(index: int, fresh: Moments) -> Moments:
-        if (theirs := _stored_moments(tensors, f"scaling.obs.{index}")) is None:
+        if places[index] is None or (theirs := _stored_moments(tensors, f"scaling.obs.{places[index]}")) is None:
             return by_entry(fresh)
         is_known = (np.asarray(pool(theirs, scaling.pooled[index])[1]) > 0) & (theirs.total > 0)
         theirs = theirs._replace(count_high=np.maximum(theirs.count_high, np.float32(_LEAST_COUNT_HIGH)))
