@@ -15,8 +15,10 @@ test-extended: .venv/.dev
 	$(PYTEST) -m extended
 	XLA_FLAGS= $(PYTEST) -m optimized
 
-test-gpu: .venv/.dev
-	XLA_FLAGS= $(BIN)/pytest -m gpu
+# The GPU targets install nothing. They use PYTHON if it is given, or if there is no .venv.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(firstword $(wildcard $(BIN)/python) $(PYTHON)),$(PYTHON))
+test-gpu:
+	$(GPU_PYTHON) -m pytest -m gpu --verbose --continue-on-collection-errors $(TESTS)
 
 test-defaults: .venv/.dev
 	XLA_FLAGS= $(BIN)/pytest -m convergence
@@ -46,9 +48,8 @@ docs: .venv/.core
 bench: .venv/.dev .venv-peers/.peers
 	$(BIN)/python -m benchmarks $(ROWS)
 
-bench-gpu: .venv/.dev
-	$(BIN)/python -m benchmarks.gpu
-	$(BIN)/python -m benchmarks.gpu_sweep
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ROWS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Canter needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -1,13 +1,20 @@
 import ctypes
 import gc
+import importlib.util
 import os
+import re
 import shutil
 import signal
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import psutil
 import pytest
+
+if not importlib.util.find_spec("canter"):  # A checkout on a machine where nothing can be installed.
+    sys.path.insert(0, _source := str(Path(__file__).resolve().parent.parent / "src"))
+    os.environ["PYTHONPATH"] = os.pathsep.join([_source, *filter(None, [os.environ.get("PYTHONPATH")])])
 
 from canter.cli import main
 
@@ -15,12 +22,53 @@ from canter.cli import main
 # `tests.support.run_python(..., optimized=True)` runs as users do, and so does `XLA_FLAGS= pytest`.
 _OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
 _IN_ONE_PIECE = " --xla_cpu_parallel_codegen_split_count=1"  # Every core already has a test to run.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _IN_ONE_PIECE + _OLDER_EMITTERS)
+_UNOPTIMIZED = "--xla_backend_optimization_level=0" + _IN_ONE_PIECE + _OLDER_EMITTERS
+os.environ.setdefault("XLA_FLAGS", _UNOPTIMIZED)
+
+# The order of GPU tests, whose machine may be taken back before they end. "" stands for all others.
+_MOST_TELLING = (
+    "tests/training/test_on_a_gpu.py",
+    "tests/kernels/cuda/test_launching.py",
+    "tests/training/",
+    "tests/envs/",
+    "tests/kernels/",
+    "",
+    "tests/algorithms/test_conformance.py",
+)
+
+
+def _asks_for_gpu(config):
+    return bool(re.search(r"(?<!not )\bgpu\b", config.option.markexpr))
+
+
+class _WithoutExtras:
+    """Skips a file or folder that imports a missing package. A conftest's own hooks are not called for folders."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector):
+        report = yield
+        error = report.call.excinfo.value if report.failed else None
+        while error and not isinstance(error, ModuleNotFoundError):
+            error = error.__cause__
+        package = error and (error.name or "").partition(".")[0]
+        if package and not importlib.util.find_spec(package):
+            report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"needs {package}")
+        return report
+
+
+def pytest_configure(config):
+    """GPU tests run as users do, on a machine that need have none of the extras."""
+    if _asks_for_gpu(config):
+        config.pluginmanager.register(_WithoutExtras())
+        if os.environ["XLA_FLAGS"] == _UNOPTIMIZED:
+            os.environ["XLA_FLAGS"] = ""
 
 
 def pytest_collection_modifyitems(config, items):
     """Without NVIDIA's driver, GPU tests are left out unless `-m` asks for them. With it, a CPU build skips them."""
-    if not shutil.which("nvidia-smi") and "gpu" not in config.option.markexpr:
+    if _asks_for_gpu(config):
+        items.sort(key=lambda item: _MOST_TELLING.index(max(filter(item.nodeid.startswith, _MOST_TELLING), key=len)))
+    elif not shutil.which("nvidia-smi"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
@@ -44,10 +92,10 @@ def pytest_runtest_logfinish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compile_cache(tmp_path_factory, worker_id):
+def compile_cache(tmp_path_factory, pytestconfig):
     """One fresh cache for all workers and their subprocesses, apart from the user's."""
-    root = tmp_path_factory.getbasetemp()
-    os.environ["CANTER_CACHE_DIR"] = str((root if worker_id == "master" else root.parent) / "compile-cache")
+    root, is_worker = tmp_path_factory.getbasetemp(), hasattr(pytestconfig, "workerinput")
+    os.environ["CANTER_CACHE_DIR"] = str((root.parent if is_worker else root) / "compile-cache")
 
 
 @pytest.fixture(scope="session", autouse=True)

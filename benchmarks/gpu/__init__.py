@@ -1,0 +1,1 @@
+"""Canter on a GPU, checked and then timed: `python -m benchmarks.gpu`."""
