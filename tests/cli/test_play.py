@@ -15,6 +15,7 @@ WORLDS = """
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.vector import SyncVectorEnv
+from canter.envs import JaxEnv
 
 class Fading(CartPoleEnv):
     '''Three steps, each redder than the last, drawn on one array of an odd size.'''
@@ -35,6 +36,13 @@ class Growing(Fading):
     def render(self): return np.zeros((2 + self.time, 2, 3), np.uint8)
 class Jammed(Fading):
     def render(self): return super().render() if self.time < 2 else 1 / 0
+class Unseen(JaxEnv):
+    observation_space, action_space = (world := CartPoleEnv()).observation_space, world.action_space
+    def reset(self, key): return 0, np.zeros(4)
+    def step(self, key, time, action): return time + 1, np.zeros(4), 2.0, time == 2, False
+class Compiled(Unseen):
+    render_fps, costly_reset = 10, True
+    def render(self, time): return np.full((15, 21, 3), (80 * time, 0, 0), np.uint8)
 many = lambda: SyncVectorEnv([Fading] * 2)
 """
 
@@ -46,8 +54,9 @@ def worlds(in_tmp_path, monkeypatch):
     Path("worlds.py").write_text(WORLDS)
 
 
-def test_a_gif_shows_every_step_of_each_episode_and_its_last(canter):
-    output = canter("play", RUN, "--video=-my:film.gif", "--env", "worlds.py:Fading", "--episodes", "2")
+@pytest.mark.parametrize("env", ["Fading", "Compiled"])
+def test_a_gif_shows_every_step_of_each_episode_and_its_last(canter, env):
+    output = canter("play", RUN, "--video=-my:film.gif", "--env", f"worlds.py:{env}", "--episodes", "2")
     assert "Episode 2: return 6.0 in 3 steps\n" in output
     with Image.open("-my:film.gif") as gif:
         frames = [(x.convert("RGB").getpixel((5, 5)), x.info["duration"]) for x in ImageSequence.Iterator(gif)]
@@ -77,6 +86,7 @@ def test_a_gymnasium_id_plays_the_episode_that_an_evaluation_does(canter):
         ("Blank", "Blank drew NoneType"),
         ("Growing", "drew uint8[3, 2, 3]"),
         ("Jammed", "ZeroDivisionError"),
+        ("Unseen", "cannot be filmed"),
         ("many", "cannot be filmed"),
     ],
 )

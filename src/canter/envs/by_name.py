@@ -1,4 +1,4 @@
-"""From an env's name, a Gymnasium id, `gymnax/Name`, `mpe2/name` or `file.py:Name`, to a function that makes it."""
+"""From an env's name, a Gymnasium id, a suite's `suite/Name` or `file.py:Name`, to a function that makes it."""
 
 import dataclasses
 import functools
@@ -25,6 +25,7 @@ _NAMESPACES = {
     "ALE": (["ale_py", "cv2"], ".[atari]"),
     "dm_control": (["shimmy", "dm_control"], ".[dm-control]"),
     "gymnax": (["gymnax"], ".[gymnax]"),
+    "jumanji": (["jumanji"], ".[jumanji]"),
     "mpe2": (["mpe2"], ".[multi-agent]"),
     "playground": (["mujoco_playground"], ".[playground]"),
 }
@@ -60,9 +61,13 @@ def env_named(name: str) -> Any:
     if namespace == "gymnax" and not file:
         return _gymnax_named(rest)
     if namespace == "playground" and not file:
-        from canter.envs.adapters.playground_env import make_playground  # It imports JAX.
+        from canter.envs.adapters.playground_env import playground_named  # It imports JAX, which a worker can skip.
 
-        return functools.partial(make_playground, rest)
+        return playground_named(rest)
+    if namespace == "jumanji" and not file:
+        from canter.envs.adapters.jumanji_env import jumanji_named
+
+        return jumanji_named(rest)
     if namespace == "mpe2" and not file:
         return _mpe_named(rest)
     if not file and attribute not in gymnasium.registry:

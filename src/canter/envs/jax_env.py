@@ -21,6 +21,7 @@ from canter.envs.jax_checks import (
     single,
     without_legal_action,
 )
+from canter.envs.start_pool import StartPool
 from canter.envs.vec_env import VecStep, describe_error
 from canter.errors import EnvError, RlError
 from canter.kernels.xla.one_core import on_one_core
@@ -29,6 +30,7 @@ from canter.steps import Spec, Tree
 from canter.stored import stored_as
 
 _SMALL_STATE = 64
+_CARRY_OVER = 2**31 - 1  # Folded into a key, it gives none that splitting the key does.
 
 
 def seed_words(*entropy: int) -> np.ndarray:
@@ -39,6 +41,12 @@ def seed_words(*entropy: int) -> np.ndarray:
 def key_from(words: Any) -> jax.Array:
     """Philox, because on a CPU it fuses into its users, where JAX's default generator runs as a loop of its own."""
     return jax.random.wrap_key_data(words, impl="philox4x32")
+
+
+def key_like(old: jax.Array, key: jax.Array) -> jax.Array:
+    """`key`, typed or as its two words, to take the place of one that an env keeps. Anything else stays."""
+    words = jax.random.key_data(key)
+    return next((new for new in (key, words) if (new.shape, new.dtype) == (old.shape, old.dtype)), old)
 
 
 class JaxEnv(ABC):
@@ -52,6 +60,9 @@ class JaxEnv(ABC):
     max_episode_steps: int | None = None
     key_impl: str = "threefry2x32"
     """The generator behind the keys. "philox4x32" is faster on a CPU, but `jax.random.poisson` does not take it."""
+    costly_reset: bool = False
+    """Whether to compute starts ahead, one for each episode. Otherwise every step may compute one for every env."""
+    render_fps: float = 30
 
     @abstractmethod
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
@@ -60,6 +71,50 @@ class JaxEnv(ABC):
     @abstractmethod
     def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Any, ...]:
         """Return `(state, observation, reward, terminated, truncated)`, and then an `info` dict if it has one."""
+
+    def carry_over(self, key: jax.Array, last: Tree, state: Tree, obs: Tree) -> tuple[Tree, Tree]:
+        """Return the `(state, observation)` that follow an episode which ended in the state `last`.
+
+        `state` and `obs` are from `reset`. Override it to keep something, such as a curriculum's level.
+        """
+        return state, obs
+
+    def render(self, state: Tree) -> np.ndarray:
+        """Return `[height, width, 3]` bytes, for a video. It is not compiled."""
+        raise NotImplementedError
+
+
+class BatchedJaxEnv(JaxEnv):
+    """Envs that batch, truncate and reset themselves. All but the state, which has any form, is `[n_envs, ...]`."""
+
+    @abstractmethod
+    def reset_all(self, key: jax.Array, n_envs: int) -> tuple[Tree, Tree]:
+        """Return `(state, observations)`."""
+
+    @abstractmethod
+    def step_all(self, key: jax.Array, state: Tree, actions: Tree) -> tuple[Any, ...]:
+        """Return `(state, observations, rewards, terminated, truncated, final_observations)`, and then any `info`.
+
+        Where an episode ends, `observations` has the next one's first, and `final_observations` its own last.
+        Elsewhere `final_observations` is not read.
+        """
+
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+        """A batch of one."""
+        state, obs = self.reset_all(key, 1)
+        return state, jax.tree.map(lambda x: x[0], obs)
+
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Any, ...]:
+        state, *results = self.step_all(key, state, jax.tree.map(lambda x: jnp.asarray(x)[None], action))
+        obs, reward, terminated, truncated, final_obs, *info = jax.tree.map(lambda x: x[0], results)
+        return (
+            state,
+            _where(jnp.logical_or(terminated, truncated), final_obs, obs),
+            reward,
+            terminated,
+            truncated,
+            *info,
+        )
 
 
 def gives_undeclared_mask(env: JaxEnv) -> bool:
@@ -70,11 +125,12 @@ def gives_undeclared_mask(env: JaxEnv) -> bool:
     return split_mask(env.observation_space, obs)[1] is not None
 
 
-@stored_as("key", "envs", "elapsed")
+@stored_as("key", "envs", "elapsed", "pool")
 class BatchState(NamedTuple):
     key: jax.Array
     envs: Tree
     elapsed: jax.Array
+    pool: StartPool | None = None
 
 
 class Outcome(NamedTuple):
@@ -90,11 +146,15 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class JaxEnvBatch:
-    """`n_envs` copies of `env`, each reset in the step that ends its episode. Each call also gives any `Flaw`."""
+    """`n_envs` copies of `env`, each reset in the step that ends its episode. Each call also gives any `Flaw`.
+
+    Without `restarts`, an env that does not reset itself stays in its episode's last state.
+    """
 
     env: JaxEnv
     n_envs: int
     info_keys: Sequence[str] = ()
+    restarts: bool = True
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -104,80 +164,152 @@ class JaxEnvBatch:
         """Those of an `Outcome`'s `infos`. Only the shapes of `state` are read."""
 
         def infos(state: BatchState) -> dict[str, jax.Array]:
-            envs = jax.tree.map(lambda x: x[0], state.envs)
-            dtype = jax.dtypes.canonicalize_dtype
-            action = map_space(lambda leaf: jnp.zeros(leaf.shape, dtype(leaf.dtype)), self.env.action_space)
+            dtype, space = jax.dtypes.canonicalize_dtype, self.env.action_space
+            actions = map_space(lambda leaf: jnp.zeros((self.n_envs, *leaf.shape), dtype(leaf.dtype)), space)
+            if isinstance(self.env, BatchedJaxEnv):
+                return self._step_all(state, actions)[1].infos
+            envs, action = jax.tree.map(lambda x: x[0], (state.envs, actions))
             return self._reported(*_call(self.env, "step", 5, state.key, envs, action)[5:])
 
         return list(jax.eval_shape(infos, state))
 
     def reset(self, key: jax.Array) -> tuple[BatchState, Tree, Flaw | None]:
-        keys = jax.random.split(key, self.n_envs + 1)
-        envs, obs, flaw = jax.vmap(self._reset_one)(keys[1:])
-        return BatchState(keys[0], envs, jnp.zeros(self.n_envs, jnp.int32)), obs, flaw
+        def start(key: jax.Array) -> tuple[Tree, Tree, Tree, Flaw | None]:
+            state, obs = self._reset_one(key)
+            return state, obs if is_pooled else None, *self._checked_start(obs)
+
+        keys, pool = jax.random.split(key, self.n_envs + 1), None
+        is_pooled = self.env.costly_reset and self.restarts
+        if isinstance(self.env, BatchedJaxEnv):
+            envs, obs = _call(self.env, "reset_all", 2, keys[1], self.n_envs)
+            envs = jax.tree.map(strongly_typed, envs)
+            obs, flaw = jax.vmap(self._checked_start)(self._one_for_each("observations", obs))
+        else:
+            envs, as_given, obs, flaw = jax.vmap(start)(keys[1:])
+            if is_pooled:
+                as_given = jax.tree.map(strongly_typed, as_given)
+                pool = StartPool.spent(jax.random.fold_in(key, _CARRY_OVER), (envs, as_given))
+        return BatchState(keys[0], envs, jnp.zeros(self.n_envs, jnp.int32), pool), obs, flaw
+
+    def refilled(self, state: BatchState) -> BatchState:
+        """With a new start in its pool for every env, if it has a pool."""
+        return state if state.pool is None else state._replace(pool=state.pool.refilled(self._reset_one))
 
     def step(self, state: BatchState, actions: Tree) -> tuple[BatchState, Outcome, Flaw | None]:
+        if isinstance(self.env, BatchedJaxEnv):
+            return self._step_all(state, actions)
+
         def keys(first: int, last: int) -> jax.Array:
             return jax.random.split(state.key, 2 * self.n_envs + 1)[first : last + 1]
 
-        n = self.n_envs
+        n, pool = self.n_envs, state.pool
         envs, outcome, flaw = jax.vmap(self._step_one)(keys(1, n), state.envs, state.elapsed, actions)
         ended = outcome.terminated | outcome.truncated
 
         def restarted() -> tuple[Tree, Tree, Flaw | None]:
-            return jax.vmap(self._restart_one)(keys(n + 1, 2 * n), ended, envs, outcome.obs)
+            starts = None if pool is None else pool.next_for(ended)
+            return jax.vmap(self._restart_one)(keys(n + 1, 2 * n), ended, starts, envs, outcome.obs)
 
         def unchanged() -> tuple[Tree, Tree, Flaw | None]:
             no_flaw = jax.tree.map(jnp.zeros_like, jax.eval_shape(restarted)[2])
             return envs, outcome.obs, no_flaw
 
         # A branch costs more than the reset of a small state does, and on a GPU it waits for the host.
-        branches = on_one_core.value and sum(x.size for x in jax.tree.leaves(envs)) > n * _SMALL_STATE
-        envs, obs, of_start = jax.lax.cond(ended.any(), restarted, unchanged) if branches else restarted()
-        after = BatchState(keys(0, 0)[0], envs, jnp.where(ended, 0, state.elapsed + 1))
+        if self.restarts and on_one_core.value and sum(x.size for x in jax.tree.leaves(envs)) > n * _SMALL_STATE:
+            envs, obs, of_start = jax.lax.cond(ended.any(), restarted, unchanged)
+        else:
+            envs, obs, of_start = restarted() if self.restarts else (envs, outcome.obs, None)
+        after = BatchState(keys(0, 0)[0], envs, jnp.where(ended, 0, state.elapsed + 1), pool and pool.after(ended))
         return after, outcome._replace(obs=obs), first_flaw(flaw, of_start)
 
-    def _reset_one(self, key: jax.Array) -> tuple[Tree, Tree, Flaw | None]:
+    def _step_all(self, state: BatchState, actions: Tree) -> tuple[BatchState, Outcome, Flaw | None]:
+        def checked(obs: Tree, final_obs: Tree, reward: Any, is_over: Any, is_cut: Any, info: Any) -> Any:
+            ended = jnp.logical_or(single("terminated", is_over), single("truncated", is_cut))
+            if jax.tree.map(jnp.shape, final_obs) != jax.tree.map(jnp.shape, obs):
+                raise EnvError("The final observations from step_all must have the form of its observations.")
+            outcome, flaw = self._outcome(None, _where(ended, final_obs, obs), reward, is_over, is_cut, info)
+            obs, of_start = self._checked_start(obs)
+            return outcome._replace(obs=obs), first_flaw(flaw, of_start)
+
+        key, step_key = jax.random.split(state.key)
+        envs, obs, rewards, is_over, is_cut, final_obs, *info = _call(
+            self.env, "step_all", 6, step_key, state.envs, actions
+        )
+        # One number may stand for every env, as in `truncated=False`.
+        numbers = rewards, is_over, is_cut, self._asked_for(*info)
+        numbers = jax.tree.map(lambda x: x if jnp.ndim(x) else jnp.full(self.n_envs, x), numbers)
+        names = "observations", "final observations", "rewards", "terminated", "truncated", "info"
+        outcome, flaw = jax.vmap(checked)(*map(self._one_for_each, names, (obs, final_obs, *numbers)))
+        elapsed = jnp.where(outcome.terminated | outcome.truncated, 0, state.elapsed + 1)
+        return BatchState(key, in_form_of(state.envs, envs), elapsed), outcome, flaw
+
+    def _one_for_each(self, name: str, tree: Tree) -> Tree:
+        for shape in map(jnp.shape, jax.tree.leaves(tree)):
+            if shape[:1] != (self.n_envs,):
+                raise EnvError(
+                    f"A BatchedJaxEnv's {name} must be [n_envs, ...], with n_envs={self.n_envs}; got {shape}."
+                )
+        return tree
+
+    def _reset_one(self, key: jax.Array) -> tuple[Tree, Tree]:
         state, obs = _call(self.env, "reset", 2, key)
+        return jax.tree.map(strongly_typed, state), obs
+
+    def _checked_start(self, obs: Tree) -> tuple[Tree, Flaw | None]:
         obs, flaw = checked_observation(self.spec, obs)
-        return jax.tree.map(strongly_typed, state), obs, first_flaw(flaw, without_legal_action(self.spec, obs))
+        return obs, first_flaw(flaw, without_legal_action(self.spec, obs))
 
     def _step_one(
         self, key: jax.Array, state: Tree, elapsed: jax.Array, action: Tree
     ) -> tuple[Tree, Outcome, Flaw | None]:
-        stepped, obs, reward, is_over, is_cut, *info = _call(self.env, "step", 5, key, state, action)
-        _check_alike(state, stepped)
-        stepped = jax.tree.map(lambda old, new: strongly_typed(jnp.asarray(new, old.dtype)), state, stepped)
+        stepped, *results = _call(self.env, "step", 5, key, state, action)
+        return in_form_of(state, stepped), *self._outcome(elapsed, *results)
+
+    def _outcome(
+        self, elapsed: jax.Array | None, obs: Tree, reward: Any, is_over: Any, is_cut: Any, info: Any = None
+    ) -> tuple[Outcome, Flaw | None]:
         reward = single("reward", reward).astype(jnp.float32)
         terminated, truncated, of_flags = checked_flags(is_over, is_cut)
-        if self.env.max_episode_steps is not None:
+        if elapsed is not None and self.env.max_episode_steps is not None:
             truncated |= elapsed + 1 >= self.env.max_episode_steps
         obs, of_obs = checked_observation(self.spec, obs)
         stuck = without_legal_action(self.spec, obs)
         flaw = first_flaw(of_flags, of_obs, stuck and stuck.only_if(~(terminated | truncated)))
-        return stepped, Outcome(obs, reward, terminated, truncated, obs, self._reported(*info)), flaw
+        return Outcome(obs, reward, terminated, truncated, obs, self._reported(info)), flaw
 
-    def _reported(self, info: Any = None) -> dict[str, jax.Array]:
+    def _asked_for(self, info: Any = None) -> dict[str, Any]:
         found = {key: value for key in (*self.info_keys, SUCCESS) if (value := entry_of(info, key)) is not None}
         if missing := [key for key in self.info_keys if key not in found]:
             has = f"has only {list(info)}" if info else "is empty: a JAX env returns it from step, as a sixth value"
             raise EnvError(f"The info key {missing[0]!r} was asked for, but the env's info {has}.")
+        return found
+
+    def _reported(self, info: Any = None) -> dict[str, jax.Array]:
+        found = self._asked_for(info)
         numbers = {key: x for key, x in found.items() if not isinstance(x, Mapping | str) and jnp.size(x) == 1}
         if others := [key for key in self.info_keys if key not in numbers]:
             raise EnvError(f"info[{others[0]!r}] must be one number to be reported, got {found[others[0]]!r}.")
         return {key: jnp.asarray(value, jnp.float32).reshape(()) for key, value in numbers.items()}
 
-    def _restart_one(self, key: jax.Array, ended: jax.Array, *current: Tree) -> tuple[Tree, Tree, Flaw | None]:
-        *started, flaw = self._reset_one(key)
-        state, obs = jax.tree.map(functools.partial(jnp.where, ended), started, list(current))
+    def _restart_one(
+        self, key: jax.Array, ended: jax.Array, start: Tree, last: Tree, last_obs: Tree
+    ) -> tuple[Tree, Tree, Flaw | None]:
+        start = start or self._reset_one(key)
+        state, obs = _call(self.env, "carry_over", 2, jax.random.fold_in(key, _CARRY_OVER), last, *start)
+        obs, flaw = self._checked_start(obs)
+        state, obs = _where(ended, (in_form_of(last, state, "carry_over"), obs), (last, last_obs))
         return state, obs, flaw and flaw.only_if(ended)
+
+
+def _where(condition: jax.Array, first: Tree, second: Tree) -> Tree:
+    return jax.tree.map(functools.partial(jnp.where, condition), first, second)
 
 
 def _call(env: JaxEnv, method: str, n_results: int, key: jax.Array, *arguments: Any) -> tuple[Any, ...]:
     key = jax.random.wrap_key_data(jax.random.key_data(key), impl=env.key_impl)
     try:
         results = tuple(getattr(env, method)(key, *arguments))
-        has_info = method == "step" and len(results) == n_results + 1 and isinstance(results[-1], Mapping)
+        has_info = method.startswith("step") and len(results) == n_results + 1 and isinstance(results[-1], Mapping)
         if len(results) != n_results + has_info:
             raise TypeError(f"it must return {n_results} values, got {len(results)}")
     except RlError:
@@ -187,7 +319,7 @@ def _call(env: JaxEnv, method: str, n_results: int, key: jax.Array, *arguments: 
     return results
 
 
-def _check_alike(before: Tree, after: Tree) -> None:
+def in_form_of(before: Tree, after: Tree, method: str = "step") -> Tree:
     """The loop keeps the state in the form that `reset` gave it, which must not cut a float down to an integer."""
 
     def form(state: Tree) -> Tree:
@@ -201,7 +333,10 @@ def _check_alike(before: Tree, after: Tree) -> None:
 
     structures = {jax.tree.structure(before), jax.tree.structure(after)}
     if len(structures) > 1 or not jax.tree.all(jax.tree.map(fits, before, after)):
-        raise EnvError(f"A JAX env's state must keep its form, but reset gave {form(before)} and step {form(after)}.")
+        raise EnvError(
+            f"A JAX env's state must keep its form, but reset gave {form(before)} and {method} {form(after)}."
+        )
+    return jax.tree.map(lambda old, new: strongly_typed(jnp.asarray(new, old.dtype)), before, after)
 
 
 def strongly_typed(x: Any) -> jax.Array:
@@ -215,12 +350,20 @@ class HostedJaxEnvs:
 
     resetting, reset_infos = None, ()
 
-    def __init__(self, env: JaxEnv, n_envs: int, first_index: int = 0, info_keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self, env: JaxEnv, n_envs: int, first_index: int = 0, info_keys: Sequence[str] = (), restarts: bool = True
+    ) -> None:
         self.n_envs, self.observation_space, self.action_space = n_envs, env.observation_space, env.action_space
         self.envs: list[Any] = []
-        batch = JaxEnvBatch(env, n_envs, info_keys)
-        self._reset, self._step = jax.jit(batch.reset), jax.jit(batch.step)
+        batch = JaxEnvBatch(env, n_envs, info_keys, restarts)
+        self._reset = jax.jit(batch.reset)
+        self._step = jax.jit(lambda state, actions: batch.step(batch.refilled(state), actions))
         self._spec, self._first_index = batch.spec, first_index
+
+    @property
+    def states(self) -> Tree:
+        """The envs' own, on the host."""
+        return jax.device_get(self._state.envs)  # type: ignore[has-type]
 
     def reset_all(self, seed: int | None = None) -> Tree:
         key = self._state.key if seed is None else key_from(seed_words(seed))  # type: ignore[has-type]

@@ -1,18 +1,20 @@
 """A stored policy's episodes, as the frames that its env draws."""
 
 import contextlib
+import ctypes.util
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from canter.envs.adapters.table import adapt
+from canter.envs.jax_env import BatchedJaxEnv, HostedJaxEnvs, JaxEnv
 from canter.envs.setup import EnvSetup
-from canter.envs.source import EnvSource
-from canter.envs.vec_env import VecEnv, describe_error
+from canter.envs.vec_env import HostEnvs, VecEnv, describe_error
 from canter.errors import EnvError
 from canter.inference.playing import rounds
 from canter.inference.policy import Inference, Policy
@@ -29,18 +31,17 @@ _ADVICE = {
 class Film:
     """As its frames are drawn, `episodes` gains each one's return and length, and whether it ended by itself."""
 
-    def __init__(self, camera: "_Camera", source: EnvSource, policy: Policy, seed: int) -> None:
-        self._camera, self._policy, self._seed = camera, policy, seed
-        self._envs = source.guard(VecEnv([self._camera]))
-        self.fps = self._camera.fps
+    def __init__(self, envs: HostEnvs, draw: Callable[[], np.ndarray], fps: float, policy: Policy, seed: int) -> None:
+        self._envs, self._policy, self._seed = envs, policy, seed
+        self._draw, self.fps = draw, fps
         self.episodes: list[tuple[float, int, bool]] = []
 
     def frames(self, n_episodes: int, max_steps: int) -> Iterator[np.ndarray]:
         """One after each reset and each step. Episode i starts from `seed + i`, as in an evaluation."""
         for episode in rounds(self._policy, self._envs, n_episodes, self._seed, max_steps):
-            yield self._camera.draw()
+            yield self._draw()
             for _ in episode.moves():
-                yield self._camera.last_frame
+                yield self._draw()
             self.episodes.append((episode.returns.item(), episode.lengths.item(), not episode.cut_off.item()))
 
 
@@ -48,47 +49,80 @@ class Film:
 def filming(checkpoint: Path, env: Any, setup: EnvSetup, seed: int, deterministic: bool, device: Any) -> Iterator[Film]:
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")
-    with (
-        contextlib.closing(Run.load(checkpoint_path(checkpoint), env, None, {}, device, setup=setup)) as run,
-        run.source.for_evaluation(1, None) as envs,
-    ):
-        renderer = adapt(envs.envs[0]).renderer if envs.n_envs == len(envs.envs) == 1 else None
-        if not hasattr(renderer, "render"):
-            raise EnvError(
-                f"{run.record.env_name} cannot be filmed: that needs one Gymnasium or PettingZoo env with render()."
-            )
-        if sys.platform == "linux" and "DISPLAY" not in os.environ:
-            os.environ.setdefault("MUJOCO_GL", "egl")  # Not before now: where EGL is missing, it stops the import.
-        policy = Policy(Inference(run.learner), deterministic, (seed, 4), copy=False)
-        yield Film(_Camera(envs.envs[0], renderer, run.record.env_name), run.source, policy, seed)
+    with contextlib.closing(_load(checkpoint, env, setup, device)) as run:
+        policy, name = Policy(Inference(run.learner), deterministic, (seed, 4), copy=False), run.record.env_name
+        if jax_env := run.source.real_jax_env:
+            hosted = HostedJaxEnvs(jax_env, 1, restarts=False)
+            camera = _Camera(lambda: jax_env.render(_own_state(jax_env, hosted)), name)
+            yield Film(hosted, camera.draw, jax_env.render_fps, policy, seed)
+            return
+        with run.source.for_evaluation(1, None) as envs:
+            renderer: Any = adapt(envs.envs[0]).renderer if envs.n_envs == len(envs.envs) == 1 else None
+            if not hasattr(renderer, "render"):
+                raise _no_render(name)
+            # Not every maker takes render_mode, and envs look at it only when they draw.
+            getattr(renderer, "unwrapped", renderer).render_mode = "rgb_array"
+            filmed = _Filmed(envs.envs[0], _Camera(renderer.render, name))
+            fps = getattr(renderer, "metadata", {}).get("render_fps") or 30
+            yield Film(run.source.guard(VecEnv([filmed])), filmed.frame, fps, policy, seed)
+
+
+def _load(checkpoint: Path, env: Any, setup: EnvSetup, device: Any) -> Run:
+    """MuJoCo chooses its OpenGL when it is imported, and that fails if the one that it is told of is missing."""
+    is_headless = sys.platform == "linux" and "DISPLAY" not in os.environ
+    if is_headless and (found := next(filter(ctypes.util.find_library, ("EGL", "OSMesa")), None)):
+        os.environ.setdefault("MUJOCO_GL", found.lower())
+    run = Run.load(checkpoint_path(checkpoint), env, None, {}, device, setup=setup)
+    if is_headless:
+        os.environ.setdefault("MUJOCO_GL", "egl")  # Without a display, GLFW would end the process.
+    return run
+
+
+def _own_state(env: JaxEnv, hosted: HostedJaxEnvs) -> Any:
+    return hosted.states if isinstance(env, BatchedJaxEnv) else jax.tree.map(lambda x: x[0], hosted.states)
+
+
+def _no_render(name: str) -> EnvError:
+    return EnvError(f"{name} cannot be filmed: that needs one Gymnasium, PettingZoo or JAX env with render().")
 
 
 class _Camera:
-    """A wrapper that draws after each step, since a `VecEnv` has already reset an env by the time that step returns."""
-
-    def __init__(self, env: Any, renderer: Any, name: str) -> None:
-        self.env, self._renderer, self._name = env, renderer, name
-        self.observation_space, self.action_space, self.reset = env.observation_space, env.action_space, env.reset
-        # Not every maker takes render_mode, and envs look at it only when they draw.
-        getattr(self._renderer, "unwrapped", self._renderer).render_mode = "rgb_array"
-        self.fps = getattr(self._renderer, "metadata", {}).get("render_fps") or 30
-        self.last_frame = np.empty(0)
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self.draw()
-        return result
+    def __init__(self, render: Callable[[], Any], name: str) -> None:
+        self._render, self._name = render, name
+        self._shape: tuple[int, ...] | None = None
 
     def draw(self) -> np.ndarray:
         try:
-            frame = self._renderer.render()
+            frame = self._render()
         except Exception as error:
+            if type(error) is NotImplementedError and not error.args:
+                raise _no_render(self._name) from error
             cause = describe_error(error)
             advice = next((advice for word, advice in _ADVICE.items() if word in cause), _NEEDS)
             raise EnvError(f"{self._name} could not be drawn: {cause}\n{advice}") from error
+        frame = np.asarray(frame) if isinstance(frame, jax.Array) else frame
         is_picture = isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.shape[2:] == (3,)
-        if not is_picture or self.last_frame.shape not in ((0,), frame.shape):
+        if not is_picture or self._shape not in (None, frame.shape):
             found = f"{frame.dtype}{list(frame.shape)}" if isinstance(frame, np.ndarray) else type(frame).__name__
             raise EnvError(f"{self._name} drew {found}. {_NEEDS}")
-        self.last_frame = frame.copy()  # The reset that may follow can draw on the same array.
-        return self.last_frame
+        self._shape = frame.shape
+        return frame.copy()  # The reset that may follow can draw on the same array.
+
+
+class _Filmed:
+    """A wrapper that draws after each step, since a `VecEnv` has already reset an env by the time that step returns."""
+
+    def __init__(self, env: Any, camera: _Camera) -> None:
+        self.env, self._camera = env, camera
+        self.observation_space, self.action_space, self.reset = env.observation_space, env.action_space, env.reset
+        self._drawn: np.ndarray | None = None
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._drawn = self._camera.draw()
+        return result
+
+    def frame(self) -> np.ndarray:
+        """That of the step just taken, or else of the env as it is."""
+        drawn, self._drawn = self._drawn, None
+        return self._camera.draw() if drawn is None else drawn

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from typing import Any
 
 from gymnasium.spaces import Space
@@ -10,18 +11,22 @@ from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_env import single
 from canter.envs.adapters.playground_env import adapt_playground
 from canter.envs.builtin.linear_quadratic import LinearQuadraticEnv, moves_as_written
-from canter.envs.jax_env import JaxEnv
+from canter.envs.jax_env import BatchedJaxEnv, JaxEnv
 from canter.errors import EnvError
 from canter.team import Team
 
 
 def adapt_jax_env(env: Any) -> Adapted | None:
     if not isinstance(env, JaxEnv):
-        return None
+        return adapt_playground(env)
     if not all(isinstance(getattr(env, name, None), Space) for name in ("observation_space", "action_space")):
         raise EnvError(f"{name_of(env)} needs Gymnasium spaces as its observation_space and action_space.")
-    if adapted := adapt_playground(env):
-        return adapted
+    if isinstance(env, BatchedJaxEnv):
+        for name in ("max_episode_steps", "costly_reset", "carry_over"):
+            if inspect.getattr_static(env, name) is not getattr(JaxEnv, name):
+                raise EnvError(
+                    f"{name_of(env)} truncates and resets its envs in step_all, so its {name} has no effect."
+                )
     team = getattr(env, "team", None)
     return Adapted(name_of(env), jax_env=env, team=team if isinstance(team, Team) else None)
 

@@ -1,6 +1,9 @@
-"""MuJoCo Playground's envs as `JaxEnv`s."""
+"""MuJoCo Playground's envs, and any others with Brax's interface, as `JaxEnv`s."""
 
-from collections.abc import Mapping
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -8,38 +11,203 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from canter.envs.adapters.base import Adapted
-from canter.envs.jax_env import JaxEnv
+from canter.envs.adapters.base import Adapted, name_of
+from canter.envs.adapters.mjx_models import Randomized, on_jax, pick_from
+from canter.envs.identity.suites import flattened, record_arguments
+from canter.envs.jax_env import JaxEnv, in_form_of, key_like, strongly_typed
+from canter.envs.vec_env import describe_error
+from canter.envs.wrappers import layers
 from canter.errors import EnvError, unknown_name
 from canter.steps import Tree
 
+_LIBRARIES = ("brax.", "mujoco_playground.")
+_RANDOMIZING = "BraxDomainRandomizationVmapWrapper"
+# Canter does the work of these. They would drop the final observation, and begin every episode from one state.
+_FOR_TRAINING = {
+    "AutoResetWrapper",
+    "BraxAutoResetWrapper",
+    "EpisodeWrapper",
+    "EvalWrapper",
+    "VmapWrapper",
+    _RANDOMIZING,
+}
+_PRESERVED = "AutoResetWrapper_preserve_info"  # The entry of `info` that Playground keeps through a reset.
+_STATE, _PRIVILEGED = "state", "privileged_state"
+_HEIGHT, _WIDTH = 360, 480
 
-def make_playground(name: str, /, **overrides: Any) -> "PlaygroundEnv":
+
+def playground_named(name: str) -> Callable[..., Any]:
+    from mujoco_playground import dm_control_suite, locomotion, manipulation
+
+    # Unlike the registry's own list, these have what the user has registered.
+    known = (*dm_control_suite.ALL_ENVS, *locomotion.ALL_ENVS, *manipulation.ALL_ENVS)
+    if name not in known:
+        raise EnvError(str(unknown_name("Playground env", name, known)))
+    return functools.partial(_make, name)
+
+
+def _make(name: str, /, domain_randomization: bool = False, **overrides: Any) -> Any:
     from mujoco_playground import registry
 
-    if name not in registry.ALL_ENVS:
-        raise EnvError(str(unknown_name("Playground env", name, registry.ALL_ENVS)))
-    return PlaygroundEnv(registry.load(name, config_overrides={"impl": "jax", **overrides}))
+    defaults, overrides = flattened(registry.get_default_config(name).to_dict()), flattened(overrides)
+    if unknown := [key for key in overrides if key not in defaults]:
+        raise EnvError(str(unknown_name(f"key in {name}'s config:", unknown[0], [*defaults, "domain_randomization"])))
+    if overrides.pop("impl", "jax") != "jax" or overrides.get("vision"):
+        raise EnvError("Canter runs Playground's envs with impl='jax', and not on Warp, which vision=True needs too.")
+    env = registry.load(name, config_overrides=overrides | ({"impl": "jax"} if "impl" in defaults else {}))
+    record_arguments(env, overrides, defaults)
+    if not domain_randomization:
+        return env
+    if (randomize := registry.get_domain_randomizer(name)) is None:
+        raise EnvError(f"domain_randomization is set, but Playground has no randomizer for {name}.")
+    return Randomized(env, randomize)
 
 
 def adapt_playground(env: Any) -> Adapted | None:
-    if not isinstance(env, PlaygroundEnv):
+    # Reading a property may run the env.
+    has_sizes = any(inspect.getattr_static(layer, "action_size", None) is not None for layer in layers(env))
+    if not has_sizes or hasattr(env, "action_space"):
         return None
-    return Adapted(type(env.env).__name__, jax_env=env, is_simulator=True)
+    jax_env = PlaygroundEnv(*_without_training_wrappers(on_jax(env)))
+    adapted = Adapted(name_of(jax_env.env), jax_env=jax_env, is_simulator=True)
+    entries = getattr(jax_env.observation_space, "spaces", {})
+    if _STATE in entries and _PRIVILEGED in entries:
+        return adapted._replace(
+            actor_obs=tuple(key for key in entries if key != _PRIVILEGED), critic_obs=(_PRIVILEGED,)
+        )
+    return adapted
+
+
+def _without_training_wrappers(env: Any) -> tuple[Any, int, int]:
+    """The env, its `episode_length` and its `action_repeat`."""
+    name, timed, randomizing = name_of(env), None, None
+    while _is_librarys(env) and type(env).__name__ in _FOR_TRAINING:
+        timed = env if type(env).__name__ == "EpisodeWrapper" else timed
+        randomizing = env if type(env).__name__ == _RANDOMIZING else randomizing
+        env = env.env
+    for layer in filter(_is_librarys, layers(env)):
+        if (kind := type(layer).__name__) in _FOR_TRAINING or kind.endswith("VmapWrapper"):
+            raise EnvError(
+                f"{name} is wrapped in {kind}, which Canter cannot take off. Canter batches, truncates and resets envs "
+                "itself, so leave that wrapper out."
+            )
+    settings = timed or getattr(env, "_config", env)
+    length, repeat = getattr(settings, "episode_length", None), getattr(settings, "action_repeat", 1)
+    if length is None:
+        raise EnvError(f"{name} has no time limit. Give it an episode_length, or wrap it in Brax's EpisodeWrapper.")
+    if not all(isinstance(x, int | np.integer) and x > 0 for x in (length, repeat)):
+        raise EnvError(
+            f"episode_length and action_repeat must be whole numbers above 0, got {length!r} and {repeat!r}."
+        )
+    if randomizing:
+        env = Randomized(env, functools.partial(pick_from, randomizing._mjx_model_v, randomizing._in_axes))
+    return env, length, repeat
+
+
+def _is_librarys(env: Any) -> bool:
+    return type(env).__module__.startswith(_LIBRARIES)
 
 
 class PlaygroundEnv(JaxEnv):
-    def __init__(self, env: Any) -> None:
-        self.env, self.max_episode_steps = env, env._config.episode_length
-        obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
-        boxes = jax.tree.map(lambda x: spaces.Box(-np.inf, np.inf, x.shape, np.float32), obs)
-        self.observation_space = spaces.Dict(boxes) if isinstance(boxes, Mapping) else boxes
+    """Its state is the env's own, and the sums of its metrics over the episode so far."""
+
+    costly_reset = True
+
+    def __init__(self, env: Any, episode_length: int, action_repeat: int) -> None:
+        self.env, self._repeat = env, action_repeat
+        self.max_episode_steps = math.ceil(episode_length / action_repeat)
+        self.render_fps = 1 / (float(getattr(env, "dt", 1 / 30)) * action_repeat)
+        self._trace_once()
+        try:
+            obs = jax.eval_shape(self._reset, jax.random.PRNGKey(0))[0].obs
+        except Exception as error:
+            raise EnvError(f"{name_of(env)} failed in reset: {describe_error(error)}") from error
+        self.observation_space = _space_of(obs)
         self.action_space = spaces.Box(-1, 1, (env.action_size,), np.float32)
 
+    def _trace_once(self) -> None:
+        """Tracing a physics step takes seconds, and a run has several programs that contain one."""
+        self._reset, self._step = jax.jit(self._started), jax.jit(self._stepped)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("_reset", "_step", "_renderer")}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._trace_once()
+
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
-        state = self.env.reset(jax.random.key_data(key))
-        return state, state.obs
+        state = self._reset(jax.random.key_data(key))
+        return state, state[0].obs
 
     def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Any, ...]:
-        state = self.env.step(jax.tree.map(lambda x: x, state), action)
-        return state, state.obs, state.reward, state.done, jnp.array(False), state.metrics
+        (after, sums), reward = self._step(state, action)
+        # Playground ends an episode whose physics has diverged. No value is read from a terminal observation.
+        done, is_finite = after.done != 0, jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(after.obs)]).all()
+        diverged = done & ~(is_finite & jnp.isfinite(reward))
+        obs = jax.tree.map(functools.partial(jnp.where, diverged), state[0].obs, after.obs)
+        info = {"sum": sums, "diverged": diverged, **after.metrics}
+        if "success" in info:
+            info.setdefault("is_success", info["success"])
+        return (after, sums), obs, jnp.where(diverged & ~jnp.isfinite(reward), 0, reward), after.done, False, info
+
+    def carry_over(self, key: jax.Array, last: Tree, state: Tree, obs: Tree) -> tuple[Tree, Tree]:
+        start, sums = state
+        info = start.info | {name: x for name, x in last[0].info.items() if name == _PRESERVED}
+        if "rng" in info:  # Episodes that share a start must not share their noise.
+            info["rng"] = key_like(info["rng"], key)
+        return (start.replace(info=info), sums), obs
+
+    def render(self, state: Tree) -> np.ndarray:
+        state = state[0]
+        if not hasattr(self.env, "mj_model"):
+            return self.env.render([getattr(state, "pipeline_state", state)])[0]
+        import mujoco
+
+        # Playground's own render opens a new OpenGL context at every call.
+        model, data = self.env.mj_model, mujoco.MjData(self.env.mj_model)
+        for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
+            setattr(data, name, getattr(state.data, name))
+        mujoco.mj_forward(model, data)
+        cameras = [model.camera(index).name for index in range(model.ncam)]
+        self._renderer.update_scene(data, camera="track" if "track" in cameras else 0 if cameras else -1)
+        return self._renderer.render()
+
+    @functools.cached_property
+    def _renderer(self) -> Any:
+        import mujoco
+
+        buffer = self.env.mj_model.vis.global_
+        return mujoco.Renderer(self.env.mj_model, min(_HEIGHT, buffer.offheight), min(_WIDTH, buffer.offwidth))
+
+    def _started(self, rng: jax.Array) -> Tree:
+        state = jax.tree.map(strongly_typed, self.env.reset(rng))
+        # An env may start a metric as the integer 0, and then give it fractions.
+        metrics = jax.tree.map(lambda x: x.astype(jnp.float32), state.metrics)
+        return state.replace(metrics=metrics), jax.tree.map(jnp.zeros_like, metrics)
+
+    def _stepped(self, state: Tree, action: jax.Array) -> tuple[Tree, jax.Array]:
+        def once(state: Tree) -> Tree:
+            before, sums = state
+            after = self.env.step(jax.tree.map(lambda x: x, before), action)  # It edits the dicts that it is given.
+            after = in_form_of(before, after)
+            return after, jax.tree.map(jnp.add, sums, after.metrics)
+
+        def repeat(carry: tuple[Tree, jax.Array], _: None) -> tuple[tuple[Tree, jax.Array], jax.Array]:
+            state, is_over = carry
+            state = jax.tree.map(functools.partial(jnp.where, is_over), state, once(state))
+            return (state, state[0].done != 0), jnp.where(is_over, 0, state[0].reward)
+
+        if self._repeat == 1:
+            state = once(state)
+            return state, state[0].reward
+        (state, _), rewards = jax.lax.scan(repeat, (state, jnp.array(False)), length=self._repeat)
+        return state, rewards.sum()
+
+
+def _space_of(obs: Any) -> spaces.Space:
+    if isinstance(obs, Mapping):
+        return spaces.Dict({key: _space_of(part) for key, part in obs.items()})
+    if obs.dtype == np.uint8:
+        return spaces.Box(0, 255, obs.shape, np.uint8)
+    return spaces.Box(-np.inf, np.inf, obs.shape, np.float32)

@@ -11,16 +11,18 @@ from canter.envs.by_name import maker_named
 from canter.envs.identity.layout import layout_of
 from canter.envs.identity.originals import Original, original_of, patches_of
 from canter.envs.identity.settings import settings_of
+from canter.envs.identity.suites import suite_settings
 from canter.envs.identity.text import fields_of, settings_text, shortened, value_text
 from canter.envs.members import is_sb3, on_members
 from canter.envs.vec_env import VecEnv
 
-_LIBRARIES = ("gymnasium.", "stable_baselines3.", "pettingzoo.", "gymnax.")
+_LIBRARIES = ("gymnasium.", "stable_baselines3.", "pettingzoo.", "gymnax.", "brax.", "mujoco_playground.", "jumanji.")
 # Those libraries' wrappers that check, record, show or convert, and change nothing that is learned.
 _NEUTRAL = re.compile(
     r"OrderEnforcing(Wrapper)?|PassiveEnvChecker|Record(EpisodeStatistics|Video)|RenderCollection|HumanRendering|"
     r"DictInfoToList|JaxToNumpy|(Vector|Base|BaseParallel)?Wrapper|(Vec)?Monitor|VecCheckNan|VecVideoRecorder|LogWrapper|"
-    r"(Assert|Clip)OutOfBoundsWrapper|CaptureStdoutWrapper|aec_to_parallel_wrapper|parallel_to_aec_wrapper"
+    r"(Assert|Clip)OutOfBoundsWrapper|CaptureStdoutWrapper|aec_to_parallel_wrapper|parallel_to_aec_wrapper|"
+    r"(Brax|Vmap)?AutoResetWrapper|VmapWrapper|EvalWrapper"
 )
 _VECTORISING = ("vectorization_mode", "vector_kwargs", "wrappers")
 _POOLING = ("batch_size", "thread_affinity_offset", "base_path", "gym_reset_return_info", "reward_threshold")
@@ -55,6 +57,8 @@ def _differences(made: Any, maker: Any = None) -> list[str]:
         return [*_changed(env.config, type(env.spec).gen_config()._asdict(), _POOLING), *wrappers]
     if members := _of_members(env, maker):
         return [*members[0], *wrappers] if len(members) == 1 else [" | ".join(map(", ".join, members)), *wrappers]
+    if (of_suite := suite_settings(env, maker)) is not None:
+        return [*settings_text(of_suite), *wrappers]
     limit = {_LIMIT: min(limits)} if limits else {}
     spec = spec if isinstance(spec := getattr(env, "spec", None), EnvSpec) else None
     if spec and (original := original_of(spec.id)):

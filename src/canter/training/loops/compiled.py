@@ -9,6 +9,7 @@ import numpy as np
 
 from canter.envs.jax_checks import Flaw, raise_any, refusal
 from canter.envs.jax_env import BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words
+from canter.envs.start_pool import steps_between_refills
 from canter.envs.vec_env import say_when
 from canter.networks.batch_axis import split_along, unsplit
 from canter.runs.tensor_file import Tensors
@@ -47,7 +48,8 @@ def collect(
 
     def step(carry: tuple[Memory, Playing], _: None) -> tuple[tuple[Memory, Playing], Any]:
         memory, (before, *rest) = carry
-        state, elapsed, seen, returns, lost = split_along((before.envs, before.elapsed, *rest), 0)
+        state = jax.tree.map(lambda x: split_along(x, 0) if x.shape[:1] == (envs.n_envs,) else x, before.envs)
+        elapsed, seen, returns, lost = split_along((before.elapsed, *rest), 0)
         before = before._replace(envs=state, elapsed=elapsed)
         memory, action, extras = behaviour.act(memory, seen)
         after, outcome, flaw = envs.step(before, spec.decode_action(action))
@@ -60,7 +62,16 @@ def collect(
         kept = (jnp.where(steps.ended, 0, x) for x in (total, added - (total - returns)))
         return (memory, Playing(after, seen, *kept)), (steps, (total, before.elapsed + 1, infos), flaw)
 
-    (memory, playing), outputs = jax.lax.scan(step, (memory, playing), length=n_steps)
+    def stretch(carry: tuple[Memory, Playing], _: None) -> tuple[tuple[Memory, Playing], Any]:
+        memory, playing = carry
+        return jax.lax.scan(step, (memory, playing._replace(envs=envs.refilled(playing.envs))), length=length)
+
+    if playing.envs.pool is None:
+        (memory, playing), outputs = jax.lax.scan(step, (memory, playing), length=n_steps)
+    else:
+        length = steps_between_refills(n_steps)
+        (memory, playing), outputs = jax.lax.scan(stretch, (memory, playing), length=n_steps // length)
+        outputs = jax.tree.map(lambda x: x.reshape(n_steps, *x.shape[2:]), outputs)
     steps, totals, flaws = unsplit(outputs)
     return memory, playing, steps, totals, flaws
 
