@@ -26,6 +26,7 @@ from canter.algorithms.offline.rcdtp import RCDTP
 from canter.algorithms.offline.rwdtp import RWDTP
 from canter.algorithms.offline.td3_bc import TD3BC
 from canter.algorithms.on_policy.a2c import A2C
+from canter.algorithms.on_policy.distill import Distill
 from canter.algorithms.on_policy.impala import IMPALA
 from canter.algorithms.on_policy.ppo import PPO
 from canter.algorithms.on_policy.pqn import PQN
@@ -92,6 +93,7 @@ __all__ = [
     "CrossQ",
     "Delay",
     "Diffusion",
+    "Distill",
     "Dreamer",
     "EpsilonGreedy",
     "Feedback",

@@ -1,0 +1,1 @@
+"""`teacher`: another run's policy, which labels the steps of a student."""
