@@ -9,7 +9,9 @@ from canter.envs.adapters import (
     gymnasium_env,
     gymnasium_vector,
     gymnax_env,
+    jumanji_env,
     pettingzoo_parallel,
+    playground_env,
     sb3_vec_env,
 )
 from canter.envs.adapters.base import Adapted
@@ -22,10 +24,12 @@ ADAPTERS: tuple[Callable[[Any], Adapted | None], ...] = (
     pettingzoo_parallel.adapt_pettingzoo,
     gymnax_env.adapt_gymnax,
     canter_env.adapt_jax_env,
+    jumanji_env.adapt_jumanji,
     env_pool.adapt_pool,
     gymnasium_vector.adapt_vector_env,
     gymnasium_env.adapt_vec_env,
     canter_env.adapt_linear_quadratic,
+    playground_env.adapt_playground,
     gymnasium_env.adapt_env,
 )
 
@@ -36,5 +40,6 @@ def adapt(env: Any) -> Adapted:
             return adapted
     raise EnvError(
         "env must be a Gymnasium id, env or vector env, a Stable-Baselines3 vector env, an EnvPool, a JaxEnv, a gymnax "
-        f"env, a PettingZoo parallel env, or a function that makes one; got {type(env).__name__}."
+        "env, a Jumanji or MuJoCo Playground env, a PettingZoo parallel env, or a function that makes one; got "
+        f"{type(env).__name__}."
     )
