@@ -16,6 +16,8 @@ _ELSEWHERE = {
     "n_envs": ("num_envs",),
     "learning_rate": ("lr",),
     "hidden_sizes": ("net_arch",),
+    "actor_obs": ("policy_obs_key",),
+    "critic_obs": ("value_obs_key",),
     "normalize_obs": ("norm_obs",),
     "normalize_reward": ("norm_reward",),
     "normalize_advantage": ("norm_adv",),
@@ -47,6 +49,11 @@ _ADVICE = {
 def key_hint(key: object, known: Collection[str]) -> str:
     """Only where following it gives what was meant: for a typo, or another library's name. Otherwise ""."""
     typed = str(key).lower().replace("-", "_")
+    if typed in ("actor_obs", "critic_obs") and typed not in known:
+        if "actor_obs" in known:
+            return "It has no critic apart from what it acts with, all of which reads actor_obs."
+        if "shared_reward" in known or "mixer" in known:
+            return "Each agent acts on its own observation. Put what only training may read in the env's state()."
     if typed in _ADVICE and typed not in known:
         needed, advice = _ADVICE[typed]
         return advice if needed in known else ""

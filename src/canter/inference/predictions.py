@@ -44,17 +44,20 @@ def write_predictions(
     state = learner.state
     state = state._replace(learning=state.learning._replace(replay=None))
     real, actions = _play(learner, state, envs, context + horizon - 1, learner.algorithm.action_repeat, seed)
+    spec = learner.algorithm.roles(learner.spec).actor
+    real = spec.picked(real)
     context = min(context, len(jax.tree.leaves(actions)[0]))
 
     def predict(hyper: jax.Array, state: Any, obs: Tree, actions: Tree, words: jax.Array) -> Tree:
         algorithm, policy, scaling, *_ = learner.rule.behaviour(hyper, state, collecting=False)
         assert isinstance(algorithm, Dreamer)
-        return scaling.restore_obs(algorithm.open_loop(policy, scaling.scale_obs(obs), actions, key_from(words)))
+        predicted = algorithm.open_loop(policy, scaling.for_actor(obs), actions, key_from(words))
+        return scaling.of_role(spec).restore_obs(predicted)
 
     given = learner.hyper, state, jax.tree.map(lambda x: x[:context], real), actions, seed_words(seed, 7)
     predicted = jit_for(learner.device, predict, compiler_options=RUNS_ONCE)(*given)
     predictions = Predictions(real, jax.tree.map(np.asarray, predicted), context)
-    _draw(predictions, learner.spec.observation_space, path)
+    _draw(predictions, spec.observation_space, path)
     return predictions
 
 

@@ -15,6 +15,7 @@ from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter
 from canter.training.backend import offers_accelerator
 from canter.training.replay.choice import with_hindsight
+from canter.training.suite_roles import with_suite_roles
 
 
 def given_keys(algorithm: Any, config: Any, env: Any) -> dict[str, Any]:
@@ -54,7 +55,7 @@ def configured_for(
 ) -> Algorithm:
     """A preset was tuned for the plain env, so a variant has none."""
     env = source.name if preset and source and not source.variant else ""
-    config = {**config, **(source.config if source else {})}
+    config = with_suite_roles(algorithm, {**config, **source.config}, source) if source else config
     n_envs = source.fixed_n_envs if source else None
     if source and source.is_simulator and not (n_envs or "n_envs" in config or isinstance(algorithm, Algorithm)):
         n_envs = simulator_envs(algorithm_class(algorithm), offers_accelerator(device))
