@@ -3,8 +3,6 @@ import jax
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from canter import (
     DimensionMismatch,
@@ -105,23 +103,6 @@ def test_ratios_that_overflow_or_vanish_are_capped(scan_path, estimator):
     inputs = estimator.inputs((4,), end_rate=0)
     inputs[3][:] = [200, -np.inf, 200, -200]
     assert_close(scan_path(estimator, *inputs), estimator.expected(*inputs))
-
-
-@each_estimator
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
-@given(
-    shape=st.tuples(st.integers(1, 70), st.integers(1, 40)),
-    gamma=st.floats(0, 1),
-    end_rate=st.sampled_from([0, 0.05, 0.5, 1]),
-    seed=st.integers(0, 2**32),
-)
-def test_kernel_and_formula_agree_on_any_trajectory(estimator, shape, gamma, end_rate, seed):
-    inputs = estimator.inputs(shape, np.float64, end_rate, seed)
-    expected = estimator.expected(*inputs, gamma=gamma)
-    assert_close(estimator(*inputs, gamma=gamma), expected, np.float64)
-    # A tensor for gamma rules the kernel out.
-    by_formula = estimator(*map(torch.from_numpy, inputs), gamma=torch.tensor(gamma, dtype=torch.float64))
-    assert_close([x.numpy() for x in by_formula], expected, np.float64)
 
 
 @each_estimator

@@ -4,11 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
 
 from canter.envs import JaxEnv
 from canter.team import Team
 from tests.probe_envs import NUMBER
+
+try:
+    from pettingzoo import ParallelEnv
+except ModuleNotFoundError:  # The GPU tests need only the JAX envs here, and run without extras.
+    ParallelEnv = object
 
 
 class JaxTeam(JaxEnv):
