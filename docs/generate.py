@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from canter.algorithms import Distill
 from canter.algorithms.registry import ALGORITHMS
 from canter.runs.status import TaskRecord, read_record, status_of
 
@@ -43,6 +44,7 @@ TRAITS = {
     "dreamer": Traits(MODEL, None, "stochastic, recurrent", "very high", "high", "very high"),
     "mappo": Traits(GRADIENT, "ppo", "stochastic, for a team", "medium", "high", "medium"),
     "qmix": Traits(VALUE, "dqn", "epsilon-greedy, for a team, recurrent", "high", "medium", "high"),
+    "distill": Traits(CLONING, "bc", "stochastic, recurrent or not", "high", "high", "low"),
     "bc": Traits(CLONING, None, "stochastic", "-", "high", "low"),
     "td3_bc": Traits(CRITIC, "td3", "deterministic", "-", "medium", "medium"),
     "iql": Traits(WEIGHTED, "awr", "stochastic", "-", "medium", "medium"),
@@ -73,6 +75,7 @@ def overview() -> str:
         record = read_record(name)
         scores = "; ".join(f"{short_name(task)} {task.mean:,.0f}" for task in record)
         data = "a dataset" if cls.needs_dataset else type(cls().data()).__name__.lower()
+        data += " and a teacher" * issubclass(cls, Distill)
         rows.append([f"`{name}`", family, data, kinds, policy, *judgements, status_of(record), scores])
     header = ["Name", "Family", "Learns from", "Actions", "Policy", "Data efficiency", "Stability", "Complexity"]
     return table([*header, "Status", "Scores"], rows)
@@ -105,7 +108,10 @@ def evidence() -> str:
     rows = [
         [
             name,
-            "raw " * task.raw + task.env + "".join(f", `{key}={task.config[key]}`" for key in task.shrunk),
+            "raw " * task.raw
+            + task.env
+            + ", speeds hidden" * bool(task.config.get("teacher_obs"))
+            + "".join(f", `{key}={task.config[key]}`" for key in task.shrunk),
             *scores_of(task),
             *(str(round(score)) for score in task.controls.values()),
             listed(task.ablations),

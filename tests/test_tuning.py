@@ -28,6 +28,7 @@ from canter.tuning.space import Choice, Range
 from canter.tuning.study import Trial
 from canter.tuning.verdict import judge
 from tests.algorithms.offline.datasets import bandit
+from tests.algorithms.profiles import teacher_for
 from tests.probe_envs import NUMBER
 from tests.support import ROOT, TINY_PPO, slow
 from tests.training.test_ray import token  # noqa: F401
@@ -97,7 +98,7 @@ class Shop(gymnasium.Env):
 
 
 def problem_for(algorithm, env, config=None, space=None, dataset=None):
-    planner = Planner(algorithm, env, dataset, config, None, True, EnvSetup(), None)
+    planner = Planner(algorithm, env, dataset, config, None, True, EnvSetup(), None, None, teacher_for(algorithm, env))
     return Problem(planner, space, "mean_reward", False, 1, True, 0)
 
 

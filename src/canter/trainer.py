@@ -46,6 +46,7 @@ from canter.training.member import RunMember
 from canter.training.options import Options
 from canter.training.run import Run
 from canter.training.run_envs import env_label
+from canter.training.teaching.teacher import Teacher, check_taught
 from canter.training.warm_start.source import WarmStart
 
 __all__ = ["ALGORITHM_STATUS", "Trainer", "algorithm_status"]
@@ -71,6 +72,7 @@ class Trainer:
     which `preset=False` turns off. It may instead be a block of RL Zoo's hyperparameters, or a whole file of them.
     `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm needs `env` only to be evaluated.
     With `init_from`, a run folder, a checkpoint or a Trainer, it starts from those weights and observation statistics.
+    `teacher`, any of the same three, is the policy that "distill" learns from.
     If `device` is a list, or "all", each batch is split among those.
 
     Each env is made with `env_kwargs`, put inside `wrappers`, and reset with `reset_options`. `info_keys` of each
@@ -94,6 +96,7 @@ class Trainer:
         *,
         dataset: Dataset | str | Path | None = None,
         init_from: "str | Path | Trainer | None" = None,
+        teacher: "str | Path | Trainer | None" = None,
         preset: bool = True,
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[Any] = (),
@@ -125,6 +128,8 @@ class Trainer:
         if warm := warm_start(init_from, algorithm, config):
             warm.check_outside(options.folder.path if options.folder else None)
             config = config if warm is init_from else warm.config_for(algorithm, config)
+        if taught_by := read_teacher(teacher, algorithm):
+            taught_by.check_outside(options.folder.path if options.folder else None)
         source = source_of(env, seed, setup, algorithm, config)
         with contextlib.ExitStack() as on_error:
             if source:
@@ -132,7 +137,8 @@ class Trainer:
             config = translated(algorithm, config, source)
             budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
             configured = configured_for(algorithm, config, source, preset := parse("preset", preset, bool), device)
-            run = Run.start(configured, source, dataset, seed, device, "host" if n_workers else loop, setup, warm)
+            loop = "host" if n_workers else loop
+            run = Run.start(configured, source, dataset, seed, device, loop, setup, warm, taught_by)
             run.record.preset = preset
             run.use_workers(n_workers, ray_address)
             chosen = {*config, *(pace_keys(configured) if isinstance(algorithm, Algorithm) else ())}
@@ -446,6 +452,14 @@ class Trainer:
 
     def _policy_seed(self) -> tuple[int, ...]:
         return self._run.record.seed, 3, next(self._policies_made)
+
+
+def read_teacher(teacher: Any, algorithm: Any) -> Teacher | None:
+    """What `teacher` names, read once. A Trainer may be given the result."""
+    check_taught(algorithm, teacher is not None)
+    if isinstance(teacher, Trainer):
+        return Teacher.of(*teacher._run.snapshot(), None, teacher.log_dir)
+    return teacher if teacher is None or isinstance(teacher, Teacher) else Teacher.read(teacher)
 
 
 def warm_start(init_from: Any, algorithm: Any, config: Mapping[str, Any]) -> WarmStart | None:

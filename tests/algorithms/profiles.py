@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from canter import Trainer
 from canter.algorithms import QMIX, XQC
 from canter.algorithms.registry import ALGORITHMS
 from canter.envs.source import EnvSource
@@ -19,7 +20,7 @@ class Profile(NamedTuple):
     tiny: dict
     """Runs in a moment, with as many options on as can be."""
     learning: dict | None = None
-    """Learns the probe envs in LEARNING_STEPS. None for an algorithm that needs a dataset."""
+    """Learns the probe envs in LEARNING_STEPS. None for an algorithm that needs a dataset or a teacher."""
     value: object = None
     """(state, obs) -> what the critic thinks obs is worth. None for an algorithm that has no critic."""
     lengths: list | None = None
@@ -184,6 +185,7 @@ PROFILES = {
         mixed_q,
         compiled={"td_lambda": 0.5, "prioritized": True},
     ),
+    "distill": Profile(TINY_PPO | {"lstm_hidden_size": 4, "sequence_length": 3, "teacher_share": 0.25}),
     "bc": offline(NETWORKS),
     "td3_bc": offline(CRITICS | {"alpha": 50}, mean_critic),
     "iql": offline(CRITICS | {"beta": 10}, mean_critic),
@@ -196,7 +198,16 @@ PROFILES = {
     "rcdtp": offline(TREES),
     "diffusion": offline(NETWORKS | {"channels": [16], "horizon": 2, "n_action_steps": 2, "n_obs_steps": 1}),
 }
+
+
+def teacher_for(name, env):
+    """An untrained one, if the algorithm needs any."""
+    return Trainer("ppo", env, TINY_PPO) if name in TAUGHT else None
+
+
 IN_AN_ENV = [name for name, profile in PROFILES.items() if profile.learning]
+TAUGHT = ["distill"]
+"""test_distill.py takes these through the same checks, with a teacher."""
 TEAMS = [name for name in IN_AN_ENV if ALGORITHMS[name].multi_agent]
 ONE_AGENT = [name for name in IN_AN_ENV if name not in TEAMS]
 OFFLINE = [name for name, profile in PROFILES.items() if profile.offline]

@@ -18,7 +18,7 @@ from canter.algorithms.registry import ALGORITHMS
 from canter.inference import act_step
 from tests.algorithms.multi_agent import test_teams
 from tests.algorithms.offline import datasets
-from tests.algorithms.profiles import PROFILES
+from tests.algorithms.profiles import PROFILES, teacher_for
 from tests.probe_envs import AWKWARD_ACTIONS, AnySpaces, Picky
 from tests.support import ROOT, TINY_PPO
 
@@ -98,7 +98,8 @@ def test_it_acts_as_the_policy_does_through_two_episodes(name, kind, tmp_path, c
     env.observation_space.seed(0)
     env.action_space.seed(0)
     dataset = random_play(env) if cls.needs_dataset else None
-    trainer = Trainer(name, lambda: env, CONFIGS[name] | {"normalize_obs": True}, dataset=dataset)
+    teacher = teacher_for(name, lambda: env)
+    trainer = Trainer(name, lambda: env, CONFIGS[name] | {"normalize_obs": True}, dataset=dataset, teacher=teacher)
     trainer.train() if issubclass(cls, Fitted) else shaken(trainer)
     session, policy, rng = exported(trainer, tmp_path), trainer.policy(), np.random.default_rng(0)
     assert "onnx" not in capfd.readouterr().err

@@ -43,9 +43,10 @@ def spec_of(task):
     """One of the same sizes, since not every env is installed."""
     n_obs, n_actions = task.sizes or (1, 1)
     is_discrete = any(name in task.env for name in ("CartPole", "Acrobot", "MountainCar-", "LunarLander"))
-    return Spec(
-        spaces.Box(-1, 1, (n_obs,)), spaces.Discrete(n_actions) if is_discrete else spaces.Box(-1, 1, (n_actions,))
-    )
+    seen = spaces.Box(-1, 1, (n_obs,))
+    if task.config.get("teacher_obs"):  # Every student has two sensors.
+        seen = spaces.Dict(sensors=spaces.Box(-1, 1, (2,)), state=spaces.Box(-1, 1, (n_obs - 2,)))
+    return Spec(seen, spaces.Discrete(n_actions) if is_discrete else spaces.Box(-1, 1, (n_actions,)))
 
 
 @pytest.mark.parametrize("name", RECORDED)

@@ -21,7 +21,7 @@ from canter.runs.status import LANGUAGE_ALGORITHMS
 from canter.steps import Spec
 
 _IN_ORDER = (
-    "VPG A2C PPO TRPO RecurrentPPO DQN PQN DDPG TD3 SAC CrossQ TQC XQC MPO AWR IMPALA Dreamer MAPPO QMIX "
+    "VPG A2C PPO TRPO RecurrentPPO DQN PQN DDPG TD3 SAC CrossQ TQC XQC MPO AWR IMPALA Dreamer MAPPO QMIX Distill "
     "BC TD3BC IQL CQL CalQL DT RWDTP RCDTP Diffusion"
 )
 ALGORITHMS: dict[str, type[Algorithm]] = {

@@ -137,6 +137,7 @@ def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: d
     from canter.runs.progress import say
     from canter.trainer import Trainer
     from canter.training.member import env_to_go_on_in
+    from canter.training.teaching.teacher import Teacher
     from canter.training.warm_start.source import WarmStart
 
     folder = RunFolder(path)
@@ -151,6 +152,8 @@ def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: d
         raise InvalidHyperparameter(f"This run was on other data ({facts.dataset}). Use `canter train` for a new one.")
     if facts.init_from is not None:
         options["init_from"] = WarmStart.read_again(facts.init_from, facts.algorithm)
+    if facts.teacher is not None:
+        options["teacher"] = Teacher.read_again(facts.teacher)
     say(f"{path} has no checkpoint, so its run starts again.")
     options |= {"loop": "host" if facts.loop == "host" else "auto", "n_workers": options["n_workers"] or 0}
     options["trackers"] = facts.trackers if options["trackers"] is None else options["trackers"]

@@ -32,6 +32,7 @@ from canter.cli.training import (
     Preset,
     RayAddress,
     StopAt,
+    TeacherPath,
     Track,
     config_keys,
     read_dataset,
@@ -60,6 +61,7 @@ def sweep(
     assignments: Assignments = None,
     preset: Preset = True,
     init_from: InitFrom = None,
+    teacher: TeacherPath = None,
     env_args: EnvArgs = None,
     wrappers: Wrappers = None,
     train_reset_options: TrainResetOptions = None,
@@ -100,7 +102,7 @@ def sweep(
     )
     evaluations = evaluation_arguments(step_count("--eval-every", eval_every), stop_at, episodes or 20)
     settings = dataclasses.replace(settings, callbacks=Callbacks((), evaluations))
-    planner = Planner(algorithm, env, dataset, keys, budget, preset, setup, init_from, device)
+    planner = Planner(algorithm, env, dataset, keys, budget, preset, setup, init_from, device, teacher)
     plan = plan_sweep(planner, chosen, values, for_ray=bool(n_workers))
     plan.subject.episodes = episodes
     run_and_report(plan, settings, typed_words(env, datasets, dataset_options) | typed_setup(setup))

@@ -29,6 +29,7 @@ Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", h
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML, TOML or JSON file of config keys.")]
 Preset = Annotated[bool, Option(help="Use the env's preset, if it has one, or the defaults alone.")]
 InitFrom = Annotated[Path | None, Option(metavar="DIR", help="Start from a run folder's or a checkpoint's weights.")]
+TeacherPath = Annotated[Path | None, Option(metavar="DIR", help="For distill: the run or checkpoint to learn from.")]
 Seed = Annotated[int, Option(metavar="S")]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already in --out.")]
@@ -72,6 +73,7 @@ def train(
     eval_env_args: EvalEnvArgs = None,
     reset_options: ResetOptions = None,
     init_from: InitFrom = None,
+    teacher: TeacherPath = None,
     datasets: Datasets = None,
     dataset_options: DatasetOptions = None,
     online: Online = None,
@@ -103,7 +105,7 @@ def train(
     options: dict[str, Any] = {"callbacks": evaluation_callbacks(episodes, eval_every, stop_at), "progress": True}
     options |= {"device": device, "checkpoint_seconds": checkpoint_seconds, "env_workers": env_workers}
     options |= {"loop": loop, "n_workers": n_workers or 0, "ray_address": ray_address, "overwrite": overwrite}
-    options |= {"init_from": init_from, "trackers": tracker_names(track), **setup.arguments()}
+    options |= {"init_from": init_from, "teacher": teacher, "trackers": tracker_names(track), **setup.arguments()}
     typed = typed_words(env, datasets, dataset_options) | typed_setup(setup)
     with Trainer(algorithm, env, keys, seed, dataset=dataset, preset=preset, log_dir=folder, **options) as trainer:
         train_and_report(trainer, None, online, episodes, typed)

@@ -26,6 +26,7 @@ from canter.cli.training import (
     InitFrom,
     Preset,
     RayAddress,
+    TeacherPath,
     Track,
     config_keys,
     read_dataset,
@@ -60,6 +61,7 @@ def tune(
     assignments: Assignments = None,
     preset: Preset = True,
     init_from: InitFrom = None,
+    teacher: TeacherPath = None,
     env_args: EnvArgs = None,
     wrappers: Wrappers = None,
     train_reset_options: TrainResetOptions = None,
@@ -91,7 +93,8 @@ def tune(
     setup = env_setup(env_args, wrappers, train_reset_options, info_keys, eval_env, eval_env_args, reset_options)
     options |= {"total_timesteps": budget, "metric": metric, "minimize": minimize, "episodes": episodes, "prune": prune}
     options |= {"final_seeds": final_seeds, "trials_at_once": trials_at_once, "seed": seed, "dataset": dataset}
-    options |= {"init_from": init_from, "preset": preset, "trackers": tracker_names(track) or (), "device": device}
+    options |= {"init_from": init_from, "teacher": teacher}
+    options |= {"preset": preset, "trackers": tracker_names(track) or (), "device": device}
     options |= {"log_dir": out or unused_folder("tune", algorithm.lower(), subject_of(env, dataset))}
     options |= {"overwrite": overwrite, "checkpoint_seconds": checkpoint_seconds}
     found = tuning.tune(

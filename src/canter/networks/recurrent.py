@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from canter.networks.encoders import Encoder, make_encoder
+from canter.networks.heads import ActionParameters, Distribution
 from canter.networks.layers import MLP, Architecture, Dense, product
 from canter.steps import Spec, Tree
 from canter.stored import stored_as
@@ -82,3 +83,12 @@ class RecurrentNetwork(eqx.Module):
         """The same for one step, with no time axis."""
         results = self(memory, *jax.tree.map(lambda x: x[None], (obs, first)))
         return jax.tree.map(lambda x: x[0], results)
+
+
+@stored_as("network", "log_std")
+class RecurrentActor(eqx.Module):
+    network: RecurrentNetwork
+    log_std: jax.Array | None
+
+    def distribution(self, outputs: jax.Array, obs: Tree) -> Distribution:
+        return ActionParameters(outputs, self.log_std).distribution(self.network.encoder.spec, obs)

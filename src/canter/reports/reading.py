@@ -122,6 +122,8 @@ def _read(folder: RunFolder, name: str) -> LoggedRun:
     settings |= {f"env.{key}": value for key, value in arguments.items()} if isinstance(arguments, dict) else {}
     if origin := facts.init_from:  # Not by its path, since each seed may start from a run of its own.
         settings["init_from"] = f"{origin.get('algorithm')} at step {origin.get('step')}"
+    if teacher := facts.teacher:
+        settings["teacher"] = f"{teacher.get('algorithm')} at step {teacher.get('step')}"
     planned = config.get("total_timesteps") or config.get("total_steps")
     return LoggedRun(
         name=_printable(name),

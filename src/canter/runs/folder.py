@@ -55,7 +55,7 @@ class Facts(msgspec.Struct, kw_only=True):
     `evaluation` holds the arguments of its `EvalCallback`, and `episodes` those played at the end of a command.
     With `evaluates_in_given_env`, `eval_mean_reward` may be of another env.
     `planned_steps` is where the last call was to end, if that is short of the config's `total_timesteps`.
-    `init_from` says whose weights it started from, and what it took.
+    `init_from` says whose weights it started from, and what it took. `teacher` says whom it learns from.
     `inferred` holds the values that Canter worked out for config keys. They suit this run alone.
     `trackers` names the built-in ones that it writes to, which know it by `tracking_id`.
     """
@@ -73,6 +73,7 @@ class Facts(msgspec.Struct, kw_only=True):
     dataset: str | None = None
     data_fingerprint: str | None = None
     init_from: dict[str, Any] | None = None
+    teacher: dict[str, Any] | None = None
     model: str | None = None
     loop: str | None = None
     online: bool | None = None

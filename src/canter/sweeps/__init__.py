@@ -27,6 +27,7 @@ def sweep(
     total_timesteps: int | None = None,
     dataset: Dataset | str | Path | None = None,
     init_from: str | Path | Trainer | None = None,
+    teacher: str | Path | Trainer | None = None,
     preset: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
@@ -63,5 +64,5 @@ def sweep(
         log_dir, overwrite, resume, progress, device, checkpoint_seconds, n_workers, ray_address, trackers
     )
     settings = dataclasses.replace(settings, callbacks=Callbacks(callbacks, evaluation_arguments(eval_every, stop_at)))
-    planner = Planner(algorithm, env, dataset, config, total_timesteps, preset, setup, init_from, device)
+    planner = Planner(algorithm, env, dataset, config, total_timesteps, preset, setup, init_from, device, teacher)
     return run_sweep(plan_sweep(planner, seeds, grid, bool(settings.n_workers)), settings)

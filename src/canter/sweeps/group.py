@@ -161,6 +161,7 @@ def open_member(member: Planned, settings: Settings) -> Trainer:
             {"total_timesteps": member.budget},
             member.seed,
             init_from=settings.common.warm,  # type: ignore[arg-type]
+            teacher=settings.common.teacher,  # type: ignore[arg-type]
             preset=settings.common.preset,
             log_dir=settings.folder_of(member),
             overwrite=settings.resume,

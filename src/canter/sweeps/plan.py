@@ -20,6 +20,7 @@ from canter.runs.folder import CHECKPOINT, SWEEP, shown
 from canter.runs.writing import write_json
 from canter.sweeps.planner import Common, Planned, Planner, stored_arguments
 from canter.training.member import env_to_go_on_in
+from canter.training.teaching.teacher import Teacher
 from canter.training.warm_start.source import WarmStart
 
 SWEEP_VERSION = 1
@@ -53,6 +54,7 @@ class Subject(msgspec.Struct, kw_only=True):
     dataset: str | None
     data_fingerprint: str | None
     init_from: dict[str, Any] | None = None
+    teacher: dict[str, Any] | None = None
     episodes: int | None = None
     evaluations: list[dict[str, Any]] = []
     trackers: list[str] = []
@@ -110,13 +112,15 @@ def read_plan(folder: Path, env: Any, dataset: Any, for_ray: bool, setup: EnvSet
     (setup := EnvSetup.from_stored(was.env_setup).updated(setup or EnvSetup())).require(*setup.missing())
     has_to_start = not all((folder / member.name / CHECKPOINT).exists() for member in stored)
     warm = WarmStart.read_again(was.init_from, was.algorithm) if was.init_from and has_to_start else None
-    planner, members = Planner(cls, env, dataset, None, None, was.preset, setup, warm), []
+    teacher = was.teacher and Teacher.of_sweep(was.teacher, [folder / member.name / CHECKPOINT for member in stored])
+    planner, members = Planner(cls, env, dataset, None, None, was.preset, setup, warm, teacher=teacher), []
     for x, own in zip(stored, arguments, strict=True):
         check_keys(x.config, field_kinds(cls), cls.name)
         member = planner.fitted(cls(**with_implied(x.config, field_kinds(cls))), own.env_kwargs)
         members.append(member._replace(name=x.name, budget=x.total_timesteps, seed=x.seed, inferred=x.inferred))
     subject = subject_of(planner, members[0])
     subject.episodes, subject.chosen, subject.init_from = was.episodes, was.chosen, was.init_from
+    subject.teacher = was.teacher
     return Plan(members, subject, planner.common(members[0], for_ray))
 
 
@@ -131,6 +135,7 @@ def subject_of(planner: Planner, member: Planned) -> Subject:
         dataset=dataset.name if dataset else None,
         data_fingerprint=fingerprint(dataset) if dataset else None,
         init_from=msgspec.to_builtins(planner.warm.origin) if planner.warm else None,
+        teacher=msgspec.to_builtins(planner.teacher.origin) if planner.teacher else None,
         preset=planner.preset,
     )
 

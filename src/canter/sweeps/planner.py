@@ -18,8 +18,9 @@ from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter
 from canter.steps import Spec
-from canter.trainer import warm_start
+from canter.trainer import read_teacher, warm_start
 from canter.training.configuring import configured_for, given_keys, inferred_keys, source_of, translated
+from canter.training.teaching.teacher import Teacher
 from canter.training.warm_start.source import WarmStart
 
 
@@ -47,6 +48,7 @@ class Common(NamedTuple):
     preset: bool = True
     setup: EnvSetup = EnvSetup()
     warm: WarmStart | None = None
+    teacher: Teacher | None = None
 
     def setup_of(self, member: Planned) -> EnvSetup:
         return self.setup.updated(EnvSetup(env_kwargs=member.env_kwargs))
@@ -66,6 +68,7 @@ class Planner:
         setup: EnvSetup,
         init_from: Any,
         device: Any = None,
+        teacher: Any = None,
     ) -> None:
         self.algorithm, self.cls, self.env, self.setup = algorithm, algorithm_class(algorithm), env, setup
         config = given_keys(algorithm, config, env)
@@ -73,6 +76,7 @@ class Planner:
         self.preset = parse("preset", preset, bool)
         self.dataset = None if dataset is None else as_dataset(dataset)
         self.warm = warm_start(init_from, algorithm, config)
+        self.teacher = read_teacher(teacher, algorithm)
         self._device = device
         self._sources: dict[Any, EnvSource | None] = {}
 
@@ -99,6 +103,8 @@ class Planner:
         check_sources(algorithm, source is not None, dataset is not None)
         if source:
             check_fit(algorithm := algorithm.sized_for(source.spec), source.spec)
+            if self.teacher:
+                self.teacher.check_env(algorithm, source)
             return Planned(algorithm, env_kwargs, source.variant, dataset is not None or source.jax_env is not None)
         assert dataset
         return Planned(algorithm.sized_for(Spec(dataset.observation_space, dataset.action_space)), {}, None, True)
@@ -126,7 +132,7 @@ class Planner:
             env = env_named(env)
         if for_ray and isinstance(id_ := setup.eval_env, str) and id_ in gymnasium.registry and not is_packaged(id_):
             setup = setup.updated(EnvSetup(eval_env=env_named(id_)))
-        return Common(env, self.dataset, self.preset, setup, self.warm)
+        return Common(env, self.dataset, self.preset, setup, self.warm, self.teacher)
 
     def _config_with(self, keys: Mapping[str, Any]) -> dict[str, Any]:
         config = {**self.config, **keys}

@@ -176,7 +176,8 @@ def _check_subject(plan: Plan, was: Subject, variants: dict[str, str | None], fo
 def _comparable(subject: Subject) -> dict[str, Any]:
     """Code is not stored, and has one name in Python and another on a command line. A variant shows the wrappers."""
     setup = subject.env_setup | ({"eval_env": "own"} if isinstance(subject.env_setup.get("eval_env"), dict) else {})
-    return setup | {"wrappers": None, "init_from": (subject.init_from or {}).get("checksum")}
+    checksums = {name: (getattr(subject, name) or {}).get("checksum") for name in ("init_from", "teacher")}
+    return setup | {"wrappers": None} | checksums
 
 
 def _as_started(plan: Plan, settings: Settings, folder: Path) -> Plan:

@@ -26,6 +26,8 @@ from canter.training.replay.choice import Placement
 from canter.training.replay.dataset import DatasetArrays
 from canter.training.rule import LearningRule, hyperparameters
 from canter.training.state import LearnerState, Report
+from canter.training.teaching.rule import TaughtRule, taught_rule
+from canter.training.teaching.teacher import Teacher
 from canter.training.warm_start.rule import WarmRule
 
 
@@ -36,11 +38,21 @@ class Learner:
     """
 
     def __init__(
-        self, algorithm: Algorithm, spec: Spec, device: Any, placement: Placement, origin: Origin | None = None
+        self,
+        algorithm: Algorithm,
+        spec: Spec,
+        device: Any,
+        placement: Placement,
+        origin: Origin | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         make_room()
         given = algorithm, spec, placement, device
-        self.rule = rule = WarmRule(*given, origin.tanh_mean) if origin else LearningRule(*given)
+        if teacher:
+            rule: LearningRule = taught_rule(teacher, origin, *given)
+        else:
+            rule = WarmRule(*given, origin.tanh_mean) if origin else LearningRule(*given)
+        self.rule = rule
         self.spec, self.store, self._home = spec, copy.copy(rule.store), device
         self.device = fastest_for(device, rule.multiplications)
         self.iterations = self.updates = 0
@@ -86,6 +98,8 @@ class Learner:
             return state.with_learning(scaling=jax.device_put(scaling, device, may_alias=False)) if scaling else state
 
         self.state = initial_state
+        if isinstance(self.rule, TaughtRule):
+            self.amend(self.rule.with_teacher)
 
     def amend(self, change: Callable[[Any, Scaling], tuple[Any, Scaling]]) -> None:
         """Change the first agent and scaling, as NumPy. Like `initialize`, it waits until the state is needed."""

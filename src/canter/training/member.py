@@ -53,6 +53,7 @@ class RunMember(Member):
         facts |= {"env_setup": record.env_setup} if record.env_setup else {}
         facts |= {"evaluated_in": record.evaluated_in} if record.evaluated_in else {}
         facts |= {"init_from": msgspec.to_builtins(record.init_from)} if record.init_from else {}
+        facts |= {"teacher": msgspec.to_builtins(record.teacher)} if record.teacher else {}
         if record.dataset:
             facts |= {"dataset": record.dataset, "data_fingerprint": record.data_fingerprint, "online": record.online}
         evaluations = [arguments for x in self.evaluations if (arguments := x._arguments(self.evaluations))]

@@ -46,6 +46,7 @@ from canter.training.ray.loop import Plan
 from canter.training.replay.choice import Placement
 from canter.training.replay.dataset import DatasetArrays
 from canter.training.run_envs import RunEnvs, env_label, is_same_env
+from canter.training.teaching.teacher import Teacher
 from canter.training.warm_start.source import WarmStart
 from canter.training.warm_start.taking import take_over
 
@@ -78,6 +79,7 @@ class Run:
         loop: str,
         setup: EnvSetup | None = None,
         warm: WarmStart | None = None,
+        teacher: Teacher | None = None,
     ) -> "Run":
         check_sources(algorithm, source is not None, dataset is not None)
         dataset = None if dataset is None else as_dataset(dataset)
@@ -95,8 +97,10 @@ class Run:
         )
         algorithm = algorithm.sized_for(spec)
         spec = warm.spec_for(spec, algorithm) if warm else spec
+        if teacher and source:
+            teacher.check_env(algorithm, source)
         placement = Placement.of(algorithm, source, loop)
-        learner = _learner(algorithm, spec, device, placement, warm.origin if warm else None)
+        learner = _learner(algorithm, spec, device, placement, warm.origin if warm else None, teacher)
         record = Header(
             canter_version=canter.__version__,
             algorithm=algorithm.name,
@@ -106,7 +110,9 @@ class Run:
             seed=seed,
             split_seed=seed,
             online=not dataset or (algorithm.data().learns_online and not algorithm.starts_offline),
-            first_returns=None if dataset else [],
+            first_returns=None if dataset or getattr(algorithm, "teacher_share", None) else [],
+            teacher=teacher.origin if teacher else None,
+            teacher_header=teacher.header if teacher else None,
             host_replay=learner.store.is_on_host,
             frame_stack=placement.frame_stack if learner.store.is_on_host else 1,
         )
@@ -137,7 +143,8 @@ class Run:
     ) -> "Run":
         def learner_for(record: Header, configured: Algorithm) -> Learner:
             placement = Placement(0 if record.host_replay else math.inf, record.frame_stack)
-            return _learner(configured, stored_spec(record, path), device, placement, record.init_from)
+            spec, teacher = stored_spec(record, path), Teacher.held_by(record)
+            return _learner(configured, spec, device, placement, record.init_from, teacher)
 
         run = cls._restore(path, algorithm, config, learner_for)
         if dataset is not None:
@@ -348,7 +355,9 @@ def check_learns_online(algorithm: Algorithm) -> None:
         raise InvalidHyperparameter(f"{algorithm.name} learns only from a dataset. Online, use iql or calql.")
 
 
-def _learner(algorithm: Algorithm, spec: Spec, device: Any, placement: Placement, origin: Origin | None) -> Learner:
+def _learner(
+    algorithm: Algorithm, spec: Spec, device: Any, placement: Placement, origin: Origin | None, teacher: Teacher | None
+) -> Learner:
     check_fit(algorithm, spec)
     use_persistent_cache()
-    return Learner(algorithm, spec, find_device(device), placement, origin)
+    return Learner(algorithm, spec, find_device(device), placement, origin, teacher)

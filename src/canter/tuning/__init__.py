@@ -51,6 +51,7 @@ def tune(
     seed: int = 0,
     dataset: Dataset | str | Path | None = None,
     init_from: str | Path | Trainer | None = None,
+    teacher: str | Path | Trainer | None = None,
     preset: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
@@ -87,12 +88,13 @@ def tune(
     # Lines of progress for every rung would bury those of the trials, so runs show only a bar.
     bars = False if parse("progress", progress, bool | None) is False else None
     settings = sweep_settings(log_dir, False, False, bars, device, checkpoint_seconds, n_workers, ray_address, trackers)
-    planner = Planner(algorithm, env, dataset, config, total_timesteps, preset, setup, init_from, device)
+    planner = Planner(algorithm, env, dataset, config, total_timesteps, preset, setup, init_from, device, teacher)
     problem = Problem(planner, space, metric, minimize, episodes, prune, seed)
     folder = settings.folder or unused_folder("tune", planner.cls.name).absolute()
-    source = planner.warm and planner.warm.folder
-    if source and any(source.resolve().is_relative_to((folder / x).resolve()) for x in (TRIALS, FINAL)):
-        raise CheckpointError(f"{shown(folder)} holds the run that init_from names. Choose another folder.")
+    for name, given in (("init_from", planner.warm), ("teacher", planner.teacher)):
+        source = given and given.folder
+        if source and any(source.resolve().is_relative_to((folder / x).resolve()) for x in (TRIALS, FINAL)):
+            raise CheckpointError(f"{shown(folder)} holds the run that {name} names. Choose another folder.")
     settings = dataclasses.replace(
         settings, folder=folder, common=planner.common(problem.base, bool(settings.n_workers))
     )

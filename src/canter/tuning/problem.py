@@ -84,6 +84,7 @@ class Problem:
         facts, source = msgspec.to_builtins(subject_of(self.planner, self.base)), self.planner.source({}, {})
         subject = {key: facts[key] for key in ("algorithm", "env", "env_variant", "env_setup", "data_fingerprint")}
         subject |= {"env_code": source and source.code, "init_from": (facts["init_from"] or {}).get("checksum")}
+        subject |= {"teacher": facts["teacher"]["checksum"]} if facts["teacher"] else {}
         if (setup := self.planner.setup).eval_env is not None:
             own = EnvSetup(env_kwargs=setup.eval_env_kwargs, wrappers=setup.wrappers)
             with contextlib.closing(EnvSource(setup.eval_env, setup=own, inherited=setup.env_kwargs)) as other:

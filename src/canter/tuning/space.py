@@ -74,6 +74,7 @@ _KEYS = {
     "mpo": "gamma tau epsilon epsilon_mean",
     "awr": "gamma td_lambda beta log_std_init",
     "dreamer": "gamma ent_coef",
+    "distill": "log_std_init",
     "td3_bc": "tau alpha",
     "iql": "tau expectile beta",
 }

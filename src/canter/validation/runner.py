@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gymnasium import spaces
+
 from canter.algorithms.registry import algorithm_named, configure, preset_timesteps
 from canter.config.kinds import as_plain
 from canter.envs.source import EnvSource
@@ -21,6 +23,7 @@ from canter.validation.datasets import ORIGINS, Datasets
 from canter.validation.raw import REWARD_FACTOR, RawUnits
 from canter.validation.records import Result, digest, kept_result, source_code, summarise, versions, write_record
 from canter.validation.tasks import TASKS, Task
+from canter.validation.teachers import students_env, teacher_of
 
 _EVALUATION_SEED = 1_000_000
 _ABLATION_SEEDS = 3
@@ -59,8 +62,10 @@ def validate(
             code = behaviour_in(task, arm.algorithm) or source_code()
             stamp = digest(task.title, task.episodes, _steps(arm.algorithm, task), config, code, _versions(task))
             path = work / f"{arm.algorithm}-{task.env.replace('/', '-')}-{seed}-{stamp}.json"
-            dataset = task.dataset and datasets.get(task.dataset)
-            if result := kept_result(path, functools.partial(_run_seed, task, arm, seed, dataset, env_workers), waits):
+            sources: dict[str, Any] = {"dataset": task.dataset and datasets.get(task.dataset)}
+            if task.sensors:
+                sources["teacher"] = teacher_of(task, work, specs[task.title].action_kind == "discrete")
+            if result := kept_result(path, functools.partial(_run_seed, task, arm, seed, sources, env_workers), waits):
                 results[task.title, arm.label, seed] = result
                 score = "diverged" if result["score"] is None else f"{result['score']:.1f}"
                 report(f"{arm.label or name} on {task.title}, seed {seed}: {score}")
@@ -81,7 +86,7 @@ def validate(
             episodes=task.episodes,
             config=resolved_config(name, task, task.shrunk, spec),
             shrunk=list(task.shrunk),
-            sizes=(spec.blank_observation().size, spec.n_action_features) if task.steps else None,
+            sizes=(spaces.flatdim(spec.observation_space), spec.n_action_features) if task.steps else None,
             versions=_versions(task),
             behaviour=behaviour_in(task, name),
             controls=controls,
@@ -99,7 +104,7 @@ def validate(
 
 
 def resolved_config(name: str, task: Task, config: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
-    return as_plain(configure(name, config, "" if task.steps else task.env, None).sized_for(spec))
+    return as_plain(configure(name, {**task.roles, **config}, "" if task.steps else task.env, None).sized_for(spec))
 
 
 def _arms(name: str, task: Task) -> list[_Arm]:
@@ -111,7 +116,7 @@ def _arms(name: str, task: Task) -> list[_Arm]:
 
 
 def _spec(task: Task) -> Spec:
-    with contextlib.closing(EnvSource(task.env)) as source:
+    with contextlib.closing(EnvSource(students_env(task) if task.sensors else task.env)) as source:
         return source.spec
 
 
@@ -123,13 +128,14 @@ def _versions(task: Task) -> dict[str, str]:
     return versions([*_LIBRARIES, "ray"] if task.n_workers else _LIBRARIES)
 
 
-def _run_seed(task: Task, arm: _Arm, seed: int, dataset: Any, env_workers: int | None) -> Result:
+def _run_seed(task: Task, arm: _Arm, seed: int, sources: Mapping[str, Any], env_workers: int | None) -> Result:
     """An ablation may diverge, and then has no score."""
     options: dict[str, Any] = {"n_workers": task.n_workers} if task.n_workers else {"env_workers": env_workers}
-    env = functools.partial(RawUnits, task.env) if task.raw else task.env
+    env = students_env(task) if task.sensors else functools.partial(RawUnits, task.env) if task.raw else task.env
+    config = {**task.roles, **arm.config}
     with (
         warnings.catch_warnings(action="ignore" if arm.label else "default", category=LearningWarning),
-        Trainer(arm.algorithm, env, arm.config, seed, dataset=dataset, preset=not task.steps, **options) as trainer,
+        Trainer(arm.algorithm, env, config, seed, preset=not task.steps, **sources, **options) as trainer,
     ):
         try:
             trainer.train(task.steps)

@@ -20,6 +20,7 @@ class Task(NamedTuple):
 
     `raw` puts the env in awkward units. `shrunk` has smaller networks, where two cores cannot afford the default.
     `beside` names algorithms that are run on the same task, for comparison. `n_workers` are Ray actors.
+    A student reads only the observation's `sensors`, and learns from `ppo` after `teacher_steps` on all of it.
     """
 
     env: str
@@ -33,10 +34,17 @@ class Task(NamedTuple):
     beside: tuple[str, ...] = ()
     seeds: int = 5
     n_workers: int = 0
+    sensors: tuple[int, ...] = ()
+    teacher_steps: int = 0
 
     @property
     def title(self) -> str:
         return f"{self.env} ({self.dataset})" if self.dataset else f"raw {self.env}" if self.raw else self.env
+
+    @property
+    def roles(self) -> dict[str, Any]:
+        """The config keys that say who sees what."""
+        return {"actor_obs": ["sensors"], "teacher_obs": "state"} if self.sensors else {}
 
     def against(self, label: str, algorithm: str | None = None, **config: Any) -> "Task":
         return self._replace(ablation=Ablation(label, config, algorithm))
@@ -117,6 +125,10 @@ TASKS: dict[str, tuple[Task, ...]] = {
     ),
     "dreamer": (CARTPOLE.against("one imagined step", horizon=1), SWINGUP),
     **dict.fromkeys(["mappo", "qmix"], (SIMPLE_SPREAD,)),
+    "distill": tuple(
+        task._replace(steps=100_000, sensors=sensors, teacher_steps=steps).against("the teacher plays", teacher_share=1)
+        for task, sensors, steps in ((CARTPOLE, (0, 2), 100_000), (PENDULUM, (0, 1), 300_000))
+    ),
     **dict.fromkeys(["bc", "diffusion"], (EXPERT, IMITATION)),
     **dict.fromkeys(["td3_bc", "iql", "cql", "calql"], (MIXED, RANDOM)),
     **dict.fromkeys(["dt", "rwdtp", "rcdtp"], (MIXED, JOINED)),

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
 from canter.algorithms.neural import Auto, NeuralAlgorithm
-from canter.algorithms.on_policy.recurrent_ppo import RecurrentActor
 from canter.algorithms.parts.minibatches import merge_leading_axes, minibatch_epochs, swap_leading_axes
 from canter.algorithms.parts.optimize import Trained, descend
 from canter.algorithms.parts.sequences import cut_sequences
@@ -18,7 +17,7 @@ from canter.config.kinds import Count, CountOrZero, Fraction, NonNegative, Posit
 from canter.config.schedule import falling
 from canter.networks.heads import ActionParameters, Actor, action_features, choose, initial_log_std
 from canter.networks.layers import Activation
-from canter.networks.recurrent import Memory, RecurrentNetwork
+from canter.networks.recurrent import Memory, RecurrentActor, RecurrentNetwork
 from canter.networks.sizes import width_for
 from canter.steps import Seen, Spec, Tree
 

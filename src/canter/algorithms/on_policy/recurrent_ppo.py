@@ -3,10 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from canter.algorithms.base import Decision, Entries, Metrics
 from canter.algorithms.data import Batch, Feedback, Rollouts
@@ -15,25 +13,16 @@ from canter.algorithms.parts.adaptive_rate import with_adaptive_rate
 from canter.algorithms.parts.advantages import Samples, ppo_epochs, scaled_advantages
 from canter.algorithms.parts.minibatches import merge_leading_axes, swap_leading_axes
 from canter.algorithms.parts.optimize import Trained
+from canter.algorithms.parts.sequences import cut_sequences
 from canter.config.kinds import Count, Fraction, NonNegative, Positive, Sizes
 from canter.config.schedule import falling
 from canter.errors import InvalidHyperparameter
-from canter.networks.heads import ActionParameters, ActorCritic, Distribution, choose, initial_log_std
+from canter.networks.heads import ActorCritic, choose, initial_log_std
 from canter.networks.layers import Activation
-from canter.networks.recurrent import Memory, RecurrentNetwork
+from canter.networks.recurrent import Memory, RecurrentActor, RecurrentNetwork
 from canter.networks.sizes import width_for
 from canter.primitives.losses import PpoLoss, ppo_loss
-from canter.steps import Seen, Spec, Steps, Tree
-from canter.stored import stored_as
-
-
-@stored_as("network", "log_std")
-class RecurrentActor(eqx.Module):
-    network: RecurrentNetwork
-    log_std: jax.Array | None
-
-    def distribution(self, outputs: jax.Array, obs: Tree) -> Distribution:
-        return ActionParameters(outputs, self.log_std).distribution(self.network.encoder.spec, obs)
+from canter.steps import Seen, Spec
 
 
 class RecurrentState(NamedTuple):
@@ -169,20 +158,13 @@ class RecurrentPPO(NeuralAlgorithm):
             samples = samples._replace(advantage=scaled_advantages(samples.advantage, self.normalize_advantage))
 
         before = jax.tree.map(lambda start, x: jnp.concatenate([start[None], x[:-1]]), state.critic_memory, after)
-        sequences = self._cut(samples, steps, before)
-        per_minibatch = max(1, self.batch_size // sequences.first.shape[1])
+        length = self.sequence_length or self.n_steps
+        (samples, first), memories = cut_sequences((samples, steps.first), (steps.extras.memory_before, before), length)
+        sequences = Sequences(samples, first, memories)
+        per_minibatch = max(1, self.batch_size // length)
         limits = self.max_grad_norm, self.target_kl, self.adaptive_kl
         networks, fit = ppo_epochs(
             state.networks, self.loss, sequences, key, self.n_epochs, per_minibatch, self.learning_rate, *limits
         )
         state = RecurrentState(networks, jax.tree.map(lambda x: x[-1], after))
         return state, Feedback(), fit | metrics
-
-    def _cut(self, samples: Samples, steps: Steps, critic_memories: Memory) -> Sequences:
-        """If their length does not divide the rollout's, the sequences overlap a little."""
-        length = self.sequence_length or self.n_steps
-        starts = np.linspace(0, self.n_steps - length, -(-self.n_steps // length)).round().astype(int)
-        times = starts[:, None] + np.arange(length)
-        samples, first = jax.tree.map(lambda x: x[times].swapaxes(1, 2), (samples, steps.first))
-        memories = jax.tree.map(lambda x: x[starts], (steps.extras.memory_before, critic_memories))
-        return merge_leading_axes(Sequences(samples, first, memories))

@@ -29,6 +29,7 @@ class Header(msgspec.Struct, kw_only=True):
     `on_cluster` says that the Ray actors were at an address, which is not stored: no file chooses where to connect.
     `origins` are subtracted from each observation leaf, in float64. A discrete one above `max_one_hot` is embedded.
     With `env_as_given`, the env's normalising wrappers keep running, and only masks in `info` are read.
+    `teacher_header` describes the `teacher`'s policy, whose arrays are in the student's state.
     `preset` says whether the env's preset applies.
     `first_returns` are of the earliest episodes, if those were untrained.
     `env_setup` is a stored `EnvSetup`. `evaluated_in` names the evaluation env, if that differs from the training one.
@@ -64,6 +65,8 @@ class Header(msgspec.Struct, kw_only=True):
     inferred_keys: list[str] = []
     first_step: int = 0
     init_from: Origin | None = None
+    teacher: Origin | None = None
+    teacher_header: "Header | None" = None
     seconds: float = 0.0
     episodes: int = 0
     recent_episodes: list[tuple[float, int]] = []

@@ -6,12 +6,13 @@ import numpy as np
 
 from canter.algorithms import Algorithm
 from canter.networks.heads import Actor, AnyActor, DeterministicActor, GaussianActor
+from canter.networks.recurrent import RecurrentActor
 from canter.runs.tensor_file import Tensors
 from canter.steps import Spec
 from canter.training.warm_start.source import WarmStart
 
 
-def last_layer(start: WarmStart, actor: AnyActor, algorithm: Algorithm, spec: Spec) -> Tensors:
+def last_layer(start: WarmStart, actor: AnyActor | RecurrentActor, algorithm: Algorithm, spec: Spec) -> Tensors:
     """That of `actor`, whose leaves are names, and its `log_std`. It acts as the source does, in the env's units."""
     source, cls = start.layout.policy, type(algorithm)
     theirs: Any = source.network.mlp.layers[-1]
@@ -23,10 +24,10 @@ def last_layer(start: WarmStart, actor: AnyActor, algorithm: Algorithm, spec: Sp
         gain, shift = change_of_bounds(start.spec, spec)
         means, log_std = means * gain[:, None], log_std + np.log(gain)
         means[:, -1] += shift
-    if isinstance(actor, Actor) and actor.log_std is not None:
+    if isinstance(actor, Actor | RecurrentActor) and actor.log_std is not None:
         usual = start.log_std_init_for(cls)
         found[str(actor.log_std)] = log_std + (getattr(algorithm, "log_std_init", usual) - usual)
-    if isinstance(actor, Actor | DeterministicActor):
+    if isinstance(actor, Actor | RecurrentActor | DeterministicActor):
         spreads = spreads[:0]
     elif type(actor) is not type(source):
         spreads = np.zeros_like(means)

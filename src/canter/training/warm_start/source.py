@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from gymnasium import spaces
 
-from canter.algorithms import Algorithm, EpsilonGreedy, Fitted, OffPolicy
+from canter.algorithms import Algorithm, Distill, EpsilonGreedy, Fitted, OffPolicy
 from canter.algorithms.base import ROLE_KEYS
 from canter.algorithms.registry import ALGORITHMS, algorithm_class
 from canter.algorithms.zoo.finding import is_zoo
@@ -23,6 +23,7 @@ from canter.config.kinds import field_kinds, own_keys
 from canter.config.schedule import Schedule
 from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparameter
 from canter.networks.heads import Actor, AnyActor, QNetwork
+from canter.networks.recurrent import RecurrentActor
 from canter.runs.folder import shown
 from canter.runs.tensor_file import Tensors
 from canter.spaces import entry_paths, map_space, space_to_json
@@ -112,6 +113,7 @@ class WarmStart:
         for name in sorted(self.tensors):
             checksum = zlib.crc32(self.tensors[name].tobytes(), checksum)
         natural = policy.tanh_mean if isinstance(policy, AnyActor) else None
+        natural = False if isinstance(policy, RecurrentActor) else natural
         return Origin(
             path=str(self.path) if self.path else None,
             algorithm=header.algorithm,
@@ -127,7 +129,7 @@ class WarmStart:
     def log_std_for(self, cls: type[Algorithm]) -> np.ndarray:
         """The spread of its actions. A clone of a deterministic expert has almost none, and would never explore."""
         policy = self.layout.policy
-        if not isinstance(policy, Actor) or policy.log_std is None:
+        if not isinstance(policy, Actor | RecurrentActor) or policy.log_std is None:
             return np.full(self.spec.action_size, math.log(_USUAL_STD), np.float32)
         log_std = self.tensors[str(policy.log_std)]
         return log_std if self.is_by(cls) else np.maximum(log_std, math.log(_LEAST_STD))
@@ -157,8 +159,10 @@ class WarmStart:
         # A critic of continuous actions keeps its held noise: from the policy's own, it learns the wrong slopes.
         if not (issubclass(cls, OffPolicy) and self.spec.action_size):
             keys["held_noise_share"] = None
-        if self.spec.action_size and isinstance(self.layout.policy, AnyActor):
+        if self.spec.action_size and isinstance(self.layout.policy, AnyActor | RecurrentActor):
             keys["log_std_init"] = self.log_std_init_for(cls)
+        if isinstance(self.layout.policy, RecurrentActor) or issubclass(cls, Distill):
+            keys["lstm_hidden_size"] = theirs.get("lstm_hidden_size", 0)
         # A trained policy's entropy may be far below 0. At the usual temperature, ending an episode would then pay.
         if cls.takes_anchor and not self.is_by(cls):
             keys["ent_coef_init"] = _FIRST_TEMPERATURE

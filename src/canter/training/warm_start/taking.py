@@ -7,9 +7,10 @@ import jax
 import msgspec
 import numpy as np
 
-from canter.algorithms import Algorithm, EpsilonGreedy
+from canter.algorithms import Algorithm, Distill, EpsilonGreedy
 from canter.errors import DimensionMismatch, InvalidHyperparameter
 from canter.networks.heads import AnyActor, QNetwork
+from canter.networks.recurrent import RecurrentActor
 from canter.primitives.moments import Moments
 from canter.runs.tensor_file import Tensors
 from canter.steps import Spec
@@ -93,11 +94,16 @@ def _other_envs(old: Header, new: Header) -> tuple[str, str] | None:
 def _policy(start: WarmStart, layout: Layout, algorithm: Algorithm, spec: Spec) -> Tensors:
     """The policy's arrays and their copies, by their names in the new run."""
     theirs, ours = (x.q if isinstance(x, EpsilonGreedy) else x for x in (start.layout.policy, layout.policy))
-    are_actors = isinstance(theirs, AnyActor) and isinstance(ours, AnyActor)
+    are_actors = any(isinstance(theirs, kind) and isinstance(ours, kind) for kind in (AnyActor, RecurrentActor))
     if are_actors or (isinstance(theirs, QNetwork) and isinstance(ours, QNetwork)):
         given, needed = (_by_path(x.network) for x in (theirs, ours))
     elif start.is_by(type(algorithm)):
         given, needed = ({name: name for name in x.copies} for x in (start.layout, layout))
+    elif isinstance(start.algorithm, Distill):
+        kind, fitting = ("an", "recurrent_ppo") if isinstance(theirs, RecurrentActor) else ("no", "ppo")
+        raise InvalidHyperparameter(
+            f"{algorithm.name} cannot start from {start.label}, a student with {kind} LSTM. Use {fitting}."
+        )
     else:
         raise InvalidHyperparameter(
             f"{algorithm.name} cannot start from {start.label}, since {start.algorithm.name} has another kind of "
