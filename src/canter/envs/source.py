@@ -53,7 +53,7 @@ class EnvSource:
     `fixed_n_envs` is set if the user's object decides the number of envs. `frame_stack` is the number of frames in
     each observation, `[frame_stack, ...]`, where an episode's first stack repeats its first frame; otherwise 1.
     `config` has the keys that stand in for normalising wrappers, and `roles` the suite's own `actor_obs` and
-    `critic_obs`.
+    `critic_obs`. `simulator` is set for one that steps batches of tensors, and `device` is where those are.
 
     `trained` is the spec of a policy that exists. Without it, an env with choices to make is reset to look for a mask.
     `setup` has its arguments, wrappers, reset options and info keys; for `inherited`, see `Recipe`. `n_frames` of its
@@ -90,6 +90,7 @@ class EnvSource:
         self._as_single, self._forks, self._is_copyable = first.as_single, first.forks, first.is_copyable
         self._is_jax_only = first.batch is None
         self.name, self.is_simulator = self.id or first.name, first.is_simulator
+        self.simulator, self.device = first.simulator, str(first.simulator.device) if first.simulator else None
         self.roles = {key: entries for key in ("actor_obs", "critic_obs") if (entries := getattr(first, key))}
         self.jax_env = first.jax_env or (port_named(self.id or "") if has_port else None)
         if self.jax_env and setup.reset_options:
@@ -103,6 +104,10 @@ class EnvSource:
         self._compiled_for_evaluation: dict[int, HostEnvs] = {}
         with contextlib.ExitStack() as on_error, seeded_globals(seed):
             on_error.callback(self.close)
+            if self.simulator:
+                self.simulator.info_keys = setup.info_keys
+                if setup.reset_options:
+                    raise EnvError(f"Reset options were given, but {self.name} is a simulator, which takes none.")
             as_given = bool(trained and trained.env_as_given)
             batch, keys = taken_over(first.batch) if first.batch and not as_given else (first.batch, set())
             self.config = dict.fromkeys(sorted(keys), True)
@@ -124,7 +129,7 @@ class EnvSource:
     def spec_for(self, normalize_obs: bool) -> Spec:
         """With origins, if normalised values are so large that float32 would round their changes away."""
         space = self.spec.observation_space
-        if not normalize_obs or self.jax_env or not any(_is_wide(leaf) for (leaf,) in leaves(space)):
+        if not normalize_obs or self.jax_env or self.simulator or not any(_is_wide(leaf) for (leaf,) in leaves(space)):
             return self.spec
         with seeded_globals(self._seed), contextlib.ExitStack() as stack:
             if self._spare is None:
@@ -164,6 +169,8 @@ class EnvSource:
 
     def recipe(self) -> Any:
         """What another process can make any number of these envs from."""
+        if self.simulator:
+            raise EnvError(f"{self.name} is a simulator, which steps all of its envs here. Leave out n_workers.")
         if self._fixed:
             raise EnvError(
                 f"Ray workers make their own envs, and cannot share this {self.name} object. "
@@ -198,6 +205,8 @@ class EnvSource:
         """Up to `n_envs` real envs, apart from the training ones wherever others can be had."""
         with seeded_globals(self._seed, _EVALUATION), contextlib.ExitStack() as stack:
             envs, is_new = self._other_envs(n_envs)
+            if self.simulator:
+                stack.enter_context(self.simulator.borrowed())
             if is_new and not share_an_env(envs, training or self._fixed):
                 stack.callback(envs.close)
             yield envs
@@ -210,7 +219,7 @@ class EnvSource:
             return self._compiled_for_evaluation[n_envs], False
         if not self._fixed:
             return open_share(self._take_single, self._reading, (self._seed, _EVALUATION), range(n_envs)), True
-        if self._make and not self._forks:
+        if self._make and not self._forks and not self.simulator:  # A process may have room for only one.
             batch = adapt(call_maker(self._make)).batch
             assert batch
             return self.guard(batch), True

@@ -2,7 +2,7 @@
 
 import reprlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,17 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
     if x.dtype.kind not in "biuf":
         raise BadValue(f"{name} must hold real numbers, got {reprlib.repr(value)}.")
     return x
+
+
+def without_tensors(value: Any) -> Any:
+    """With NumPy arrays for PyTorch's, also in dicts and tuples."""
+    if type(value) is np.ndarray or (torch := sys.modules.get("torch")) is None:
+        return value
+    if isinstance(value, Mapping):
+        return {key: without_tensors(part) for key, part in value.items()}
+    if type(value) is tuple:
+        return tuple(map(without_tensors, value))
+    return as_numbers("A tensor", value) if isinstance(value, torch.Tensor) else value
 
 
 def as_leaf(leaf: Any, value: Any, leading: tuple[int, ...] = (), name: str = "its observation") -> np.ndarray:

@@ -8,6 +8,7 @@ from canter.team import Team
 
 if TYPE_CHECKING:  # Worker processes import adapters, and need no JAX.
     from canter.envs.jax_env import JaxEnv
+    from canter.envs.simulators.simulator import Simulator
 
 
 class Adapted(NamedTuple):
@@ -26,6 +27,7 @@ class Adapted(NamedTuple):
     actor_obs: tuple[str, ...] | None = None  # Where the suite marks entries as privileged: the others.
     critic_obs: tuple[str, ...] | None = None  # What the suite means a critic to read.
     is_simulator: bool = False  # Whether a step is costly, and gains much from a wide batch.
+    simulator: "Simulator | None" = None  # The object as batches of tensors. It has a `batch` too.
 
 
 def name_of(env: Any) -> str:

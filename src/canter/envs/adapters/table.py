@@ -13,6 +13,7 @@ from canter.envs.adapters import (
     pettingzoo_parallel,
     playground_env,
     sb3_vec_env,
+    tensor_simulators,
 )
 from canter.envs.adapters.base import Adapted
 from canter.errors import EnvError
@@ -20,6 +21,7 @@ from canter.errors import EnvError
 # Each returns None for another kind of env, and imports no optional package to find out. The first to answer takes the
 # env, so a special case comes before the kind that it belongs to.
 ADAPTERS: tuple[Callable[[Any], Adapted | None], ...] = (
+    tensor_simulators.adapt_simulator,
     sb3_vec_env.adapt_sb3,
     pettingzoo_parallel.adapt_pettingzoo,
     gymnax_env.adapt_gymnax,

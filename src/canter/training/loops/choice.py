@@ -27,13 +27,20 @@ def choose_loop(run: "Run", env_workers: int | None) -> Loop:
         return FitLoop(learner, record.seed) if is_fitted else OfflineLoop(learner, run.episodes, record.seed)
     source = run.source
     if source.fixed_n_envs not in (None, learner.algorithm.n_envs):
+        advice = "Make it with that many." if source.simulator else "Pass an id, or a function that makes one env."
         raise InvalidHyperparameter(
             f"This run trains on n_envs={learner.algorithm.n_envs}, but the env object holds "
-            f"{source.fixed_n_envs}. Pass an id, or a function that makes one env."
+            f"{source.fixed_n_envs}. {advice}"
         )
     run.saver.open_replay()
     if record.loop == "compiled" and source.jax_env:
         return CompiledLoop(learner, source.jax_env, run.episodes, record.seed, run.saved_envs())
+    if source.simulator and not record.n_workers:
+        from canter.training.loops.simulated import SimulatorLoop  # It imports PyTorch.
+
+        if env_workers:
+            raise InvalidHyperparameter(f"{source.name} is a simulator, and steps all its envs here: no env_workers.")
+        return SimulatorLoop(learner, source, run.episodes, record.seed, run.saved_envs())
     if record.n_workers:
         return RayLoop(learner, source, run.episodes, record.seed, record.n_workers, run.ray_address)
     return HostLoop(learner, source, run.episodes, record.seed, env_workers)
