@@ -10,6 +10,7 @@ import numpy as np
 
 from canter.envs.frame_stack import RecentFrames
 from canter.envs.jax_env import seed_words
+from canter.envs.values import without_tensors
 from canter.errors import DimensionMismatch, InvalidHyperparameter, NonFiniteError
 from canter.inference.act_step import ActStep
 from canter.inference.inputs import all_finite, batch_size, with_info_mask
@@ -64,7 +65,7 @@ class Inference:
         plain = self.plain_steps.get(deterministic) if action_mask is None else None
         if plain and (action := plain.act(plain.picked(self.parameters()), obs)) is not None:
             return action
-        spec = self.spec
+        spec, obs = self.spec, without_tensors(obs)
         whole = joint_observation(spec.team, obs, action_mask) if spec.team else with_info_mask(spec, obs, action_mask)
         parts, batch = _encoded(spec, whole)
         _check_finite(parts)
@@ -100,6 +101,8 @@ class Policy:
         A return-conditioned policy needs it after an episode's first step; others ignore it.
         If the env gives a mask in its info, pass that as `action_mask`. For a team, all of these are dicts by agent.
         """
+        if type(obs) is not np.ndarray:
+            obs, reward = without_tensors(obs), without_tensors(reward)
         if self._frames:
             obs, undeclared = split_mask(self._unmasked, obs)
             obs, action_mask = self._frames.push(obs), undeclared if action_mask is None else action_mask

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.algorithms import Algorithm
-from canter.envs.values import as_leaf
+from canter.envs.values import as_leaf, without_tensors
 from canter.errors import DimensionMismatch, InvalidHyperparameter, NonFiniteError, RlError
 from canter.inference.inputs import all_finite, batch_size, missing_entries, with_info_mask
 from canter.inference.policy import Inference
@@ -142,6 +142,7 @@ def _check_offered(inference: Inference, wanted: str) -> None:
 def _observed(spec: Spec, obs: Tree, mask: Any, state: Tree = None) -> tuple[Tree, int | None]:
     """Checked and encoded, with a batch axis; and the length of the one that it came with, if any."""
     with _as_mismatch("obs"):
+        obs = without_tensors(obs)
         whole = joint_observation(spec.team, obs, mask) if spec.team else with_info_mask(spec, obs, mask)
         whole = whole if state is None else whole | {STATE: state}
         batch, encoded = batch_size(spec.observation_space, whole), spec.encode_observation(whole)

@@ -119,6 +119,11 @@ class Planner:
             setup = self.setup.updated(EnvSetup(env_kwargs=env_kwargs))
             source = source_of(self.env, 0, setup, self.algorithm, config)
             with contextlib.closing(source) if source else contextlib.nullcontext():
+                if source and source.simulator:
+                    raise InvalidHyperparameter(
+                        f"{source.name} is a simulator, and a sweep or a study would make one for each of its runs, "
+                        "which a process may have no room for. Train each run in a process of its own."
+                    )
                 self._sources[key] = source
         return self._sources[key]
 

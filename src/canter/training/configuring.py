@@ -57,6 +57,10 @@ def configured_for(
     env = source.name if preset and source and not source.variant else ""
     config = with_suite_roles(algorithm, {**config, **source.config}, source) if source else config
     n_envs = source.fixed_n_envs if source else None
+    if source and source.simulator and config.get("n_envs", n_envs) != n_envs:
+        raise InvalidHyperparameter(
+            f"n_envs is {config['n_envs']}, but the simulator holds {n_envs}. Leave it out, and set its own num_envs."
+        )
     if source and source.is_simulator and not (n_envs or "n_envs" in config or isinstance(algorithm, Algorithm)):
         n_envs = simulator_envs(algorithm_class(algorithm), offers_accelerator(device))
     return with_hindsight(configure(algorithm, config, env, n_envs), source)

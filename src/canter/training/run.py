@@ -46,6 +46,7 @@ from canter.training.ray.loop import Plan
 from canter.training.replay.choice import Placement
 from canter.training.replay.dataset import DatasetArrays
 from canter.training.run_envs import RunEnvs, env_label, is_same_env
+from canter.training.simulator_device import device_beside
 from canter.training.teaching.teacher import Teacher
 from canter.training.warm_start.source import WarmStart
 from canter.training.warm_start.taking import take_over
@@ -82,6 +83,7 @@ class Run:
         teacher: Teacher | None = None,
     ) -> "Run":
         check_sources(algorithm, source is not None, dataset is not None)
+        device = device_beside(source.device if source else None, device)
         dataset = None if dataset is None else as_dataset(dataset)
         if dataset and algorithm.frame_stack > 1:
             raise InvalidHyperparameter("frame_stack stacks an env's observations, not a dataset's. Leave it out.")

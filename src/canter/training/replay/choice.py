@@ -35,7 +35,7 @@ class Placement(NamedTuple):
             )
         if source is None:  # There may never be an env to fill it, and on the host it takes no memory until then.
             return cls(math.inf if storage == "device" else 0)
-        if storage == "device" or (storage == "auto" and source.jax_env and loop != "host"):
+        if storage == "device" or (storage == "auto" and (source.simulator or (source.jax_env and loop != "host"))):
             return cls()
         return cls(0 if storage == "host" or source.frame_stack > 1 else LARGE_BYTES, source.frame_stack)
 
