@@ -25,8 +25,8 @@ def with_suite_roles(algorithm: Any, config: Mapping[str, Any], source: EnvSourc
     if "actor_obs" in source.roles and "actor_obs" not in field_kinds(cls):
         raise InvalidHyperparameter(
             f"A policy in {source.name} may read only {list(source.roles['actor_obs'])}, but {cls.name} would read "
-            "every entry. Give it the key `actor_obs: Entries | None = None`, and make its policy for "
-            "`self.roles(spec).actor`."
+            "every entry. Give it the key `actor_obs: tuple[str, ...] | None = None`, and make its policy "
+            "for `self.roles(spec).actor`."
         )
     every = tuple(name for name, path in entry_paths(source.spec.own_observation_space).items() if len(path) == 1)
     own = algorithm if isinstance(algorithm, Algorithm) else cls
