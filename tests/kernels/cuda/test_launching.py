@@ -59,11 +59,12 @@ def test_a_launch_goes_to_the_device_of_its_tensors(monkeypatch):
 
 
 def test_cuda_tensors_need_triton_and_cpu_tensors_the_interpreter(monkeypatch):
+    monkeypatch.setattr(cuda, "triton_runs_on", lambda _: True)
     assert cuda.launches_on(mock.Mock(is_cuda=True))
     with kernel_device("interpreter"):
         assert cuda.launches_on(torch.ones(1))
     assert not cuda.launches_on(torch.ones(1))
-    monkeypatch.setattr(cuda, "has_triton", lambda: False)
+    monkeypatch.setattr(cuda, "triton_runs_on", lambda _: False)
     assert not cuda.launches_on(mock.Mock(is_cuda=True))
 
 
