@@ -6,6 +6,10 @@ PyTorch nor Numba.
 
 import lazy_loader
 
+from canter.gpu_memory import grow_on_demand as _grow_on_demand
+
+_grow_on_demand()
+
 __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 # `from canter import *` must not bind modules, least of all one called `trainer`.

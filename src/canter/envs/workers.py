@@ -22,6 +22,7 @@ from gymnasium.spaces import Space
 from canter.envs import pickling
 from canter.envs.vec_env import CLOSE_SECONDS, HostEnvs, VecStep, env_failure
 from canter.errors import EnvError
+from canter.gpu_memory import JAX_ON_CPU
 from canter.spaces import leaves, map_space
 from canter.steps import Tree
 
@@ -108,7 +109,11 @@ class _Worker:
         self.indices = indices
         # Its own session keeps the terminal's Ctrl-C from it, so that the parent can finish the step and save.
         self.process: subprocess.Popen[bytes] = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            [sys.executable, "-P", "-c", _BOOT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+            env=os.environ | JAX_ON_CPU,
         )
         self.send((sys.path, os.getpid()))
 

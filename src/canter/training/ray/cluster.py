@@ -19,6 +19,7 @@ import jax
 from canter.envs.pickling import dumps
 from canter.envs.vec_env import describe_error
 from canter.errors import EnvError, InvalidHyperparameter
+from canter.gpu_memory import JAX_ON_CPU
 from canter.training.ray.local import local_ray
 
 POLL_SECONDS = 0.1
@@ -35,6 +36,7 @@ class Parcel(NamedTuple):
     def open(self) -> Any:
         """Call it in the worker, before anything there uses JAX."""
         jax.config.update("jax_platforms", "cpu")  # A GPU's memory is the learner's.
+        os.environ.update(JAX_ON_CPU)  # For the processes that an env starts.
         sys.path.extend(path for path in self.module_paths if path not in sys.path)
         if self.home:
             os.environ["HOME"] = self.home
