@@ -133,6 +133,19 @@ def is_readable(x: Any) -> bool:
     return True
 
 
+def default_device() -> Any:
+    """JAX's, which `jax.default_device` changes. A run's programs are traced with their own device as the default."""
+    jax = sys.modules["jax"]
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def targets_cpu() -> bool:
+    """Whether JAX code that is now traced or run is for a CPU. `jax.default_backend` ignores the default device."""
+    jax = sys.modules["jax"]
+    return (default_device().platform if jax.config.jax_default_device else jax.default_backend()) == "cpu"
+
+
 def stop_gradient(x: Array) -> Array:
     framework = framework_of(x)
     if framework == "torch":

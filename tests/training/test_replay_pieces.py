@@ -1,13 +1,11 @@
 import shutil
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from canter import Callback, CheckpointError, Trainer
 from canter.training.checkpoint import replay
 from canter.training.checkpoint.replay import Ring, SavedReplay, remove_unlisted, write_pieces
-from canter.training.replay import device
 from tests.support import TINY_REPLAY, assert_same_tensors, saved
 from tests.training.test_host_replay import Keeper, stacked
 
@@ -105,10 +103,3 @@ def test_a_checkpoint_without_its_pieces_acts_but_is_not_trained_or_replaced(tmp
     assert (tmp_path / "checkpoint.safetensors").read_bytes() == before
     trainer.train(8)
     assert_same_tensors(saved(Trainer.from_checkpoint(tmp_path), tmp_path)[1], saved(trainer, tmp_path)[1])
-
-
-@pytest.mark.parametrize(("start", "stop"), [(0, 10), (3, 4), (2, 9), (9, 10)])
-def test_rows_are_copied_off_an_accelerator_in_chunks(start, stop, monkeypatch):
-    monkeypatch.setattr(device, "_CHUNK_BYTES", 32)
-    rows = np.arange(20, dtype=np.int32).reshape(10, 2)
-    np.testing.assert_array_equal(device.copy_rows(jnp.asarray(rows), start, stop), rows[start:stop])

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from canter.arrays import targets_cpu
 from canter.networks.batch_axis import split_along
 from canter.networks.fused import fused_mlp, is_fusable
 from canter.stored import stored_as
@@ -43,7 +44,7 @@ def product(weight: jax.Array, columns: jax.Array) -> jax.Array:
 def _product_gradients(inputs: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
     weight, columns = inputs
     # XLA's fastest CPU kernels take no transposed left operand. A barrier has one laid out anew, which pays if small.
-    pays = weight.size <= 128 * 128 and jax.default_backend() == "cpu"
+    pays = weight.size <= 128 * 128 and targets_cpu()
     lay_out: Any = jax.lax.optimization_barrier if pays else lambda x: x
     cotangent = lay_out(cotangent)
     return cotangent @ columns.T, lay_out(lay_out(weight.T) @ cotangent)

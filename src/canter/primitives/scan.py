@@ -1,6 +1,6 @@
 """The backward linear recurrence that every estimator reduces to."""
 
-from canter.arrays import Array, framework_of, namespace
+from canter.arrays import Array, framework_of, namespace, targets_cpu
 
 
 def backward_scan(decay: Array, increment: Array) -> Array:
@@ -41,4 +41,4 @@ def _jax_scan(decay: Array, increment: Array) -> Array:
         return jax.lax.associative_scan(_compose, (decay, increment), reverse=True)[1]
 
     # Tracing only the branch in use keeps the log-depth scan's many operations out of CPU start-up time.
-    return (sequential if jax.default_backend() == "cpu" else log_depth)(decay, increment)
+    return (sequential if targets_cpu() else log_depth)(decay, increment)

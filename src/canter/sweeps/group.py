@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from canter.runs.progress import say
 from canter.sweeps.callbacks import Callbacks
 from canter.sweeps.planner import Common, Planned, identity_of
 from canter.trainer import Trainer
-from canter.training.backend import side_by_side
+from canter.training.backend import Stacked, side_by_side
 from canter.training.checkpoint.file import CHECKPOINT_FILE, Header
 from canter.training.loops.choice import stackable_loop
 from canter.training.loops.stacked import Stack, StackProgram
@@ -116,7 +116,7 @@ def train_group(group: Sequence[Planned], settings: Settings, outcomes: dict[str
         signals.raise_if_received()
         first, trainers = waiting[0], dict[str, Trainer]()
         try:
-            with open_member(first, settings) as lead:
+            with open_member(first, settings, len(waiting)) as lead:
                 trainers[first.name], program = lead, None
                 if waiting[1:] and (loop := stackable_loop(lead._run)):
                     trainers |= clones_of(lead, waiting[1:], settings, outcomes)
@@ -151,7 +151,10 @@ def save_finished(outcomes: Mapping[str, Outcome], parent: Path) -> None:
                 member.close()
 
 
-def open_member(member: Planned, settings: Settings) -> Trainer:
+def open_member(member: Planned, settings: Settings, n_stacked: int) -> Trainer:
+    """`n_stacked` members, this one among them, are to train as one program if they can."""
+    if settings.device is None and member.can_stack:
+        settings = replace(settings, device=Stacked(n_stacked))
     with signals.interruptible():  # Making a user's env may hang.
         if settings.checkpoint_of(member):
             return load_member(member, settings)

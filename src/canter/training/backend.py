@@ -1,18 +1,22 @@
 """Choosing a device, and compiling for it through the persistent cache."""
 
+import contextlib
 import functools
 import math
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from canter.arrays import default_device
+from canter.envs.source import EnvSource
 from canter.errors import InvalidHyperparameter, RlError
 from canter.kernels.xla.one_core import on_one_core
-from canter.machine import usable_cores, visible_cores
+from canter.machine import usable_cores, usable_memory, visible_cores
 from canter.networks.batch_axis import BATCH
 from canter.primitives import checks
 from canter.training.grouping import in_few_kernels
@@ -66,14 +70,21 @@ def use_persistent_cache() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
+@dataclass(frozen=True)
+class Stacked:
+    """In place of `device=None`, for a run that one program will train with others: `members` in all."""
+
+    members: int
+
+
 def find_device(device: Any) -> Any:
     """None for JAX's default, a `jax.Device`, a name such as "cpu" or "cuda:1", a list of those, or "all".
 
     Several come back as the sharding that puts a whole copy on each, which JAX takes wherever it takes a device.
     """
     check_not_forked()
-    if device is None:
-        return jax.local_devices()[0]
+    if device is None or isinstance(device, Stacked):
+        return default_device()
     if isinstance(device, str):
         device = jax.local_devices() if device == "all" else device.split(",")
     devices = [_one_device(x) for x in (device if isinstance(device, list | tuple) else [device])]
@@ -143,15 +154,30 @@ def side_by_side(device: Any, n_runs: int) -> list[Any]:
     return [own_cpu(1, number) for number in range(min(n_runs, usable_cores()))]
 
 
-def with_kernels_for(device: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, which is to be traced, with the fused kernels if they suit `device`."""
+def as_default(device: Any) -> contextlib.AbstractContextManager[Any]:
+    """Within it, arrays and programs that name no device go to that one, and code is traced for its platform."""
+    wanted, current = first_of(device), default_device()
+    # JAX traces anew for each setting, so one that changes nothing is left out.
+    if wanted == current or wanted.platform == current.platform == "cpu":
+        return contextlib.nullcontext()
+    return jax.default_device(jax.local_devices(backend="cpu")[0] if wanted.platform == "cpu" else wanted)
+
+
+def stepping_on(device: Any, source: EnvSource) -> contextlib.AbstractContextManager[Any]:
+    """Within it, a JAX env that the host steps is on that device. What a Python env does with JAX is its own affair."""
+    return as_default(device) if source.real_jax_env else contextlib.nullcontext()
+
+
+def traced_for(device: Any, fn: Callable[..., Any], with_kernels: bool = True) -> Callable[..., Any]:
+    """`fn`, which is to be traced, with the branches and any fused kernels that suit `device`."""
+    has_kernels = with_kernels and has_one_thread(device)
 
     @functools.wraps(fn)
-    def fused(*arguments: Any) -> Any:
-        with on_one_core(True):
+    def suited(*arguments: Any) -> Any:
+        with as_default(device), on_one_core(True) if has_kernels else contextlib.nullcontext():
             return fn(*arguments)
 
-    return fused if has_one_thread(device) else fn
+    return suited
 
 
 def jit_for(device: Any, fn: Callable[..., Any], is_final: bool = True, **options: Any) -> Any:
@@ -159,11 +185,13 @@ def jit_for(device: Any, fn: Callable[..., Any], is_final: bool = True, **option
 
     If it `is_final`, it is only to be run: it can be neither mapped, nor searched for what its results depend on.
     """
+    runs_once = options.get("compiler_options") is RUNS_ONCE
+    fn = traced_for(device, fn, with_kernels=not runs_once)
     if isinstance(device, jax.Device):
         # JAX 0.12 deprecates the class in favour of the function.
         on = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
-        if has_one_thread(device) and options.get("compiler_options") is not RUNS_ONCE:
-            fn = in_few_kernels(with_kernels_for(device, fn)) if is_final else with_kernels_for(device, fn)
+        if has_one_thread(device) and is_final and not runs_once:
+            fn = in_few_kernels(fn)
         return jax.jit(fn, out_shardings=on(device), **options)
 
     def on_mesh(*arguments: Any) -> Any:
@@ -181,5 +209,10 @@ def bytes_in(tree: Any) -> int:
     return sum(math.prod(jnp.shape(x)) * jnp.result_type(x).itemsize for x in jax.tree.leaves(tree))
 
 
+def memory_of(device: Any) -> int:
+    """The bytes that JAX may take there, whether at once or on demand."""
+    return int((first_of(device).memory_stats() or {}).get("bytes_limit") or usable_memory())
+
+
 def check_memory(what: str, tree: Any, copies: int, device: Any) -> None:
-    checks.fits_in_memory(what, bytes_in(tree) * copies, (first_of(device).memory_stats() or {}).get("bytes_limit"))
+    checks.fits_in_memory(what, bytes_in(tree) * copies, memory_of(device))

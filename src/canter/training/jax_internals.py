@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.scheduling_groups import xla_metadata_call
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, subjaxprs
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params, subjaxprs
 from jax.interpreters import mlir
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -69,6 +69,18 @@ def largest_product(jaxpr: Any) -> int:
             summed = axes[0][1] if equation.primitive is jax.lax.dot_general_p else axes.rhs_spec[1:]
             counts.append(equation.outvars[0].aval.size * math.prod(shape[axis] for axis in summed))
     return max(counts, default=0)
+
+
+def operations_in(jaxpr: Any) -> tuple[int, int]:
+    """A traced function's operations, and the numbers that they compute. A loop of unknown length counts once."""
+    operations = numbers = 0
+    for equation in jaxpr.eqns:
+        inner = [operations_in(x) for x in jaxprs_in_params(equation.params)]
+        turns = equation.params["length"] if equation.primitive is jax.lax.scan_p else 1
+        own = 1, sum(getattr(x.aval, "size", 0) for x in equation.outvars)
+        operations += turns * sum(x for x, _ in inner or [own])
+        numbers += turns * sum(x for _, x in inner or [own])
+    return operations, numbers
 
 
 def inputs_read(traced: Any) -> list[bool]:

@@ -24,11 +24,21 @@ from canter.training.jax_internals import inputs_read
 from canter.training.normalization import Scaling
 from canter.training.replay.choice import Placement
 from canter.training.replay.dataset import DatasetArrays
+from canter.training.replay.rows import Rows
 from canter.training.rule import LearningRule, hyperparameters
 from canter.training.state import LearnerState, Report
 from canter.training.teaching.rule import TaughtRule, taught_rule
 from canter.training.teaching.teacher import Teacher
 from canter.training.warm_start.rule import WarmRule
+
+
+def rule_for(
+    algorithm: Algorithm, spec: Spec, placement: Placement, origin: Origin | None, teacher: Teacher | None, device: Any
+) -> LearningRule:
+    given = algorithm, spec, placement, device
+    if teacher:
+        return taught_rule(teacher, origin, *given)
+    return WarmRule(*given, origin.tanh_mean) if origin else LearningRule(*given)
 
 
 class Learner:
@@ -47,12 +57,7 @@ class Learner:
         teacher: Teacher | None = None,
     ) -> None:
         make_room()
-        given = algorithm, spec, placement, device
-        if teacher:
-            rule: LearningRule = taught_rule(teacher, origin, *given)
-        else:
-            rule = WarmRule(*given, origin.tanh_mean) if origin else LearningRule(*given)
-        self.rule = rule
+        self.rule = rule = rule_for(algorithm, spec, placement, origin, teacher, device)
         self.spec, self.store, self._home = spec, copy.copy(rule.store), device
         self.device = fastest_for(device, rule.multiplications)
         self.iterations = self.updates = 0
@@ -61,6 +66,7 @@ class Learner:
         self.configure(algorithm)
         self._shapes, self._structure = jax.tree.flatten(rule.shapes)
         self._leaves: list[jax.Array] | Callable[[], LearnerState] = []
+        self._is_placed = False
         initial = jit_for(self.device, rule.initial_state, compiler_options=RUNS_ONCE)
         self._lower_initial = functools.partial(initial.lower, self.hyper, seed_words(0))
         self._initial = Executable(self._lower_initial, self.device)
@@ -122,12 +128,14 @@ class Learner:
 
     @property
     def state(self) -> LearnerState:
+        """Until it next trains, the blocks of its replay may be `Rows`, which no compiled function takes."""
         return self._unflatten(self._read(range(len(self._shapes))))
 
     @state.setter
     def state(self, state: LearnerState | Callable[[], LearnerState]) -> None:
         """A function is called once the state is needed."""
         self._leaves = state if callable(state) else jax.tree.leaves(state)
+        self._is_placed = False
 
     @property
     def num_timesteps(self) -> int:
@@ -208,6 +216,13 @@ class Learner:
             self._leaves = jax.tree.leaves(self._leaves())
         return self._leaves
 
+    def _placed(self) -> list[jax.Array]:
+        """With all of replay on the device."""
+        if not self._is_placed:
+            self._leaves = [x.on(self.device) if isinstance(x, Rows) else x for x in self._current()]
+            self._is_placed = True
+        return self._current()
+
     def _unflatten(self, leaves: list[Any]) -> LearnerState:
         return jax.tree.unflatten(self._structure, leaves)
 
@@ -236,10 +251,10 @@ class Program:
     def __call__(self, *arguments: Any) -> Any:
         learner, compiled = self._learner, self._compiled()
         if self._executable.calls_python:  # An exception in there would take the donated state with it.
-            leaves, arguments = jax.device_put((learner._current(), arguments), learner.device, may_alias=False)
+            leaves, arguments = jax.device_put((learner._placed(), arguments), learner.device, may_alias=False)
             learner._leaves, result = jax.block_until_ready(
                 compiled(learner.hyper, leaves, learner.dataset, *arguments)
             )
         else:
-            learner._leaves, result = compiled(learner.hyper, learner._current(), learner.dataset, *arguments)
+            learner._leaves, result = compiled(learner.hyper, learner._placed(), learner.dataset, *arguments)
         return result

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.algorithms import Algorithm
+from canter.arrays import targets_cpu
 from canter.envs.goals import Goals
 from canter.envs.jax_env import key_from, seed_words, strongly_typed
 from canter.steps import Seen, Spec, Steps
 from canter.training.acting import Behaviour, Memory
-from canter.training.backend import check_memory
+from canter.training.backend import as_default, check_memory
 from canter.training.jax_internals import largest_product
 from canter.training.normalization import Scaling
 from canter.training.replay.choice import Placement, choose_store
@@ -21,7 +22,7 @@ from canter.training.replay.dataset import DatasetArrays, DatasetStore
 from canter.training.replay.hindsight import SHARE, Endings, Relabeller, with_pooled_goals, with_pooled_moments
 from canter.training.replay.store import Round, Store
 from canter.training.replay.updates import clipped, run_updates
-from canter.training.state import LearnerState, Learning, MetricSlots, Report, as_real, count_on
+from canter.training.state import LearnerState, Learning, MetricSlots, Report, as_real, chosen, count_on
 
 
 def hyperparameters(algorithm: Algorithm, updates: int, horizon: int | None = None) -> np.ndarray:
@@ -48,7 +49,8 @@ class LearningRule:
         self._structure = jax.tree.structure(dataclasses.replace(algorithm, schedule_steps=None))
         self._plain = algorithm
         self.initial_state = jax.jit(self._initial_state)  # So that one trace serves for its shapes and for compiling.
-        self.shapes: LearnerState = jax.eval_shape(self.initial_state, hyperparameters(algorithm, 0), seed_words(0))
+        with as_default(device):
+            self.shapes: LearnerState = jax.eval_shape(self.initial_state, hyperparameters(algorithm, 0), seed_words(0))
 
     @property
     def multiplications(self) -> int:
@@ -101,6 +103,20 @@ class LearningRule:
             report = Report(total / self.data.gradient_steps, jnp.asarray(drawing.is_ready))
         learning = learning._replace(scaling=moved) if self.data.on_policy else learning
         return LearnerState(learning, state.memory, iterations), report
+
+    @property
+    def learns_without_branching(self) -> bool:
+        """Whether a loop that is being traced should guard with `learn_if`. On a GPU, a branch makes the host wait."""
+        return not targets_cpu() and self.store.can_undo(self._plain)
+
+    def learn_if(
+        self, is_wanted: jax.Array, hyper: jax.Array, state: LearnerState, dataset: DatasetArrays | None, steps: Steps
+    ) -> tuple[LearnerState, Report]:
+        """`learn`, which runs either way, but leaves the state as it was unless that `is_wanted`."""
+        held = state.learning.replay
+        after, report = self.learn(hyper, state, dataset, self.store.add_only_if(is_wanted, held, steps))
+        before = state.with_learning(replay=self.store.undone(held, after.learning.replay))
+        return chosen(is_wanted, after, before), report
 
     def learn_round(
         self, hyper: jax.Array, state: LearnerState, dataset: DatasetArrays | None, drawing: Round

@@ -78,6 +78,11 @@ class MetricSlots:
         return named
 
 
+def chosen(flag: jax.Array, tree: Any, otherwise: Any) -> Any:
+    """`where`, leaf by leaf. A leaf that both share is not read."""
+    return jax.tree.map(lambda x, y: x if x is y else jnp.where(flag, x, y), tree, otherwise)
+
+
 def as_words(count: int) -> np.ndarray:
     """A 64-bit count as two uint32, high then low."""
     return np.array(divmod(count, 2**32), np.uint32)

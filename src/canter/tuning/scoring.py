@@ -104,7 +104,8 @@ class Scorer:
                 self._leads.pop(next(iter(self._leads)))[0].close()
             try:
                 member = group[0]._replace(seed=self._split_seed)
-                self._leads[key] = (lead := open_member(member, dataclasses.replace(settings, folder=None))), None
+                lead = open_member(member, dataclasses.replace(settings, folder=None), self._batch_size)
+                self._leads[key] = lead, None
                 if loop := stackable_loop(lead._run):
                     devices = side_by_side(loop.learner.device, self._batch_size)
                     most = _CPU_WIDTH if devices[0].platform == "cpu" else self._batch_size

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from canter.arrays import Scalar, is_readable
+from canter.arrays import Scalar, default_device, is_readable
 from canter.errors import DimensionMismatch, InsufficientTransitions, InvalidHyperparameter, NonFiniteError
 from canter.primitives import checks
 from canter.primitives.buffers import jax_sum_tree as sum_tree
@@ -86,7 +86,7 @@ class JaxReplay:
     def init(self, example: Any) -> ReplayState:
         """An empty replay for steps like `example`, which is one step of one env."""
         layout, rows = RowLayout.of(example), self.steps_per_env * self.n_envs
-        device_memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+        device_memory = (default_device().memory_stats() or {}).get("bytes_limit")
         n_bytes = rows * (layout.row_bytes + 5 * self.prioritized)
         checks.fits_in_memory(f"A replay with a capacity of {self.capacity:,} steps", n_bytes, device_memory)
         if rows > (most := 2**29 if self.prioritized else 2**30):

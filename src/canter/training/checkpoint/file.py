@@ -30,6 +30,7 @@ class Header(msgspec.Struct, kw_only=True):
     `origins` are subtracted from each observation leaf, in float64. A discrete one above `max_one_hot` is embedded.
     With `env_as_given`, the env's normalising wrappers keep running, and only masks in `info` are read.
     `teacher_header` describes the `teacher`'s policy, whose arrays are in the student's state.
+    `on_accelerator` says where it trained, or is None if it has never had the choice.
     `preset` says whether the env's preset applies.
     `first_returns` are of the earliest episodes, if those were untrained.
     `env_setup` is a stored `EnvSetup`. `evaluated_in` names the evaluation env, if that differs from the training one.
@@ -84,6 +85,7 @@ class Header(msgspec.Struct, kw_only=True):
     env_setup: dict[str, Any] = {}
     evaluated_in: str | None = None
     recent_infos: list[dict[str, float]] = []
+    on_accelerator: bool | None = None
 
 
 CHECKPOINT_FILE = TensorFile("canter_format", Header, MIGRATIONS, mapped="host_replay")

@@ -10,6 +10,7 @@ from canter.errors import NonFiniteError
 from canter.runs.tensor_file import Tensors
 from canter.training.checkpoint.tensors import from_tensors, to_tensors
 from canter.training.learner import Learner
+from canter.training.replay.rows import Rows
 from canter.training.state import LearnerState, Learning
 
 
@@ -31,13 +32,15 @@ def learner_tensors(learner: Learner) -> Tensors:
 
 
 def restore_learner(learner: Learner, tensors: Tensors) -> None:
-    """Replay on the device starts empty."""
+    """Replay on the device starts empty, and takes its memory only if the run trains."""
     shapes, device = learner.rule.shapes, learner.device
     agent, scaling, key, endings, memory, iterations = (
         from_tensors(tree, tensors, name, device) for name, tree in _groups(shapes).items()
     )
-    replay = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes.learning.replay)
-    if replay and replay.tree is not None:
-        replay = replay._replace(max_priority=np.float32(1))
-    replay = jax.device_put(replay, device, may_alias=False)
+    if replay := shapes.learning.replay:
+        rest = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), replay._replace(blocks={}))
+        if rest.tree is not None:
+            rest = rest._replace(max_priority=np.float32(1))
+        blocks = jax.tree.map(Rows.on_host, replay.blocks)
+        replay = jax.device_put(rest, device, may_alias=False)._replace(blocks=blocks)
     learner.state = LearnerState(Learning(agent, scaling, replay, key, endings), memory, iterations)

@@ -20,17 +20,22 @@ def to_tensors(tree: Tree, prefix: str) -> Tensors:
     }
 
 
+def checked_tensor(tensors: Tensors, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    tensor = tensors.get(name)
+    if tensor is None or (tensor.shape, tensor.dtype) != (shape, dtype):
+        found = "nothing" if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
+        raise CheckpointError(
+            f"The checkpoint does not fit: {name} must be {dtype}{list(shape)}, but it holds {found}."
+        )
+    return tensor
+
+
 def from_tensors(shapes: Tree, tensors: Tensors, prefix: str, device: Any) -> Tree:
     """The inverse of `to_tensors`, for a tree of the expected shapes."""
 
     def load(name: str, expected: Any) -> jax.Array:
         stored = jax.eval_shape(jax.random.key_data, expected) if is_key(expected) else expected
-        tensor = tensors.get(name)
-        if tensor is None or (tensor.shape, tensor.dtype) != (stored.shape, stored.dtype):
-            found = "nothing" if tensor is None else f"{tensor.dtype}{list(tensor.shape)}"
-            raise CheckpointError(
-                f"The checkpoint does not fit: {name} must be {stored.dtype}{list(stored.shape)}, but it holds {found}."
-            )
+        tensor = checked_tensor(tensors, name, stored.shape, stored.dtype)
         return keyed_like(expected, jax.device_put(tensor, device, may_alias=False))
 
     leaves, structure = jax.tree.flatten(shapes)

@@ -55,7 +55,8 @@ class OfflineLoop(DeviceLoop):
         learner = self.learner
         if not (for_row and learner.dataset and len(learner.dataset.held_out)):
             return {}
-        return {name: float(x) for name, x in self._validate(learner.hyper, learner.state, learner.dataset).items()}
+        state = learner.state.with_learning(replay=None)
+        return {name: float(x) for name, x in self._validate(learner.hyper, state, learner.dataset).items()}
 
     def validation(self, hyper: jax.Array, state: LearnerState, dataset: DatasetArrays) -> dict[str, jax.Array]:
         """Always on the same windows and noise, so that a change in the result is a change in the policy."""

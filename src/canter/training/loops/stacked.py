@@ -13,12 +13,13 @@ import numpy as np
 from canter.errors import EnvError, NonFiniteError, RlError
 from canter.runs.tensor_file import Tensors
 from canter.steps import Tree
-from canter.training.backend import check_memory, with_kernels_for
+from canter.training.backend import check_memory, traced_for
 from canter.training.checkpoint.tensors import to_tensors
 from canter.training.executables import calls_python
 from canter.training.jax_internals import batched_results, keyed_like, unkeyed
 from canter.training.learner import Learner
 from canter.training.loops.on_device import DeviceLoop, Progress
+from canter.training.replay.rows import Rows, stacked_on
 from canter.training.run import Run
 from canter.training.state import LearnerState, as_words
 
@@ -27,7 +28,7 @@ from canter.training.state import LearnerState, as_words
 class _Share:
     """The members that one call trains."""
 
-    hyper: jax.Array
+    hyper: Any
     leaves: list[jax.Array]
     dataset: Any
     program: Any = None
@@ -40,28 +41,42 @@ class StackProgram:
         self.loop, self.devices, self.width = loop, devices, width
         self.shapes = loop.learner.rule.shapes, loop.playing_shapes
         self.axes: list[int | None] = []
+        leaves, structure = jax.tree.flatten(self.shapes)
+        replay = jax.tree.unflatten(structure, range(len(leaves)))[0].learning.replay
+        self._length: int = replay.length if replay else 0
+        self.blocks: list[int] = [*replay.blocks.values()] if replay else []
+        """The places of replay's blocks among the leaves."""
         self.calls_python = False
-        self._traced = jax.jit(with_kernels_for(self.devices[0], self._advance))  # One trace serves every vmap.
+        self._traced = jax.jit(traced_for(self.devices[0], self._advance))  # One trace serves every vmap.
         self._dataset_on = functools.cache(lambda device: jax.device_put(jax.device_get(loop.learner.dataset), device))
 
-    def shares(self, hypers: np.ndarray, columns: Sequence[Sequence[np.ndarray]]) -> list[_Share]:
+    def shares(self, hypers: np.ndarray, columns: Sequence[Sequence[Any]]) -> list[_Share]:
         """Each of `columns` is one leaf of every member. The last share is filled up with members that are ignored."""
         places = np.resize(np.arange(len(hypers)), (-(-len(hypers) // self.width), self.width))
 
-        def share(index: int, axes: list[int | None]) -> _Share:
-            members, pairs, device = places[index], zip(columns, axes, strict=True), self.device_of(index)
-            leaves = [np.array(x[0]) if axis is None else np.stack([x[i] for i in members]) for x, axis in pairs]
-            return _Share(
-                jax.device_put(hypers[members], device), jax.device_put(leaves, device), self._dataset_on(device)
-            )
+        def share(index: int) -> _Share:
+            members, device = places[index], self.device_of(index)
+
+            def placed(column: Sequence[Any], axis: int | None) -> jax.Array:
+                own = [column[i] for i in members]
+                if isinstance(own[0], Rows):
+                    return stacked_on(own, device)
+                return jax.device_put(np.array(column[0]) if axis is None else np.stack(own), device)
+
+            leaves = [placed(*pair) for pair in zip(columns, self.axes, strict=True)]
+            return _Share(jax.device_put(hypers[members], device), leaves, self._dataset_on(device))
 
         # What stays the same in all members, such as a counter, is held once. Branches on it then remain branches, and
         # replay is still written in place.
         before = self.axes or [None] * len(columns)
         axes = [None if x is None and _are_equal(column) else 0 for x, column in zip(before, columns, strict=True)]
         if axes != self.axes:
-            self._map(axes, share(0, axes))
-        shares = [share(index, self.axes) for index in range(len(places))]
+            leading = [() if axis is None else (self.width,) for axis in axes]
+            shapes: Any = [
+                jax.ShapeDtypeStruct((*n, *x[0].shape), x[0].dtype) for n, x in zip(leading, columns, strict=True)
+            ]
+            self._map(axes, _Share(hypers[places[0]], shapes, self._dataset_on(self.devices[0])))
+        shares = [share(index) for index in range(len(places))]
         for index, each in enumerate(shares):
             if (device := self.device_of(index)) not in self._compiled:
                 self._compiled[device] = (lowered := self._mapped.lower(*_arguments(each, 0, 0))).compile()
@@ -72,12 +87,24 @@ class StackProgram:
     def device_of(self, share: int) -> Any:
         return self.devices[share % len(self.devices)]
 
+    def fetched(self, leaves: list[Any]) -> list[Any]:
+        """Copies on the host, of all but replay's blocks."""
+        return [x if place in self.blocks else np.array(x) for place, x in enumerate(leaves)]
+
+    def of_member(self, fetched: list[Any], axes: Sequence[int | None], *member: int) -> list[Any]:
+        """One run's leaves, with replay's blocks as `Rows`. Without a `member`, they are not stacked."""
+        pairs = enumerate(zip(fetched, axes, strict=True))
+        own = [x if axis is None or place in self.blocks else x[member] for place, (x, axis) in pairs]
+        for place in self.blocks:
+            own[place] = Rows.of(own[place], int(own[self._length]) * self.loop.learner.algorithm.n_envs, *member)
+        return own
+
     def _map(self, axes: list[int | None], example: _Share) -> None:
         varies = batched_results(self._traced, (0, axes, None, None, None), *_arguments(example, 0, 0))[0]
         self.axes = axes = [0 if differs else None for differs in varies]
         self._mapped = jax.jit(jax.vmap(self._traced, (0, axes, None, None, None), (axes, 0)), donate_argnums=1)
         self._compiled: dict[Any, Any] = {}
-        self.validate = jax.jit(jax.vmap(self._validation, (0, axes, None)))
+        self.validate = jax.jit(jax.vmap(traced_for(self.devices[0], self._validation, False), (0, axes, None)))
 
     def _advance(
         self, hyper: jax.Array, leaves: list[jax.Array], n_iterations: jax.Array, before: jax.Array, dataset: Any
@@ -122,7 +149,7 @@ class Stack:
             for number in (x for x in live if program.device_of(x) == device):
                 share = shares[number]
                 if program.calls_python:  # An exception in there would take the members' last states with it.
-                    share.leaves = jax.device_put(share.leaves, may_alias=False)
+                    share.leaves = jax.device_put(share.leaves, device, may_alias=False)
                 share.leaves, progress = share.program(*_arguments(share, n_iterations, self._steps))
                 found[number] = jax.tree.flatten(jax.device_get(progress))
 
@@ -130,13 +157,18 @@ class Stack:
             list(pool.map(advance, program.devices))
         self._steps, self._validated = self._steps + n_iterations * self._runs[0].stride, {}
         on_device = [share.leaves for share in shares]
-        on_host = functools.cache(lambda number: [np.array(leaf) for leaf in on_device[number]])
+        on_host = functools.cache(lambda number: program.fetched(on_device[number]))
+        axes = program.axes  # A later stack may map the program anew.
+
+        def own(number: int, place: int) -> list[Any]:
+            return program.of_member(on_host(number), axes, place)
+
         for index in list(self._fetches):
             run, (number, place) = self._runs[index], divmod(index, program.width)
             leaves, structure = found[number]
             try:
                 jax.tree.unflatten(structure, [x[place] for x in leaves]).report_to(run.learner, run.episodes)
-                self._fetches[index] = functools.partial(_own, on_host, program.axes, number, place)
+                self._fetches[index] = functools.partial(own, number, place)
                 _lend(run, program.shapes, self._fetches[index])
             except (NonFiniteError, EnvError) as error:
                 self.errors[index] = error
@@ -146,7 +178,7 @@ class Stack:
     def release(self, index: int) -> None:
         """The member trains no further, and keeps the state that it has now."""
         if fetch := self._fetches.pop(index, None):
-            leaves = [np.array(leaf) for leaf in fetch()]
+            leaves = [leaf.copy() for leaf in fetch()]
             _lend(self._runs[index], self._program.shapes, lambda: leaves)
 
     def metrics(self, index: int, for_row: bool) -> dict[str, float]:
@@ -159,10 +191,11 @@ class Stack:
             self._validated[number] = jax.device_get(self._program.validate(share.hyper, share.leaves, share.dataset))
         return {name: float(values[place]) for name, values in self._validated[number].items()}
 
-    def _take_state(self, run: Run) -> Callable[[], list[np.ndarray]]:
+    def _take_state(self, run: Run) -> Callable[[], list[Any]]:
         """It is the very state that the run would go on from alone."""
         playing = self._program.loop.start(run.record.seed, run.learner.iterations, run.saved_envs())
-        leaves = jax.device_get(_plain((run.learner.state, playing)))
+        fetched = self._program.fetched(_plain((run.learner.state, playing)))
+        leaves = [leaf.copy() for leaf in self._program.of_member(fetched, [None] * len(fetched))]
         _lend(run, self._program.shapes, lambda: leaves)
         return lambda: leaves
 
@@ -171,18 +204,19 @@ def _arguments(share: _Share, n_iterations: int, steps_before: int) -> tuple[Any
     return share.hyper, share.leaves, np.int32(n_iterations), as_words(steps_before), share.dataset
 
 
-def _are_equal(arrays: Sequence[np.ndarray]) -> bool:
-    return all(np.array_equal(x, arrays[0]) for x in arrays)
+def _are_equal(arrays: Sequence[Any]) -> bool:
+    return not isinstance(arrays[0], Rows) and all(np.array_equal(x, arrays[0]) for x in arrays)
 
 
-def _lend(run: Run, shapes: tuple[Any, Any], fetch: Callable[[], list[np.ndarray]]) -> None:
+def _lend(run: Run, shapes: tuple[Any, Any], fetch: Callable[[], list[Any]]) -> None:
     """Have the run take its state, and that of its envs, from the leaves that `fetch` gives."""
     learner: Learner = run.learner
 
     def state() -> LearnerState:
+        leaves = fetch()[: len(jax.tree.leaves(shapes[0]))]
         # A CPU array may take over its source's memory, and is donated.
-        copies = [np.array(leaf) for leaf in fetch()[: len(jax.tree.leaves(shapes[0]))]]
-        return _typed(shapes[0], jax.device_put(copies, learner.device))
+        copies = iter(jax.device_put([np.array(x) for x in leaves if not isinstance(x, Rows)], learner.device))
+        return _typed(shapes[0], [x if isinstance(x, Rows) else next(copies) for x in leaves])
 
     def envs() -> Tensors:
         return to_tensors(jax.tree.unflatten(jax.tree.structure(shapes), fetch())[1], "envs")
@@ -190,10 +224,6 @@ def _lend(run: Run, shapes: tuple[Any, Any], fetch: Callable[[], list[np.ndarray
     learner.state = state
     if shapes[1] is not None:
         run.saved_envs = envs
-
-
-def _own(on_host: Callable[[int], list[np.ndarray]], axes: list[Any], share: int, place: int) -> list[np.ndarray]:
-    return [x if axis is None else x[place] for x, axis in zip(on_host(share), axes, strict=True)]
 
 
 def _refuse(reason: str) -> list[np.ndarray]:

@@ -1,11 +1,9 @@
 """Replay in the device's memory, as part of the learner's state."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from canter.algorithms import Algorithm
 from canter.primitives.buffers.jax_replay import JaxReplay, ReplayState
@@ -13,11 +11,12 @@ from canter.primitives.buffers.jax_rows import RowLayout
 from canter.runs.tensor_file import Tensors
 from canter.steps import ACHIEVED, Steps, Tree, goal_entries
 from canter.training.checkpoint.replay import Ring, SavedReplay
-from canter.training.checkpoint.tensors import from_tensors, to_tensors
+from canter.training.checkpoint.tensors import checked_tensor, from_tensors, to_tensors
 from canter.training.replay.futures import Future, episode_marks, steps_left
+from canter.training.replay.rows import Rows
 from canter.training.replay.store import Round, Sample, Store, flag_resets, steps_before_updates
 
-_CHUNK_BYTES = 16 * 2**20
+_BLOCKS = "replay.blocks."
 
 
 class DeviceStore(Store):
@@ -67,23 +66,41 @@ class DeviceStore(Store):
     def held_after(self, drawing: Round) -> ReplayState:
         return drawing.contents._replace(**drawing.changes)
 
+    def can_undo(self, algorithm: Algorithm) -> bool:
+        """Not if updates write back to it, or may call an env's goal functions."""
+        data = _data(algorithm)
+        is_plain = not (data.prioritized or data.rewrites_extras or data.hindsight_goals)
+        return is_plain and data.gradient_steps == 1
+
+    def add_only_if(self, is_wanted: jax.Array, held: ReplayState, steps: Steps) -> Steps:
+        rows = self._rows(held.cursor * self._n_envs + jnp.arange(self._n_envs, dtype=jnp.int32), len(steps.reward))
+        # Without the barrier, XLA repeats this read after the write, and for that copies the whole block.
+        blocks = jax.lax.optimization_barrier({name: block[rows % len(block)] for name, block in held.blocks.items()})
+        old = held.layout.unpack(blocks)
+        return jax.tree.map(lambda new, old: jnp.where(is_wanted, new.astype(old.dtype), old), steps, old)
+
+    def undone(self, before: ReplayState, after: ReplayState) -> ReplayState:
+        return before._replace(blocks=after.blocks)
+
     def open(self, held: ReplayState, saved: SavedReplay | None, seed: int) -> ReplayState | None:
         if saved is None:
             return None
         tensors = saved.read()
         saved.fill(tensors)
-        for name, block in _blocks(held).items():
-            if (filled := tensors.get(name)) is not None and filled.ndim == 2 and len(filled) < len(block):
-                tensors[name] = np.pad(filled, [(0, len(block) - len(filled)), (0, 0)])
-        return from_tensors(held, tensors, "replay", held.length.sharding)
+        blocks: dict[str, Any] = {}
+        for name, block in held.blocks.items():
+            filled = min((*getattr(tensors.get(_BLOCKS + name), "shape", ())[:1], block.shape[0]))
+            rows = checked_tensor(tensors, _BLOCKS + name, (filled, block.shape[1]), block.dtype)
+            blocks[name] = Rows.on_host(block, rows)
+        return from_tensors(held._replace(blocks={}), tensors, "replay", held.length.sharding)._replace(blocks=blocks)
 
     def tensors(self, held: ReplayState, n_added: int) -> tuple[Tensors, dict[str, Ring]]:
         filled, cursor, rings = int(held.length) * self._n_envs, int(held.cursor) * self._n_envs, {}
-        for name, block in _blocks(held).items():
+        for name, block in held.blocks.items():
+            rows, capacity = Rows.of(block, filled), block.shape[0]
             # A replay that was lost on a resume began again at row 0, and so is out of step with the count.
-            head = filled if filled < len(block) else n_added + (cursor - n_added) % len(block)
-            read = functools.partial(read_rows, block)
-            rings[name] = Ring(read, (filled, *block.shape[1:]), np.dtype(block.dtype), head, head)
+            head = filled if filled < capacity else n_added + (cursor - n_added) % capacity
+            rings[_BLOCKS + name] = Ring(rows.read, (filled, rows.shape[1]), rows.dtype, head, head)
         return to_tensors(held._replace(blocks={}), "replay"), rings
 
     def _rows(self, indices: jax.Array, window: int) -> jax.Array:
@@ -102,24 +119,6 @@ class DeviceStore(Store):
 def _marks(held: ReplayState, rows: jax.Array) -> jax.Array:
     """They are an item's first field, and so their block's first column."""
     return held.blocks["uint32"][rows % len(held.blocks["uint32"]), 0]
-
-
-def read_rows(block: jax.Array, start: int, stop: int) -> np.ndarray:
-    on_cpu = next(iter(block.devices())).platform == "cpu"
-    return np.asarray(block)[start:stop] if on_cpu or start == stop else copy_rows(block, start, stop)
-
-
-def copy_rows(block: jax.Array, start: int, stop: int) -> np.ndarray:
-    """In chunks of one size, since each size of slice is a program to compile."""
-    size, parts = min(len(block), max(1, _CHUNK_BYTES * len(block) // max(1, block.nbytes))), []
-    for first in range(start, stop, size):
-        at = min(first, len(block) - size)
-        parts.append(np.asarray(jax.lax.dynamic_slice_in_dim(block, at, size))[first - at : stop - at])
-    return np.concatenate(parts)
-
-
-def _blocks(held: ReplayState) -> dict[str, jax.Array]:
-    return {f"replay.blocks.{name}": block for name, block in held.blocks.items()}
 
 
 def _data(algorithm: Algorithm) -> Any:

@@ -18,7 +18,8 @@ from canter.training.replay.futures import Future
 class Round(NamedTuple):
     """A run of `count` updates. They draw on `contents`, and write back to `changes`, whose form is the store's own.
 
-    `new_steps` have been collected since the round before. Unless it `is_ready`, `count` is 0.
+    `new_steps` have been collected since the round before. Unless it `is_ready`, `count` is 0; one that may not be has
+    the algorithm's `gradient_steps` otherwise.
     """
 
     contents: Any
@@ -73,6 +74,21 @@ class Store(ABC):
     def held_after(self, drawing: Round) -> Any:
         return None
 
+    def can_undo(self, algorithm: Algorithm) -> bool:
+        """Whether a round costs less to run unasked and drop than a branch around it does on a GPU.
+
+        One update does. Around a loop of them, the whole agent would have to be copied first.
+        """
+        return False
+
+    def add_only_if(self, is_wanted: jax.Array, held: Any, steps: Steps) -> Steps:
+        """What to `add`: `steps`, or else those that they would overwrite."""
+        return steps
+
+    def undone(self, before: Any, after: Any) -> Any:
+        """`held` as it was before an `add` that was not wanted. It shares with `after` whatever is large."""
+        return before
+
     def rows_in_a_pass(self, algorithm: Algorithm, is_recurrent: bool) -> int:
         """How many steps an update runs a network on at once. A window is otherwise only summed into a return."""
         data: Any = algorithm.data()
@@ -102,6 +118,9 @@ class RolloutStore(Store):
 
     def sample(self, algorithm: Algorithm, drawing: Round, index: Any, key: jax.Array, size: int) -> Sample:
         return Sample(drawing.contents, *jax.random.split(key))
+
+    def can_undo(self, algorithm: Algorithm) -> bool:
+        return not hasattr(algorithm, "n_epochs")
 
     def rows_in_a_pass(self, algorithm: Algorithm, is_recurrent: bool) -> int:
         return getattr(algorithm, "batch_size", None) or algorithm.data().n_steps * algorithm.n_envs

@@ -1,5 +1,6 @@
 """The one loop of updates: draw a raw batch, prepare it, learn from it, and write back to the store."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 
 from canter.algorithms import Algorithm, Batch, Feedback, Hindsight
 from canter.algorithms.base import VALUE_METRICS, Metrics
-from canter.arrays import Scalar
+from canter.arrays import Scalar, targets_cpu
 from canter.errors import DimensionMismatch
 from canter.networks.batch_axis import split_along, unsplit
 from canter.steps import Steps
@@ -15,7 +16,7 @@ from canter.training.normalization import Scaling
 from canter.training.replay.dataset import DatasetArrays
 from canter.training.replay.hindsight import Relabeller
 from canter.training.replay.store import Round, Store
-from canter.training.state import MAX_METRICS, Learning, MetricSlots
+from canter.training.state import MAX_METRICS, Learning, MetricSlots, chosen
 
 
 def run_updates(
@@ -67,11 +68,23 @@ def run_updates(
 
     moving = learning.scaling if relabeller else None, learning.endings  # Only hindsight replay changes these.
     start = learning.agent, drawing.changes, learning.key, jnp.zeros(MAX_METRICS, jnp.float32), moving
-    is_single = type(drawing.count) is int and drawing.count == 1
-    done = update(0, start) if is_single else jax.lax.fori_loop(0, drawing.count, update, start)
-    agent, changes, key, total, (scaling, endings) = done
+    agent, changes, key, total, (scaling, endings) = _repeated(algorithm, store, drawing, update, start)
     learning = learning._replace(agent=agent, key=key, scaling=scaling or learning.scaling, endings=endings)
     return learning, drawing._replace(changes=changes), total
+
+
+def _repeated(algorithm: Algorithm, store: Store, drawing: Round, update: Callable[..., Any], start: Any) -> Any:
+    """On a GPU, the host waits for the device before each turn of a loop whose length is not a constant."""
+
+    def in_turn(count: Any, carry: Any) -> Any:
+        return update(0, carry) if type(count) is int and count == 1 else jax.lax.fori_loop(0, count, update, carry)
+
+    if drawing.is_ready is True or targets_cpu():
+        return in_turn(drawing.count, start)
+    count = algorithm.data().gradient_steps  # type: ignore[union-attr]
+    if store.can_undo(algorithm):
+        return chosen(drawing.is_ready, in_turn(count, start), start)
+    return jax.lax.fori_loop(0, jnp.where(drawing.is_ready, 1, 0), lambda _, carry: in_turn(count, carry), start)
 
 
 def batch_shares(data: Any, dataset: DatasetArrays | None) -> tuple[int, int]:
