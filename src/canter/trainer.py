@@ -39,7 +39,7 @@ from canter.runs.progress import say
 from canter.runs.status import LANGUAGE_ALGORITHMS, Status, read_record, status_of
 from canter.runs.trackers.tracking import Trackers, Tracking, as_trackers
 from canter.steps import Tree
-from canter.training.backend import check_not_forked
+from canter.training.backend import check_not_forked, stepping_on
 from canter.training.checkpoint.file import checkpoint_path
 from canter.training.configuring import configured_for, given_keys, inferred_keys, source_of, translated
 from canter.training.member import RunMember
@@ -445,7 +445,7 @@ class Trainer:
     def _envs_to_play_in(self, source: EnvSource, n_envs: int) -> Iterator[HostEnvs]:
         loop = self._run.loops.get(True)
         training = loop.envs if loop else None
-        with source.for_evaluation(n_envs, training) as envs:
+        with stepping_on(self._run.learner.device, source), source.for_evaluation(n_envs, training) as envs:
             if loop and share_an_env(envs, training):
                 loop.restart_episodes()
             yield envs

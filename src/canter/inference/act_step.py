@@ -11,7 +11,7 @@ from canter.algorithms import Algorithm
 from canter.envs.jax_env import seed_words, strongly_typed
 from canter.steps import Seen, Tree
 from canter.training.acting import Memory
-from canter.training.backend import bytes_in, jit_for, shapes_of
+from canter.training.backend import as_default, bytes_in, jit_for, shapes_of
 from canter.training.jax_internals import pruned, shared_with_host
 from canter.training.learner import Learner
 
@@ -90,8 +90,9 @@ class ActStep:
         """Its leaves. The members of a sweep share this step, each with an algorithm of its own."""
         made_for, carry = self._start
         if made_for is not algorithm:
-            leaves = jax.tree.leaves(algorithm.initial_carry(self._spec, self._n_envs))
-            carry = jax.device_put([strongly_typed(x) for x in leaves], self._device)
+            with as_default(self._device):
+                leaves = jax.tree.leaves(algorithm.initial_carry(self._spec, self._n_envs))
+                carry = jax.device_put([strongly_typed(x) for x in leaves], self._device)
             self._start = algorithm, carry
         return carry
 

@@ -11,6 +11,7 @@ from canter.envs.source import EnvSource
 from canter.inference.policy import Inference, Policy
 from canter.inference.recording import Recorder
 from canter.steps import MASK, UNMASKED, Tree
+from canter.training.backend import stepping_on
 from canter.training.checkpoint.file import checkpoint_path
 from canter.training.run import Run
 
@@ -56,6 +57,7 @@ def collect(
                 contextlib.closing(Run.load(checkpoint_path(checkpoint), env, None, {}, device, setup=setup))
             )
             source, name, setup = run.source, run.learner.algorithm.name, run.envs.setup
+            stack.enter_context(stepping_on(run.learner.device, source))
             policy = Policy(Inference(run.learner), deterministic, (seed, 5), copy=False)
             if run.learner.algorithm.frame_stack > 1:  # The dataset is to fit the env itself.
                 source = stack.enter_context(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,7 +26,7 @@ from canter.runs.horizon import horizon_for, outgrows
 from canter.runs.progress import say
 from canter.runs.tensor_file import Tensors
 from canter.steps import Spec
-from canter.training.backend import find_device, use_persistent_cache
+from canter.training.backend import find_device, first_of, offers_accelerator, use_persistent_cache
 from canter.training.checkpoint.algorithm import retuned, stored_algorithm
 from canter.training.checkpoint.earlier import EarlierPolicy
 from canter.training.checkpoint.file import CHECKPOINT_FILE, Header
@@ -34,10 +35,11 @@ from canter.training.checkpoint.replay import SavedReplay
 from canter.training.checkpoint.saver import Saver
 from canter.training.checkpoint.spec import spec_fields, stored_spec
 from canter.training.checkpoint.state import learner_tensors, restore_learner
+from canter.training.device_choice import Work, device_for_loaded, device_for_new
 from canter.training.diagnosis import Diagnosis
 from canter.training.episodes import EpisodeLog
 from canter.training.executables import make_room
-from canter.training.learner import Learner
+from canter.training.learner import Learner, rule_for
 from canter.training.loops.choice import choose_loop
 from canter.training.loops.loop import Loop
 from canter.training.normalization import Scaling
@@ -57,6 +59,8 @@ class Run:
 
     def __init__(self, record: Header, learner: Learner, saved_replay: SavedReplay | None = None) -> None:
         self.record, self.learner = record, learner
+        if offers_accelerator(None):
+            record.on_accelerator = offers_accelerator(first_of(learner.device))
         self.envs = RunEnvs(record, learner)
         self.episodes = EpisodeLog(record.episodes, record.recent_episodes, record.first_returns, record.recent_infos)
         self.diagnosis = Diagnosis()
@@ -102,7 +106,9 @@ class Run:
         if teacher and source:
             teacher.check_env(algorithm, source)
         placement = Placement.of(algorithm, source, loop)
-        learner = _learner(algorithm, spec, device, placement, warm.origin if warm else None, teacher)
+        online = not dataset or (algorithm.data().learns_online and not algorithm.starts_offline)
+        choose = functools.partial(device_for_new, device, work=Work.of(source, loop, online))
+        learner = _learner(algorithm, spec, choose, placement, warm.origin if warm else None, teacher)
         record = Header(
             canter_version=canter.__version__,
             algorithm=algorithm.name,
@@ -111,7 +117,7 @@ class Run:
             spaces_from_dataset=source is None,
             seed=seed,
             split_seed=seed,
-            online=not dataset or (algorithm.data().learns_online and not algorithm.starts_offline),
+            online=online,
             first_returns=None if dataset or getattr(algorithm, "teacher_share", None) else [],
             teacher=teacher.origin if teacher else None,
             teacher_header=teacher.header if teacher else None,
@@ -146,7 +152,8 @@ class Run:
         def learner_for(record: Header, configured: Algorithm) -> Learner:
             placement = Placement(0 if record.host_replay else math.inf, record.frame_stack)
             spec, teacher = stored_spec(record, path), Teacher.held_by(record)
-            return _learner(configured, spec, device, placement, record.init_from, teacher)
+            choose = functools.partial(device_for_loaded, device, record=record)
+            return _learner(configured, spec, choose, placement, record.init_from, teacher)
 
         run = cls._restore(path, algorithm, config, learner_for)
         if dataset is not None:
@@ -358,8 +365,10 @@ def check_learns_online(algorithm: Algorithm) -> None:
 
 
 def _learner(
-    algorithm: Algorithm, spec: Spec, device: Any, placement: Placement, origin: Origin | None, teacher: Teacher | None
+    algorithm: Algorithm, spec: Spec, choose: Any, placement: Placement, origin: Origin | None, teacher: Teacher | None
 ) -> Learner:
+    """`choose` settles the `device` argument."""
     check_fit(algorithm, spec)
     use_persistent_cache()
+    device = choose(algorithm, functools.partial(rule_for, algorithm, spec, placement, origin, teacher))
     return Learner(algorithm, spec, find_device(device), placement, origin, teacher)

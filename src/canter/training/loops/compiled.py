@@ -159,14 +159,16 @@ class CompiledLoop(DeviceLoop):
         parts = (steps.obs, steps.action, steps.reward, steps.next_obs)
         faults = jnp.stack([not_finite(part, steps.reward) for part in parts], axis=1)
         progress = progress._replace(faults=faults, flaw=FirstFlaw.of(flaws))
+        selects = guarded and rule.learns_without_branching
+        learn_from = functools.partial(rule.learn_if, ~progress.is_faulty) if selects else rule.learn
 
         def learn(_: Any, carry: tuple[LearnerState, Iterations]) -> tuple[LearnerState, Iterations]:
-            state, report = rule.learn(hyper, carry[0], dataset, steps)
+            state, report = learn_from(hyper, carry[0], dataset, steps)
             finished = carry[1].finished.add(steps.ended, *totals)
             return state, progress._replace(done=progress.done + 1, finished=finished, report=report)
 
         start = (state._replace(memory=memory), progress)
-        if guarded:  # A loop of one turn or none: unlike `lax.cond`, it leaves replay in place.
+        if guarded and not selects:  # A loop of one turn or none: unlike `lax.cond`, it leaves replay in place.
             state, after = jax.lax.fori_loop(0, jnp.where(progress.is_faulty, 0, 1), learn, start)
             return state, playing, after
         state, after = learn(0, start)

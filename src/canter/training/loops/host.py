@@ -9,7 +9,7 @@ from canter.envs.seeding import GlobalStreams
 from canter.envs.source import EnvSource
 from canter.runs import signals
 from canter.steps import Seen, Steps, Tree
-from canter.training.backend import device_for_acting, is_large
+from canter.training.backend import device_for_acting, is_large, stepping_on
 from canter.training.episodes import EpisodeLog
 from canter.training.jax_internals import has_one_thread, keyed_like, unkeyed
 from canter.training.learner import Learner
@@ -83,7 +83,7 @@ class HostLoop(Loop):
         """The memory after an action that is chosen and not yet played."""
 
     def run(self, n_iterations: int) -> None:
-        with self._streams.in_use():
+        with self._streams.in_use(), stepping_on(self._learner.device, self._source):
             if self._calling_out and self._calling_out.can_run:
                 self._calling_out.run(n_iterations)
                 return
