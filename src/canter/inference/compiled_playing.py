@@ -63,7 +63,7 @@ class CompiledGame:
 
         def start(words: jax.Array) -> _Position:
             state, obs, flaw = envs.reset(key_from(words))
-            seen = Seen(learner.spec.encode_observation(obs), jnp.ones(n_envs, bool), jnp.zeros(n_envs, jnp.float32))
+            seen = Seen(inference.spec.encode_observation(obs), jnp.ones(n_envs, bool), jnp.zeros(n_envs, jnp.float32))
             return _Position(state, seen, _is_sound(flaw))
 
         def play(*arguments: Any) -> _Stretch:
@@ -80,7 +80,7 @@ class CompiledGame:
 
 def _compiled_game(inference: Inference, envs: JaxEnvBatch, deterministic: bool) -> CompiledGame | None:
     """None where only the host can play as it must."""
-    if not _reads_as_given(inference.learner.spec, envs.env):
+    if not _reads_as_given(inference.spec, envs.env):
         return None
     try:
         game = CompiledGame(inference, envs, deterministic)
@@ -172,7 +172,7 @@ def _play(
     playing: jax.Array,
     limit: jax.Array,
 ) -> _Stretch:
-    spec = learner.spec
+    spec = learner.algorithm.roles(learner.spec).actor
 
     def goes_on(so_far: _Stretch) -> jax.Array:
         return (so_far.n_steps < limit) & so_far.playing.any() & so_far.position.is_sound
@@ -209,7 +209,7 @@ def _in_own_dtypes(spec: Spec, action: Tree) -> Tree:
 
 def _reads_as_given(spec: Spec, env: JaxEnv) -> bool:
     """Origins are subtracted in float64, and the env checks whole numbers against its own space alone."""
-    pairs = zip(leaves(spec.observation_space), leaves(env.observation_space), strict=False)
+    pairs = leaves(spec.observation_space, env.observation_space)
     return not spec.origins and all(
-        read.dtype.kind == "f" or space_to_json(read) == space_to_json(given) for (read,), (given,) in pairs
+        read.dtype.kind == "f" or space_to_json(read) == space_to_json(given) for read, given in pairs
     )

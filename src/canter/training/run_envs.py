@@ -21,6 +21,7 @@ class RunEnvs:
 
     def __init__(self, record: Header, learner: Learner) -> None:
         self._record, self._spec, self._n_frames = record, learner.spec, learner.algorithm.frame_stack
+        self._actor_obs = getattr(learner.algorithm, "actor_obs", None)
         self.setup = EnvSetup.from_stored(record.env_setup)
         self.training: EnvSource | None = None
         self._evaluation: EnvSource | None = None
@@ -103,11 +104,14 @@ class RunEnvs:
             **asked.eval_options,
         }
         own = dataclasses.replace(setup, env_kwargs=arguments, reset_options=options)
-        return self._fitting(env, own, {**setup.env_kwargs, **setup.eval_env_kwargs})
+        # No critic runs there, so it may lack privileged entries.
+        return self._fitting(env, own, {**setup.env_kwargs, **setup.eval_env_kwargs}, self._actor_obs)
 
-    def _fitting(self, env: Any, setup: EnvSetup, inherited: Mapping[str, Any] | None = None) -> EnvSource:
+    def _fitting(
+        self, env: Any, setup: EnvSetup, inherited: Mapping[str, Any] | None = None, entries: Any = None
+    ) -> EnvSource:
         record, making = self._record, {"setup": setup, "n_frames": self._n_frames, "inherited": inherited}
-        source = fitting_source(env, self._spec, record.spaces_from_dataset, record.seed, **making)
+        source = fitting_source(env, self._spec, record.spaces_from_dataset, record.seed, entries, **making)
         for name in source.doubled:
             if source.variant.count(name) > (record.env_variant or "").count(name):
                 source.close()

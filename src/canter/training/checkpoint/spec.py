@@ -1,5 +1,7 @@
 """The spaces that a run was made for: as a header holds them, and whether an env has them."""
 
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 from canter.data.fitting import holds
 from canter.envs.atari import as_trained
 from canter.envs.source import EnvSource
-from canter.errors import CheckpointError, DimensionMismatch
+from canter.errors import CheckpointError, DimensionMismatch, InvalidHyperparameter
 from canter.spaces import leaves, space_from_json, space_to_json
 from canter.steps import Spec
 from canter.team import Team
@@ -40,20 +42,26 @@ def stored_spec(header: Header, path: Path) -> Spec:
         raise CheckpointError(f"{path} holds a space that cannot be read: {error!r}") from error
 
 
-def fitting_source(env: Any, spec: Spec, from_dataset: bool, seed: int, **making: Any) -> EnvSource:
-    """`env`, if a policy made for `spec` can act in it. A dataset shows only part of its env's spaces."""
+def fitting_source(
+    env: Any, spec: Spec, from_dataset: bool, seed: int, entries: Sequence[str] | None = None, **making: Any
+) -> EnvSource:
+    """`env`, if a policy made for `spec` can act in it. A dataset shows only part of its env's spaces.
+
+    With `entries`, only those of the observation need to fit.
+    """
     source = EnvSource(as_trained(env, spec.observation_space), seed, spec, **making)
-    found, needed = spec_fields(source.spec), spec_fields(spec)
+    given, spec = source.spec, spec.reading(entries)
+    with contextlib.suppress(InvalidHyperparameter):  # If it lacks one, the spaces differ.
+        given = given.reading(entries)
+    found, needed = spec_fields(given), spec_fields(spec)
     fits = {name: _as_read(name, found[name]) == _as_read(name, needed[name]) for name in _FITTED}
     if from_dataset:
-        fits["observation_space"] = holds(spec.observation_space, source.spec.observation_space, real_bounds=False)
-        fits["action_space"] = holds(source.spec.action_space, spec.action_space, real_bounds=True)
+        fits["observation_space"] = holds(spec.observation_space, given.observation_space, real_bounds=False)
+        fits["action_space"] = holds(given.action_space, spec.action_space, real_bounds=True)
     for name, fit in fits.items():
         if not fit:
             source.close()
-            has, needs = (
-                (found[name], needed[name]) if name == "team" else (getattr(x, name) for x in (source.spec, spec))
-            )
+            has, needs = (found[name], needed[name]) if name == "team" else (getattr(x, name) for x in (given, spec))
             what = "agents are" if name == "team" else f"{name} is"
             raise DimensionMismatch(f"The env's {what} {has}, but the policy was made for {needs}.")
     return source
