@@ -26,7 +26,6 @@ from tests.support import TINY_PPO, assert_same_tensors, saved, slow
 CUES = np.array([[-1.0], [1.0]])
 ROLLOUTS = {"n_envs": 4, "n_steps": 16, "batch_size": 32, "n_epochs": 4}
 REPLAY = {"n_envs": 4, "batch_size": 32, "learning_starts": 100, "buffer_size": 2000}
-NO_PRICE = "Its critic starts below 0 here, and the anchor is weak while the values pass through 0."
 
 
 def clone_of(actions, env=None, **options):
@@ -111,7 +110,7 @@ def upright():
         ("sac", 1.0),
         *(pytest.param(*x, marks=pytest.mark.extended) for x in [("sac", 1e-4), ("ddpg", 1.0), ("tqc", 1.0)]),
         pytest.param("crossq", 1.0, marks=pytest.mark.extended),
-        pytest.param("td3", 1.0, marks=[pytest.mark.extended, pytest.mark.xfail(reason=NO_PRICE, strict=True)]),
+        pytest.param("td3", 1.0, marks=pytest.mark.extended),
     ],
 )
 def test_a_critic_that_does_not_yet_see_far_does_not_lead_a_clone_over_the_edge(name, factor, upright):

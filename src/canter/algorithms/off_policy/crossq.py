@@ -144,7 +144,7 @@ class CrossQ(OffPolicy):
             action, log_probs = actor_pass(model)[0].sample_and_log_prob(actor_key)
             q = each_output(critic.model, statistics, data.obs, action)[0][:, 0].min(axis=0)
             loss = sac_actor_loss(log_probs, q, alpha=alpha)
-            return anchored(loss, state.actor.network, model, lambda x: actor_pass(x)[0].mode(), q), log_probs
+            return anchored(loss, state.actor.network, model, lambda x: actor_pass(x)[0].mode(), q, data), log_probs
 
         def move(delayed: Tree) -> tuple[Tree, Metrics]:
             actor, fit = fit_soft_actor(

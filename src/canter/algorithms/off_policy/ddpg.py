@@ -93,7 +93,7 @@ class DDPG(OffPolicy):
 
         def actor_loss(model: DeterministicActor) -> jax.Array:
             q = critic.model(data.obs, model(data.obs))
-            return anchored(td3_actor_loss(q), state.actor, model, lambda x: x(data.obs), q)
+            return anchored(td3_actor_loss(q), state.actor, model, lambda x: x(data.obs), q, data)
 
         actor, fit = fit_actor(state.actor, actor_loss, self.learning_rate)
         targets = polyak(state.targets, (actor.model, critic.model), self.tau)

@@ -93,7 +93,7 @@ class SAC(OffPolicy):
             action, log_probs = model(data.obs).sample_and_log_prob(actor_key)
             q = critic.model(data.obs, action).min(axis=0)
             loss = sac_actor_loss(log_probs, q, alpha=alpha)
-            return anchored(loss, state.actor.network, model, lambda x: x(data.obs).mode(), q), log_probs
+            return anchored(loss, state.actor.network, model, lambda x: x(data.obs).mode(), q, data), log_probs
 
         actor, fit = fit_soft_actor(
             state.actor, actor_loss, self.learning_rate, ent_coef, self.target_entropy, batch.reward_scale

@@ -103,7 +103,7 @@ class TD3(OffPolicy):
 
         def actor_loss(model: DeterministicActor) -> jax.Array:
             q = critic.model.first(data.obs, model(data.obs))
-            return anchored(td3_actor_loss(q), state.actor, model, lambda x: x(data.obs), q)
+            return anchored(td3_actor_loss(q), state.actor, model, lambda x: x(data.obs), q, data)
 
         def move(delayed: Tree) -> tuple[Tree, Metrics]:
             actor, targets = delayed
