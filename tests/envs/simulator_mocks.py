@@ -59,6 +59,7 @@ class Cfg:
     staggers: bool = False
 
 
+@part_of("physx")
 class Physics:
     """It is bound to its thread, cannot be copied, and gives everything in buffers that it uses again."""
 

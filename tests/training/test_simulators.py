@@ -204,13 +204,15 @@ def test_isaacs_other_ways_to_reset_and_to_add_noise_are_followed():
 def test_a_sensors_refresh_outlasts_the_scratch_copies():
     sensor, clip = types.SimpleNamespace(cache=torch.zeros(4)), torch.zeros(2**21)
     task = types.SimpleNamespace(sensor=sensor, view=sensor.cache, clip=clip, past=collections.deque([0], 2))
+    task.record = [sensor.cache] * 1000
     with on_scratch_copies(task, lambda _: False, 4):
         sensor.cache += 1
         task.view += 5
         task.past.append(1)
         task.added = True
-        assert task.clip is clip
+        assert task.clip is clip and task.record.pop() is sensor.cache
     assert task.view.tolist() == [1] * 4 and list(task.past) == [0] and not hasattr(task, "added")
+    assert len(task.record) == 1000
 
 
 def test_an_evaluation_elsewhere_leaves_pytorchs_generator_alone():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _LARGE_BYTES = 2**22
+_LONG = 64  # A longer list is a record that only grows, and to copy its items would cost more in every step.
 
 
 @contextlib.contextmanager
@@ -38,9 +39,9 @@ def on_scratch_copies(root: Any, is_stateful: Callable[[Any], bool], n_envs: int
             elif type(x) is dict:
                 copies[id(x)] = {key: copied(part) for key, part in x.items()}
             elif type(x) in (list, tuple):
-                copies[id(x)] = type(x)(map(copied, x))
+                copies[id(x)] = type(x)(map(copied, x) if len(x) <= _LONG else x)
             elif type(x) is deque:
-                copies[id(x)] = deque(map(copied, x), x.maxlen)
+                copies[id(x)] = deque(map(copied, x) if len(x) <= _LONG else x, x.maxlen)
             elif x is root or (is_stateful(x) and hasattr(x, "__dict__")):
                 originals.append((x, own := dict(vars(x))))
                 vars(x).update({name: copied(part) for name, part in own.items()})

@@ -75,10 +75,11 @@ class SimulatorLoop(Loop):
                     if signals.received() or (memory := self._collect()) is None:
                         break
                     assert self._tape
-                    progress = self._learn(self._tape.rows, memory, progress or self._no_progress(self._tape.rows))
+                    after = self._learn(self._tape.rows, memory, progress or self._no_progress(self._tape.rows))
                     if self._on_host:
-                        progress, checked = None, progress
-                        self._learn_on_host(checked, memory)
+                        self._learn_on_host(after, memory)
+                    else:
+                        progress = after
         finally:
             self._trace = self._simulator.trace()
             if progress:
