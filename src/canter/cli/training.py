@@ -45,7 +45,7 @@ DatasetOptions = Annotated[
 Online = Annotated[
     bool | None, Option("--online/--offline", help="Learn in the env, or from the dataset alone.", show_default=False)
 ]
-Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default a GPU if there is one.")]
+Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default the faster for the run.")]
 Devices = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N; several with commas; or all.")]
 Episodes = Annotated[int, Option(min=0, metavar="N", help="Episodes in each evaluation; 0 skips the one at the end.")]
 EvalEvery = Annotated[str | None, Option(metavar="N", help="Evaluate every N steps, and keep best.safetensors.")]

@@ -18,6 +18,7 @@ from canter.envs.vec_env import HostEnvs, VecEnv, describe_error
 from canter.errors import EnvError
 from canter.inference.playing import rounds
 from canter.inference.policy import Inference, Policy
+from canter.training.backend import as_default
 from canter.training.checkpoint.file import checkpoint_path
 from canter.training.run import Run
 
@@ -54,7 +55,8 @@ def filming(checkpoint: Path, env: Any, setup: EnvSetup, seed: int, deterministi
         if jax_env := run.source.real_jax_env:
             hosted = HostedJaxEnvs(jax_env, 1, restarts=False)
             camera = _Camera(lambda: jax_env.render(_own_state(jax_env, hosted)), name)
-            yield Film(hosted, camera.draw, jax_env.render_fps, policy, seed)
+            with as_default(run.learner.device):
+                yield Film(hosted, camera.draw, jax_env.render_fps, policy, seed)
             return
         with run.source.for_evaluation(1, None) as envs:
             renderer: Any = adapt(envs.envs[0]).renderer if envs.n_envs == len(envs.envs) == 1 else None
