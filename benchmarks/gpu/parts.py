@@ -28,6 +28,7 @@ FURTHER = [
     _part("sizes", "devices", 470, "As `devices`, at more sizes and with more kinds of network"),
     _part("tests", "suite", 470, "The GPU tests, but for `learning`"),
     _part("algorithms", "training", 470, "Every algorithm at its defaults, for a few iterations"),
+    _part("tensors", "simulators", 90, "PPO on a simulator that steps PyTorch tensors"),
     _part("playground", "simulators", 240, "PPO on MuJoCo Playground"),
     _part("jax_estimators", "jax_estimators", 120, "Estimators on JAX arrays, beside a copy"),
     _part("scans", "primitives", 470, "As `estimators`, with a compiled scan at the other shapes"),

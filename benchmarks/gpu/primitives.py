@@ -17,8 +17,8 @@ OTHER_SHAPES = [(1_000_000, 1), (128, 64), (2_048, 64)]
 TINY = (5, 3)
 
 
-def pytorch(rows: Rows) -> Any:
-    need("torch", "triton")
+def pytorch(rows: Rows, *also: str) -> Any:
+    need("torch", *also)
     import torch
 
     if not rows.tiny and not torch.cuda.is_available():
@@ -58,7 +58,7 @@ def estimator_row(rows: Rows, name: str, shape: Shape, with_scan: bool) -> Value
 
 def _estimator_rows(rows: Rows, *groups: list[tuple[Shape, bool]]) -> None:
     """Every estimator goes through one group of shapes, each with or without a scan, before the next group begins."""
-    pytorch(rows)
+    pytorch(rows, "triton")
     cases = [(name, *case) for group in groups for name in ESTIMATORS for case in group]
     rows.measure({f"{case[0]}, {label(case[1])}": partial(estimator_row, rows, *case) for case in cases})
 
@@ -91,7 +91,7 @@ def launches_and_waits(call: Callable[[], object], rows: Rows) -> Values:
 
 
 def append(rows: Rows) -> None:
-    torch, (n_envs, repeats) = pytorch(rows), (3, 1) if rows.tiny else (4_096, 50)
+    torch, (n_envs, repeats) = pytorch(rows, "triton"), (3, 1) if rows.tiny else (4_096, 50)
     rollout = canter.RolloutBuffer(7 * repeats, n_envs, 17, 6, handle=canter.RlHandle(rows.device, backend="torch"))
     names = ("obs", "action", "reward", "value", "next_value", "log_prob", "terminated", "truncated")
     step = {name: torch.ones_like(getattr(rollout.batch, name)[0]) for name in names}

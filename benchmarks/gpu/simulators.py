@@ -2,11 +2,13 @@
 
 import time
 from functools import partial
+from statistics import median
 
 import jax
 
+from benchmarks.gpu.primitives import pytorch
 from benchmarks.gpu.rows import Rows, Values, need
-from benchmarks.gpu.timing import Timed
+from benchmarks.gpu.timing import Timed, microseconds, platform_of
 from canter import Trainer
 
 
@@ -36,3 +38,19 @@ def playground(rows: Rows) -> None:
 
     names = ["CartpoleBalance"] if rows.tiny else ["CartpoleBalance", "CheetahRun"]
     rows.measure({name: partial(trained, name) for name in names})
+
+
+def tensors(rows: Rows) -> None:
+    torch = pytorch(rows)
+    from benchmarks.gpu.tensors import CartPoles
+
+    def trained(n_envs: int) -> Values:
+        bare, actions = CartPoles(n_envs, rows.device), torch.rand(n_envs, 1, device=rows.device) - 0.5
+        bare.reset()
+        calls = {"step": partial(bare.step, actions)}
+        step = median(microseconds(calls, lambda result: result[1].cpu(), 1 if rows.tiny else 100)["step"])
+        make = partial(Trainer, "ppo", CartPoles(n_envs, rows.device), progress=False)
+        timed = Timed(make, 0.01 if rows.tiny else 2.0)
+        return {"Trains on": platform_of(timed.trainer), "The simulator alone": 1e6 * n_envs / step, **timed.row(3)}
+
+    rows.measure({f"{n:,} CartPoles": partial(trained, n) for n in ([16] if rows.tiny else [4_096, 256])})

@@ -5,13 +5,13 @@ import time
 from functools import partial
 from typing import Any
 
-from benchmarks.gpu.rows import Rows, Values, need
+from benchmarks.gpu.rows import Rows, Skipped, Values
 from benchmarks.gpu.timing import Timed, platform_of
 from benchmarks.offline import arrays
 from benchmarks.sweeps import ROWS
 from canter import Dataset, Trainer
 from canter import sweep as run_sweep
-from canter.algorithms import PPO, Fitted
+from canter.algorithms import PPO, Distill, Fitted
 from canter.algorithms.registry import ALGORITHMS
 from canter.envs.builtin.simple_spread import SimpleSpread
 
@@ -67,6 +67,8 @@ def default_trainer(name: str, device: str) -> Trainer:
     cls, options = ALGORITHMS[name], {"device": device, "progress": False}
     if cls.needs_dataset:
         return Trainer(name, dataset=Dataset.from_arrays(**arrays()), **options)
+    if issubclass(cls, Distill):
+        options["teacher"] = default_trainer("ppo", device)
     if cls.multi_agent:
         return Trainer(name, SimpleSpread(), **options)
     return Trainer(name, "CartPole-v1" if "discrete" in cls.action_kinds else "Pendulum-v1", **options)
@@ -74,10 +76,7 @@ def default_trainer(name: str, device: str) -> Trainer:
 
 def few_iterations(name: str, rows: Rows) -> Values:
     if issubclass(ALGORITHMS[name], Fitted):
-        need("xgboost")
-        started = time.perf_counter()
-        default_trainer(name, rows.device).train()
-        return {"Seconds to start": time.perf_counter() - started}
+        raise Skipped("XGBoost fits it on the CPU")
     timed = Timed(partial(default_trainer, name, rows.device), 0.01 if rows.tiny else 0.3)
     with timed.trainer:
         row = timed.row(1)
