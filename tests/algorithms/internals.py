@@ -10,10 +10,6 @@ def lowered(trainer, **options):
     return program.jitted.trace(*program.shapes).lower(**options)
 
 
-def lowered_for_cuda(trainer):
-    return lowered(trainer, lowering_platforms=("cuda",)).as_text()
-
-
 def exported_for_cuda(trainer):
     program = trainer._run.loop().program
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), program.shapes)

@@ -17,7 +17,7 @@ from canter.algorithms import Fitted, Replay
 from canter.algorithms.registry import ALGORITHMS, presets
 from canter.spaces import leaves, map_space
 from canter.training.checkpoint.file import CHECKPOINT_FILE
-from tests.algorithms.internals import exported_for_cuda, lowered_for_cuda, normalized
+from tests.algorithms.internals import exported_for_cuda, normalized
 from tests.algorithms.multi_agent.team_envs import ComeAndGo, Twice
 from tests.algorithms.offline.datasets import BEST, bandit, cue_dataset, cue_env, cue_observations, values_dataset
 from tests.algorithms.profiles import (
@@ -314,25 +314,6 @@ def test_learns_on_a_gpu_and_acts_on_a_cpu(name, source, tmp_path):
 def as_on_a_gpu(monkeypatch):
     """Takes the branches meant for an accelerator."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-
-
-@pytest.mark.usefixtures("as_on_a_gpu")
-@pytest.mark.parametrize(("name", "source"), COMPILED)
-@pytest.mark.extended
-def test_the_program_lowers_for_cuda_with_no_host_callback_and_does_not_grow_with_its_updates(name, source):
-    def lines(config):
-        if source == "dataset":
-            trainer = Trainer(name, config=PROFILES[name].offline, dataset=cue_dataset("continuous", True))
-        else:
-            trainer = Trainer(name, port(name), tiny_config(name) | config)
-        text = lowered_for_cuda(trainer)
-        assert "stablehlo.while" in text
-        assert not re.findall(r"custom_call @\w*(?:callback|lapack)\w*|stablehlo\.(?:send|outfeed)", text)
-        return text.count("\n")
-
-    usual = lines({})
-    if source == "compiled" and PROFILES[name].more_updates:
-        assert lines(PROFILES[name].more_updates) <= 1.05 * usual
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")

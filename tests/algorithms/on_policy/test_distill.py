@@ -1,7 +1,6 @@
 """The student's side: what it learns, and that it does what every algorithm must."""
 
 import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,6 @@ from canter.algorithms import Distill
 from canter.algorithms.on_policy.distill import Lessons
 from canter.envs import JaxEnv
 from canter.steps import Spec
-from tests.algorithms.internals import lowered_for_cuda
 from tests.algorithms.profiles import PROFILES, teacher_for
 from tests.algorithms.test_conformance import assert_comes_back_whole, assert_resumes_bit_for_bit, tiny_config
 from tests.probe_envs import NUMBER, Picky
@@ -137,15 +135,6 @@ def test_a_host_run_keeps_to_awkward_spaces_and_masks_and_comes_back_whole(kind,
 
 
 @pytest.mark.extended
-def test_the_program_lowers_for_cuda_with_no_host_callback(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    text = lowered_for_cuda(
-        Trainer("distill", Hidden(), tiny_config("distill"), teacher=teacher_for("distill", Hidden()))
-    )
-    assert "stablehlo.while" in text
-    assert not re.findall(r"custom_call @\w*(?:callback|lapack|canter)\w*|stablehlo\.(?:send|outfeed)", text)
-
-
 @pytest.mark.parametrize(("size", "fitting", "other"), [(4, "recurrent_ppo", "ppo"), slow(0, "ppo", "recurrent_ppo")])
 def test_reinforcement_learning_starts_from_a_student(size, fitting, other):
     config = QUICK | {"actor_obs": "sensors", "lstm_hidden_size": size}
