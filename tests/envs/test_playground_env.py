@@ -160,6 +160,6 @@ def test_an_id_steps_as_mujoco_does_in_each_episodes_own_physics(monkeypatch):
     model, (gear,) = env.env.mj_model, state[0].info["randomized_model"].values()
     assert 2 < gear[0, 0] / model.actuator_gear[0, 0] < 3
     model.actuator_gear, data = gear, mujoco.MjData(model)
-    data.qpos, data.qvel, data.ctrl = state[0].data.qpos, state[0].data.qvel, 1
+    data.qpos, data.qvel, data.ctrl = state[0].data["qpos"], state[0].data["qvel"], 1
     mujoco.mj_step(model, data)
     assert np.asarray(obs[3:]) == pytest.approx(data.qvel, rel=1e-3)

@@ -9,7 +9,6 @@ from gymnasium.spaces import Space
 
 from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.gymnasium_env import single
-from canter.envs.adapters.playground_env import adapt_playground
 from canter.envs.builtin.linear_quadratic import LinearQuadraticEnv, moves_as_written
 from canter.envs.jax_env import BatchedJaxEnv, JaxEnv
 from canter.errors import EnvError
@@ -18,7 +17,7 @@ from canter.team import Team
 
 def adapt_jax_env(env: Any) -> Adapted | None:
     if not isinstance(env, JaxEnv):
-        return adapt_playground(env)
+        return None
     if not all(isinstance(getattr(env, name, None), Space) for name in ("observation_space", "action_space")):
         raise EnvError(f"{name_of(env)} needs Gymnasium spaces as its observation_space and action_space.")
     if isinstance(env, BatchedJaxEnv):

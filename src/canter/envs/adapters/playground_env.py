@@ -13,11 +13,12 @@ from gymnasium import spaces
 
 from canter.envs.adapters.base import Adapted, name_of
 from canter.envs.adapters.mjx_models import Randomized, on_jax, pick_from
+from canter.envs.adapters.mjx_stepping import DRAWN, Stepping
 from canter.envs.identity.suites import flattened, record_arguments
-from canter.envs.jax_env import JaxEnv, in_form_of, key_like, strongly_typed
+from canter.envs.jax_env import JaxEnv, key_like
 from canter.envs.vec_env import describe_error
 from canter.envs.wrappers import layers
-from canter.errors import EnvError, unknown_name
+from canter.errors import EnvError, RlError, unknown_name
 from canter.steps import Tree
 
 _LIBRARIES = ("brax.", "mujoco_playground.")
@@ -109,7 +110,7 @@ def _is_librarys(env: Any) -> bool:
 
 
 class PlaygroundEnv(JaxEnv):
-    """Its state is the env's own, and the sums of its metrics over the episode so far."""
+    """Its state is that of a `Stepping`."""
 
     costly_reset = True
 
@@ -117,31 +118,31 @@ class PlaygroundEnv(JaxEnv):
         self.env, self._repeat = env, action_repeat
         self.max_episode_steps = math.ceil(episode_length / action_repeat)
         self.render_fps = 1 / (float(getattr(env, "dt", 1 / 30)) * action_repeat)
-        self._trace_once()
-        try:
-            obs = jax.eval_shape(self._reset, jax.random.PRNGKey(0))[0].obs
-        except Exception as error:
-            raise EnvError(f"{name_of(env)} failed in reset: {describe_error(error)}") from error
-        self.observation_space = _space_of(obs)
+        self._stepping = self._traced()
+        self.observation_space = _space_of(self._stepping.obs)
         self.action_space = spaces.Box(-1, 1, (env.action_size,), np.float32)
 
-    def _trace_once(self) -> None:
-        """Tracing a physics step takes seconds, and a run has several programs that contain one."""
-        self._reset, self._step = jax.jit(self._started), jax.jit(self._stepped)
+    def _traced(self) -> Stepping:
+        try:
+            return Stepping(self.env, self._repeat)
+        except RlError:
+            raise
+        except Exception as error:
+            raise EnvError(f"{name_of(self.env)} failed in reset or step: {describe_error(error)}") from error
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("_reset", "_step", "_renderer")}
+        return {name: x for name, x in vars(self).items() if name not in ("_stepping", "_renderer")}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        self._trace_once()
+        self._stepping = self._traced()
 
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
-        state = self._reset(jax.random.key_data(key))
+        state = self._stepping.reset(jax.random.key_data(key))
         return state, state[0].obs
 
     def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Any, ...]:
-        (after, sums), reward = self._step(state, action)
+        (after, sums), reward = self._stepping.step(state, action)
         # Playground ends an episode whose physics has diverged. No value is read from a terminal observation.
         done, is_finite = after.done != 0, jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(after.obs)]).all()
         diverged = done & ~(is_finite & jnp.isfinite(reward))
@@ -166,8 +167,8 @@ class PlaygroundEnv(JaxEnv):
 
         # Playground's own render opens a new OpenGL context at every call.
         model, data = self.env.mj_model, mujoco.MjData(self.env.mj_model)
-        for name in ("qpos", "qvel", "mocap_pos", "mocap_quat"):
-            setattr(data, name, getattr(state.data, name))
+        for name in DRAWN:
+            setattr(data, name, state.data[name])
         mujoco.mj_forward(model, data)
         cameras = [model.camera(index).name for index in range(model.ncam)]
         self._renderer.update_scene(data, camera="track" if "track" in cameras else 0 if cameras else -1)
@@ -179,30 +180,6 @@ class PlaygroundEnv(JaxEnv):
 
         buffer = self.env.mj_model.vis.global_
         return mujoco.Renderer(self.env.mj_model, min(_HEIGHT, buffer.offheight), min(_WIDTH, buffer.offwidth))
-
-    def _started(self, rng: jax.Array) -> Tree:
-        state = jax.tree.map(strongly_typed, self.env.reset(rng))
-        # An env may start a metric as the integer 0, and then give it fractions.
-        metrics = jax.tree.map(lambda x: x.astype(jnp.float32), state.metrics)
-        return state.replace(metrics=metrics), jax.tree.map(jnp.zeros_like, metrics)
-
-    def _stepped(self, state: Tree, action: jax.Array) -> tuple[Tree, jax.Array]:
-        def once(state: Tree) -> Tree:
-            before, sums = state
-            after = self.env.step(jax.tree.map(lambda x: x, before), action)  # It edits the dicts that it is given.
-            after = in_form_of(before, after)
-            return after, jax.tree.map(jnp.add, sums, after.metrics)
-
-        def repeat(carry: tuple[Tree, jax.Array], _: None) -> tuple[tuple[Tree, jax.Array], jax.Array]:
-            state, is_over = carry
-            state = jax.tree.map(functools.partial(jnp.where, is_over), state, once(state))
-            return (state, state[0].done != 0), jnp.where(is_over, 0, state[0].reward)
-
-        if self._repeat == 1:
-            state = once(state)
-            return state, state[0].reward
-        (state, _), rewards = jax.lax.scan(repeat, (state, jnp.array(False)), length=self._repeat)
-        return state, rewards.sum()
 
 
 def _space_of(obs: Any) -> spaces.Space:
