@@ -141,6 +141,21 @@ def test_a_wrong_id_or_override_is_refused(name, kwargs, message):
         EnvSource(f"playground/{name}", setup=EnvSetup(env_kwargs=kwargs))
 
 
+def test_only_the_arrays_that_a_later_step_reads_are_kept():
+    class Relay(Cart):
+        mj_model = None
+
+        def reset(self, rng):
+            return super().reset(rng).replace(data={"a": 1.0, "b": 2.0, "c": 3.0, "scratch": 4.0})
+
+        def step(self, state, action):
+            data = {"a": state.data["b"], "b": state.data["c"], "c": 9.0, "scratch": state.data["a"]}
+            return state.replace(data=data, reward=state.data["a"])
+
+    assert set(EnvSource(Relay()).jax_env.reset(jax.random.key(0))[0][0].data) == {"a", "b", "c"}
+    assert [step.rewards[0] for step in played(Relay(4), 5)[1]] == [1, 2, 3, 9, 1]
+
+
 @pytest.mark.extended
 def test_an_id_steps_as_mujoco_does_in_each_episodes_own_physics(monkeypatch):
     import mujoco

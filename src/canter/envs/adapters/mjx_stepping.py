@@ -13,6 +13,8 @@ from canter.steps import Tree
 from canter.training.jax_internals import pruned
 
 DRAWN = ("qpos", "qvel", "mocap_pos", "mocap_quat")
+PHYSICS = "physics"
+"""The name of these calls in a traced program."""
 
 
 class Stepping:
@@ -42,8 +44,8 @@ class Stepping:
                 break
             self._kept = kept
         # Each is traced once, which takes seconds, though a run has several programs that contain it.
-        self.reset = jax.jit(functools.partial(self._reset, *pruned(start, self._kept)))
-        self.step = jax.jit(functools.partial(self._step, step_on_kept, read))
+        self.reset = _jitted(self._reset, *pruned(start, self._kept))
+        self.step = _jitted(self._step, step_on_kept, read)
 
     def _reset(self, start: Callable[..., Any], read: list[bool], rng: jax.Array) -> Tree:
         return self._from_kept(start(*itertools.compress([rng], read)))
@@ -85,6 +87,14 @@ class Stepping:
             return state, state[0].reward
         (state, _), rewards = jax.lax.scan(repeat, (state, jnp.array(False)), length=self._repeat)
         return state, rewards.sum()
+
+
+def _jitted(fn: Callable[..., Any], *given: Any) -> Any:
+    def call(*arguments: Any) -> Any:
+        return fn(*given, *arguments)
+
+    call.__name__ = PHYSICS
+    return jax.jit(call)
 
 
 def _name_in_data(path: tuple[Any, ...]) -> str | None:
