@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun, jaxprs_in_params
 
+from canter.envs.adapters.mjx_stepping import PHYSICS
 from canter.training.jax_internals import as_one_kernel, without_dead_code
 
 _SMALL, _FEWEST = 1024, 3
@@ -51,7 +52,8 @@ def _grouped(traced: ClosedJaxpr) -> ClosedJaxpr:
             parts[-1].append(equation)
             waiting.update(equation.outvars)
             continue
-        key = _BODIES.get(equation.primitive.name)
+        # A physics step runs faster, and compiles sooner, as XLA fuses it.
+        key = None if equation.params.get("name") == PHYSICS else _BODIES.get(equation.primitive.name)
         if key and not all(map(_is_small, equation.params[key].eqns)):  # XLA would take that loop whole.
             equation = equation.replace(params=equation.params | {key: _grouped(equation.params[key])})
         if waiting.isdisjoint(_variables(equation.invars)):
