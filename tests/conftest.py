@@ -28,8 +28,9 @@ os.environ.setdefault("XLA_FLAGS", _UNOPTIMIZED)
 # The order of GPU tests, whose machine may be taken back before they end. "" stands for all others.
 _MOST_TELLING = (
     "tests/training/test_on_a_gpu.py",
-    "tests/kernels/cuda/test_launching.py",
+    "tests/test_gpu_memory.py",
     "tests/training/",
+    "tests/kernels/cuda/test_launching.py",
     "tests/envs/",
     "tests/kernels/",
     "",

@@ -11,6 +11,7 @@ from benchmarks.gpu.timing import Timed, platform_of
 from benchmarks.harness import take_turns
 from benchmarks.offline import arrays
 from canter import Dataset, Trainer
+from canter.training.device_choice import Work, estimated_times
 
 
 class Case(NamedTuple):
@@ -36,19 +37,19 @@ _FEW_FRAMES = {"buffer_size": 10_000, "learning_starts": 200, "batch_size": 32}
 FIRST = {
     "PPO CartPole": Case("ppo", CARTPOLE, {}),
     "SAC Pendulum": Case("sac", PENDULUM, {}),
+    "PPO CartPole, 1,024 envs": Case("ppo", CARTPOLE, {"n_envs": 1_024}),
+    "SAC Pendulum, 256x256": Case("sac", PENDULUM, wide(256)),
+    "SAC, Python Pendulum, 256x256": Case("sac", PENDULUM, wide(256), "host"),
     "DQN CartPole": Case("dqn", CARTPOLE, {}),
-    "PPO CartPole, 256 envs": Case("ppo", CARTPOLE, {"n_envs": 256}),
     "PPO Pendulum, 256x256": Case("ppo", PENDULUM, wide(256)),
-    "SAC Pendulum, 128x128": Case("sac", PENDULUM, wide(128)),
-    "SAC, Python Pendulum, 512x512": Case("sac", PENDULUM, wide(512), "host"),
     "PPO, Python CartPoles": Case("ppo", CARTPOLE, {}, "host"),
 }
 FURTHER = {
-    **{f"PPO CartPole, {n:,} envs": Case("ppo", CARTPOLE, {"n_envs": n}) for n in (64, 1_024, 4_096)},
-    **{f"SAC Pendulum, {n}x{n}": Case("sac", PENDULUM, wide(n)) for n in (64, 256, 512)},
+    **{f"PPO CartPole, {n:,} envs": Case("ppo", CARTPOLE, {"n_envs": n}) for n in (64, 256, 4_096)},
+    **{f"SAC Pendulum, {n}x{n}": Case("sac", PENDULUM, wide(n)) for n in (128, 512)},
     "DQN, 84x84x4 images": Case("dqn", Screen(), _FEW_FRAMES),
     "IQL, a dataset": Case("iql", None, {}),
-    "SAC, Python Pendulum, 256x256": Case("sac", PENDULUM, wide(256), "host"),
+    **{f"SAC, Python Pendulum, {n}x{n}": Case("sac", PENDULUM, wide(n), "host") for n in (128, 512)},
     "DQN, Python CartPole": Case("dqn", CARTPOLE, {}, "host"),
     **{f"PPO Pendulum, {n}x{n}": Case("ppo", PENDULUM, wide(n)) for n in (128, 512)},
     "PPO, Python Pendulums, 256x256": Case("ppo", PENDULUM, wide(256), "host"),
@@ -56,6 +57,14 @@ FURTHER = {
     "Recurrent PPO CartPole": Case("recurrent_ppo", CARTPOLE, {}),
     "Dreamer CartPole": Case("dreamer", CARTPOLE, {}),
 }
+
+
+def estimates(trainer: Trainer, case: Case) -> Values:
+    """The steps a second that the choice of device expects, which the measured ones are there to correct."""
+    run, online = trainer._run, trainer._run.record.online
+    work, rule = Work.of(run.source if case.env else None, case.loop, online), run.learner.rule
+    cpu, gpu = (1e6 * run.stride / time for time in estimated_times(rule, run.learner.algorithm, work, 1))
+    return {"GPU, estimated": gpu, "CPU, estimated": cpu, "Multiplications": rule.multiplications}
 
 
 def compare(case: Case, rows: Rows) -> Values:
@@ -70,11 +79,11 @@ def compare(case: Case, rows: Rows) -> Values:
         speeds = {name: figures["speed"].values for name, figures in take_turns(timed, rounds).items()}
         gpu, cpu, picked = map(median, speeds.values())
         return {
-            "Multiplications": timed["Picked"].trainer._run.learner.rule.multiplications,
             **speeds,
             "Picks": platform_of(timed["Picked"].trainer),
             "GPU over CPU": gpu / cpu,
             "Picked over the faster": picked / max(gpu, cpu),
+            **estimates(timed["Picked"].trainer, case),
             **{f"Seconds to start, {name}": timed[name].seconds_to_start for name in ("GPU", "CPU")},
         }
 
