@@ -54,6 +54,8 @@ class _WithoutExtras:
         package = error and (error.name or "").partition(".")[0]
         if package and not importlib.util.find_spec(package):
             report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"needs {package}")
+            # pytest leaves it half imported, which would hide the cause from a file that imports it in turn.
+            sys.modules.pop(collector.nodeid.removesuffix(".py").replace("/", "."), None)
         return report
 
 

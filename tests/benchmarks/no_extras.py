@@ -1,4 +1,4 @@
-"""Importing this hides every installed package but pytest, Canter's own dependencies, and what those need."""
+"""Importing this hides every installed package but pytest, Canter's dependencies and theirs. Canter is hidden too."""
 
 import sys
 import tomllib
@@ -30,4 +30,5 @@ class _Finder(PathFinder):
         return None if name in _hidden else super().find_spec(name, path, target)
 
 
+sys.path[:] = [folder for folder in sys.path if not Path(folder, "canter").is_dir()]
 sys.meta_path[sys.meta_path.index(PathFinder)] = _Finder
