@@ -60,8 +60,8 @@ class Costly(Pendulum):
         ("ppo", "CartPole-v1", {}, "cpu"),
         ("ppo", "CartPole-v1", {"n_envs": 1024}, "gpu"),
         ("ppo", Costly(), {}, "gpu"),
-        ("sac", "Pendulum-v1", {}, "cpu"),
-        ("sac", "Pendulum-v1", WIDE, "gpu"),
+        slow("sac", "Pendulum-v1", {}, "cpu"),
+        slow("sac", "Pendulum-v1", WIDE, "gpu"),
         slow("dqn", "CartPole-v1", {}, "cpu"),
         ("dqn", "CartPole-v1", {"hidden_sizes": [128, 128], "batch_size": 400}, "gpu"),
         ("dqn", Counter, {"hidden_sizes": [128, 128], "batch_size": 400}, "cpu"),  # Round trips outweigh the gain.
@@ -88,6 +88,7 @@ def test_many_members_of_a_sweep_are_worth_a_gpu(monkeypatch):
     assert platform_of(canter.sweep, "ppo", "CartPole-v1", seeds=range(256)) == "gpu"
 
 
+@pytest.mark.extended
 def test_a_loaded_run_chooses_as_it_did_or_as_a_new_one_would(tmp_path):
     trainer, path = Trainer("ppo", "CartPole-v1", TINY_PPO), tmp_path / "compared.safetensors"
     for before, platform in [(None, "cpu"), (True, "gpu"), (False, "cpu")]:

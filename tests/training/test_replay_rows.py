@@ -10,7 +10,7 @@ from canter import CheckpointError, Trainer
 from canter.training.checkpoint.file import CHECKPOINT_FILE
 from canter.training.replay import rows
 from canter.training.replay.rows import Rows, stacked_on
-from tests.support import TINY_REPLAY, assert_same_tensors, saved
+from tests.support import TINY_REPLAY, assert_same_tensors, saved, slow
 
 CAPACITY = 54_320
 CONFIG = TINY_REPLAY | {"buffer_size": CAPACITY, "schedule_steps": 1000}
@@ -37,7 +37,7 @@ def test_rows_come_off_and_go_back_in_chunks(start, stop):
     np.testing.assert_array_equal(members[1].copy().on(device), filled[0])
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("device", [slow("cpu"), GPU])
 def test_a_sweep_saves_loads_and_goes_on_with_no_whole_block_on_the_host(device, tmp_path, monkeypatch):
     def checked(function):
         def call(x, *arguments, **keywords):
