@@ -13,7 +13,7 @@ DEFAULT_TIMESTEPS = 100_000
 _SHORTEST_ROLLOUT = 32  # Advantages are summed along it, and GAE's usual lambda looks about 20 steps ahead.
 _FEWEST_EPOCHS = 5
 _LEAST_HELD, _LEAST_BEFORE_LEARNING = 256, 8  # Of each env's steps.
-_MANY_ENVS = 64
+MANY_ENVS = 64
 
 
 def keep_pace(algorithm: Any, tuned: Any, chosen: Collection[str]) -> Algorithm:
@@ -27,7 +27,7 @@ def keep_pace(algorithm: Any, tuned: Any, chosen: Collection[str]) -> Algorithm:
 
 def paced_timesteps(algorithm: Algorithm, preset: int | None) -> int:
     """The length of a run that names none. Many envs need more than a `preset`'s, or each would take only a few."""
-    times = algorithm.n_envs // _MANY_ENVS
+    times = algorithm.n_envs // MANY_ENVS
     return max(preset or DEFAULT_TIMESTEPS, DEFAULT_TIMESTEPS * times if times > 1 else 0)
 
 
@@ -35,7 +35,7 @@ def simulator_envs(algorithm: type[Algorithm], on_accelerator: bool) -> int:
     """The default `n_envs` for a simulator that gains from a wide batch. With replay, the updates cost more than it."""
     if algorithm.needs_dataset:
         return algorithm.n_envs
-    on_cpu, on_gpu = (16, 128) if hasattr(algorithm, "buffer_size") else (_MANY_ENVS, 2048)
+    on_cpu, on_gpu = (16, 128) if hasattr(algorithm, "buffer_size") else (MANY_ENVS, 2048)
     return on_gpu if on_accelerator else on_cpu
 
 
@@ -55,7 +55,7 @@ def pace_keys(algorithm: Algorithm) -> set[str]:
     """Those that `keep_pace` may set."""
     data = algorithm.data()
     keys = ["n_steps"] if data.on_policy else ["train_freq", "gradient_steps"]
-    if algorithm.n_envs > _MANY_ENVS and data.learns_online:
+    if algorithm.n_envs > MANY_ENVS and data.learns_online:
         keys += ["batch_size", "n_epochs"] if data.on_policy else ["batch_size", "buffer_size", "learning_starts"]
     if isinstance(algorithm, DQN):
         keys.append("target_update_interval")
@@ -89,7 +89,7 @@ def _replay_keys(algorithm: Any, tuned: Any, free: Collection[str]) -> dict[str,
     if "train_freq" in free and "gradient_steps" in free:
         train_freq = max(1, tuned.train_freq * tuned.n_envs // n_envs)
         wanted = max(1, round(train_freq * n_envs / usual))
-        updates = min(wanted, _MANY_ENVS * tuned.gradient_steps)
+        updates = min(wanted, MANY_ENVS * tuned.gradient_steps)
         keys |= {"train_freq": train_freq, "gradient_steps": updates}
         if "batch_size" in free:
             keys["batch_size"] = tuned.batch_size * _root_in_doublings(wanted / updates)

@@ -127,6 +127,8 @@ def gives_undeclared_mask(env: JaxEnv) -> bool:
 
 @stored_as("key", "envs", "elapsed", "pool")
 class BatchState(NamedTuple):
+    """An episode whose `elapsed` steps start below 0 is truncated as they reach it."""
+
     key: jax.Array
     envs: Tree
     elapsed: jax.Array
@@ -271,7 +273,7 @@ class JaxEnvBatch:
         reward = single("reward", reward).astype(jnp.float32)
         terminated, truncated, of_flags = checked_flags(is_over, is_cut)
         if elapsed is not None and self.env.max_episode_steps is not None:
-            truncated |= elapsed + 1 >= self.env.max_episode_steps
+            truncated |= (elapsed + 1 >= self.env.max_episode_steps) | (elapsed == -1)
         obs, of_obs = checked_observation(self.spec, obs)
         stuck = without_legal_action(self.spec, obs)
         flaw = first_flaw(of_flags, of_obs, stuck and stuck.only_if(~(terminated | truncated)))

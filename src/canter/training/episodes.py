@@ -95,8 +95,8 @@ class Finished(NamedTuple):
         return cls(reals, jnp.zeros(WINDOW, jnp.int32), jnp.zeros((), jnp.int32), dict.fromkeys(info_keys, reals))
 
     def add(self, ended: jax.Array, returns: jax.Array, lengths: jax.Array, infos: dict[str, jax.Array]) -> "Finished":
-        """All are `[time, env]`; the totals count where `ended`."""
-        counts = jnp.cumsum(ended.ravel(), dtype=jnp.int32)
+        """All are `[time, env]`; the totals count where `ended`, but not those of a staggered first episode."""
+        counts = jnp.cumsum((ended & (lengths > 0)).ravel(), dtype=jnp.int32)
         # Only as many as the ring holds are looked up, the latest first.
         ranks = counts[-1] - jnp.arange(min(WINDOW, ended.size), dtype=jnp.int32)
         where = jnp.searchsorted(counts, ranks, method="compare_all" if ended.size <= WINDOW else "scan")

@@ -76,11 +76,19 @@ class Simulator(ABC):
                 self.base.episode_length_buf.zero_()
             return obs
 
+    def cut_episodes(self, limits: np.ndarray) -> bool:
+        """Have the episodes that were just reset be truncated after so many steps. Returns whether that can be done."""
+        clock = getattr(self.base, "episode_length_buf", None)
+        if clock is None or self.max_episode_steps is None or self._is_finite_horizon:
+            return False
+        clock.copy_(torch.from_numpy(self.max_episode_steps - limits))
+        return True
+
     def step(self, actions: Tree) -> TensorStep:
         with self._doing("step"):
             step = self._step(map_space(self._own_action, self.action_space, actions))
             ended = step.ended
-            if getattr(getattr(self.base, "cfg", None), "is_finite_horizon", False):
+            if self._is_finite_horizon:
                 step = step._replace(terminated=ended, truncated=torch.zeros_like(ended))
             if step.final_obs is step.obs:
                 return step
@@ -134,6 +142,10 @@ class Simulator(ABC):
         cards = [self.device] if self.device.type == "cuda" else []
         with torch.random.fork_rng(cards), self.curriculum_paused():
             yield
+
+    @property
+    def _is_finite_horizon(self) -> bool:
+        return bool(getattr(getattr(self.base, "cfg", None), "is_finite_horizon", False))
 
     def _as_gymnasium(self, space: Any) -> spaces.Space:
         return space

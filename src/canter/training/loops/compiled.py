@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from canter.envs.jax_checks import Flaw, raise_any, refusal
-from canter.envs.jax_env import BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words
+from canter.envs.jax_env import BatchedJaxEnv, BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words
 from canter.envs.start_pool import steps_between_refills
 from canter.envs.vec_env import say_when
 from canter.networks.batch_axis import split_along, unsplit
@@ -22,6 +22,7 @@ from canter.training.episodes import EpisodeLog, Finished
 from canter.training.faults import KINDS, fault, not_finite
 from canter.training.learner import Learner
 from canter.training.loops.on_device import DeviceLoop
+from canter.training.loops.stagger import first_limits
 from canter.training.state import LearnerState, Report
 
 
@@ -133,7 +134,7 @@ class CompiledLoop(DeviceLoop):
     def __init__(self, learner: Learner, env: JaxEnv, episodes: EpisodeLog, seed: int, saved: Tensors) -> None:
         super().__init__(learner, episodes, seed)
         self._envs = JaxEnvBatch(env, learner.algorithm.n_envs, episodes.info_keys)
-        self._start = jit_for(learner.device, lambda words: start_playing(self._envs, learner.spec, key_from(words)))
+        self._start = jit_for(learner.device, self._traced_start)
         self.playing_shapes = self._start.eval_shape(seed_words(0))[0]
         self._reported = self._envs.reported_keys(self.playing_shapes.envs)
         self._playing = self.start(seed, 0, saved) if saved else None
@@ -145,6 +146,13 @@ class CompiledLoop(DeviceLoop):
         playing, flaw = self._start(seed_words(seed, 2, iterations))
         raise_any(self.learner.spec, flaw, "reset")
         return playing
+
+    def _traced_start(self, words: jax.Array) -> tuple[Playing, Flaw | None]:
+        (playing, flaw), env = start_playing(self._envs, self.learner.spec, key_from(words)), self._envs.env
+        limits = first_limits(self.learner.algorithm, None if isinstance(env, BatchedJaxEnv) else env.max_episode_steps)
+        if limits is not None:
+            playing = playing._replace(envs=playing.envs._replace(elapsed=jnp.asarray(-limits, jnp.int32)))
+        return playing, flaw
 
     def no_progress(self) -> Iterations:
         no_faults = jnp.zeros((self.learner.rule.data.n_steps, len(KINDS), self._envs.n_envs), bool)

@@ -27,6 +27,7 @@ from canter.training.loops.compiled import FirstFlaw, Iterations
 from canter.training.loops.dlpack import Bridge
 from canter.training.loops.host import HostLearning
 from canter.training.loops.loop import Loop
+from canter.training.loops.stagger import first_limits
 from canter.training.loops.tape import Playing, Reader, Row, Tape
 from canter.training.state import LearnerState, Report
 
@@ -134,6 +135,9 @@ class SimulatorLoop(Loop):
         with simulator.curriculum_paused():
             playing, flaw = self._start(self._bridge.to_jax(simulator.reset(seed)))
             raise_any(self._learner.spec, flaw, "reset")
+            limits = first_limits(self._learner.algorithm, simulator.max_episode_steps)
+            if limits is not None and simulator.cut_episodes(limits):
+                playing = playing._replace(lengths=jax.device_put(-limits.astype(np.int32), self._learner.device))
             for _ in range(self._age % (simulator.max_episode_steps or _USUAL_EPISODE)):
                 if signals.received():
                     break

@@ -1,0 +1,54 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from canter import Trainer
+from tests.envs import simulator_mocks as mocks
+from tests.probe_envs import OneState
+from tests.support import Recorder, last_batch, slow
+from tests.training.test_simulators import Watcher
+
+
+class Clock(OneState):
+    def reset(self, key):
+        return jnp.zeros(1), jnp.zeros(1)
+
+    def step(self, key, state, action):
+        return state + 1, state + 1, 1.0, False, False
+
+
+def test_many_envs_are_at_every_stage_at_once_and_only_whole_episodes_are_reported(tmp_path):
+    trainer = Trainer(Recorder(n_envs=100, n_steps=5), Clock("discrete"))
+    assert trainer.train(500)["episodes"] == 0
+    steps = last_batch(trainer)
+    assert not steps.terminated.any() and (steps.next_obs == steps.obs + 1).all()
+    assert 45 <= steps.truncated.sum() <= 55
+
+    trainer.save(path := tmp_path / "early.safetensors")
+    trainer = Trainer.from_checkpoint(path, Clock("discrete"), Recorder)
+    metrics = trainer.train(1500)
+    assert (metrics["episodes"], metrics["mean_reward"], metrics["mean_length"]) == (100, 10, 10)
+    counts = np.bincount(last_batch(trainer).obs[-1, :, 0].astype(int))
+    assert len(counts) == 10 and 8 <= counts.min() <= counts.max() <= 12
+    assert trainer.evaluate(3).lengths.tolist() == [10] * 3
+
+
+@pytest.mark.parametrize(("n_envs", "n_steps"), [(63, 5), (64, 10)])
+def test_few_envs_or_long_rollouts_stay_together(n_envs, n_steps):
+    trainer = Trainer(Recorder(n_envs=n_envs, n_steps=n_steps), Clock("discrete"))
+    assert trainer.train(10 * n_envs)["episodes"] == n_envs
+    assert (last_batch(trainer).obs[-1] == 9).all()
+
+
+@pytest.mark.parametrize("make", [mocks.isaac_managers, slow(mocks.mjlab)])
+@pytest.mark.parametrize("is_finite_horizon", [False, slow(True)])
+def test_a_simulators_clocks_are_staggered_unless_a_cut_would_be_a_true_end(make, is_finite_horizon):
+    mocks.IsaacEnv.running = lambda: None
+    trainer = Trainer(Watcher(n_steps=2), env := make(num_envs=100, is_finite_horizon=is_finite_horizon))
+    metrics = trainer.train(1000)
+    assert (metrics["episodes"], metrics["mean_length"], metrics["mean_reward"]) == (
+        100 + 100 * is_finite_horizon,
+        5,
+        7,
+    )
+    assert len(env.unwrapped.physics.age.unique()) == (1 if is_finite_horizon else 5)
