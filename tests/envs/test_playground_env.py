@@ -44,7 +44,7 @@ class Cart:
     def step(self, state, action):
         x = state.data + self.mjx_model["speed"]
         done = x > self.wall
-        state.info[KEPT] += 1
+        state.info[KEPT] += 0.5
         state.metrics.update({"reward/half": 0.5, "success": done})
         error = jnp.where(done, self.at_wall, 0)
         return State(x, self.shown(x + error, state.info), 1 + error, done.astype(float), state.metrics, state.info)
@@ -87,7 +87,7 @@ def test_an_episode_whose_physics_diverges_ends_and_is_counted():
 
 
 def test_playgrounds_preserved_info_outlives_a_reset():
-    assert [x.final_obs["privileged_state"][0, 1] for x in played(Cart(2), 5)[1]] == [1, 2, 3, 4, 5]
+    assert [x.final_obs["privileged_state"][0, 1] for x in played(Cart(2), 5)[1]] == [0.5, 1, 1.5, 2, 2.5]
 
 
 @pytest.mark.extended

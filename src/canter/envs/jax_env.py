@@ -365,7 +365,7 @@ class HostedJaxEnvs:
     @property
     def states(self) -> Tree:
         """The envs' own, on the host."""
-        return jax.device_get(self._state.envs)  # type: ignore[has-type]
+        return jax.device_get(self._state.envs)
 
     def reset_all(self, seed: int | None = None) -> Tree:
         key = self._state.key if seed is None else key_from(seed_words(seed))  # type: ignore[has-type]

@@ -41,7 +41,7 @@ def _make(name: str, /, **arguments: Any) -> Any:
 
 
 def adapt_jumanji(env: Any) -> Adapted | None:
-    if not isinstance(env, getattr(sys.modules.get("jumanji"), "Environment", ())):
+    if getattr(sys.modules.get("jumanji"), "Environment", None) not in type(env).__mro__:
         return None
     while _is_for_training(env):
         env = env._env
@@ -133,12 +133,12 @@ class JumanjiEnv(JaxEnv):
 
     def carry_over(self, key: jax.Array, last: Tree, state: Tree, obs: Tree) -> tuple[Tree, Tree]:
         """Episodes that share a start must not share their later draws."""
-        own = getattr(state, "key", None)
+        own: Any = getattr(state, "key", None)
         return jax.tree.map(lambda x: key_like(x, key) if x is own else x, state), obs
 
     def render(self, state: Tree) -> np.ndarray:
-        frame = self._drawing.render(jax.tree.map(jnp.asarray, state))
-        return frame if frame is None else np.asarray(frame)[..., :3]
+        frame: Any = self._drawing.render(jax.tree.map(jnp.asarray, state))
+        return frame[..., :3] if isinstance(frame, np.ndarray) else frame
 
     @functools.cached_property
     def _drawing(self) -> Any:

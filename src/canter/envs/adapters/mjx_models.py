@@ -64,8 +64,8 @@ class Randomized:
         rng, drawing = jax.random.split(rng)
         with _swapping:
             models, axes = self._randomize(self.env.mjx_model, drawing[None])
-        arrays, structure = jax.tree.flatten(models)
-        pairs = enumerate(zip(arrays, structure.flatten_up_to(axes), strict=True))
+        structure: Any = jax.tree.structure(models)
+        pairs = enumerate(zip(jax.tree.leaves(models), structure.flatten_up_to(axes), strict=True))
         varied = {index: x.squeeze(axis) for index, (x, axis) in pairs if axis is not None}
         with self._model_with(varied):
             state = self.env.reset(rng)
@@ -83,7 +83,7 @@ class Randomized:
         with _swapping:
             bare = innermost(self.env)
             arrays, structure = jax.tree.flatten(original := bare._mjx_model)
-            bare._mjx_model = structure.unflatten([varied.get(index, x) for index, x in enumerate(arrays)])
+            bare._mjx_model = jax.tree.unflatten(structure, [varied.get(index, x) for index, x in enumerate(arrays)])
             try:
                 yield
             finally:

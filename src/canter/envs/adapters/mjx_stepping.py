@@ -61,14 +61,18 @@ class Stepping:
         named = list(zip(itertools.compress(self._names, self._kept), arrays, strict=True))
         state, sums = self._whole
         structure = jax.tree.structure((state.replace(data=None) if self._is_mjx else state, sums))
-        state, sums = structure.unflatten([x for name, x in named if name is None])
+        state, sums = jax.tree.unflatten(structure, [x for name, x in named if name is None])
         return state.replace(data={name: x for name, x in named if name is not None}) if self._is_mjx else state, sums
 
     def _started(self, rng: jax.Array) -> Tree:
-        state = jax.tree.map(strongly_typed, self._env.reset(rng))
-        # An env may start a metric as the integer 0, and then give it fractions.
-        metrics = jax.tree.map(lambda x: x.astype(jnp.float32), state.metrics)
-        return state.replace(metrics=metrics), jax.tree.map(jnp.zeros_like, metrics)
+        # An env may start a metric, or an entry of its info, as Python's 0, and then give it fractions.
+        state = jax.tree.map(jnp.asarray, self._env.reset(rng))
+        info, metrics = state.info, jax.tree.map(lambda x: x.astype(jnp.float32), state.metrics)
+        if any(map(_is_python_int, jax.tree.leaves(info))):
+            later = jax.eval_shape(self._env.step, state, jnp.zeros(self._env.action_size)).info
+            info = jax.tree.map(lambda x, y: x.astype(y.dtype) if _is_python_int(x) else x, info, later)
+        state = jax.tree.map(strongly_typed, state.replace(info=info, metrics=metrics))
+        return state, jax.tree.map(jnp.zeros_like, state.metrics)
 
     def _stepped(self, state: Tree, action: jax.Array) -> tuple[Tree, jax.Array]:
         def once(state: Tree) -> Tree:
@@ -87,6 +91,10 @@ class Stepping:
             return state, state[0].reward
         (state, _), rewards = jax.lax.scan(repeat, (state, jnp.array(False)), length=self._repeat)
         return state, rewards.sum()
+
+
+def _is_python_int(x: jax.Array) -> bool:
+    return getattr(x, "weak_type", False) and jnp.issubdtype(x.dtype, jnp.integer)
 
 
 def _jitted(fn: Callable[..., Any], *given: Any) -> Any:
