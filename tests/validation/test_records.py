@@ -28,7 +28,7 @@ from canter.validation.raw import RawUnits
 from canter.validation.tasks import TASKS, Task
 from docs.generate import PAGE, generated
 from tests.probe_envs import FollowTheCue
-from tests.support import TINY_PPO
+from tests.support import TINY_PPO, slow
 
 
 @pytest.mark.parametrize("scores", [[1, 2, 9], [100, 1, 2, 6, -50], list(range(11))])
@@ -65,7 +65,9 @@ def test_shipped_records_are_of_todays_tasks_and_settings(name):
         assert bool(recorded.behaviour) == bool(task.steps)
 
 
-@pytest.mark.parametrize("name", [name for name in RECORDED if read_record(name)[0].behaviour])
+@pytest.mark.parametrize(
+    "name", [slow(name) if name == "distill" else name for name in RECORDED if read_record(name)[0].behaviour]
+)
 def test_the_code_behaves_as_it_did_for_its_record(name):
     for is_discrete, task in {spec_of(task).action_kind == "discrete": task for task in read_record(name)}.items():
         if any(version(package) != task.versions[package] for package in ("jax", "optax")):

@@ -64,7 +64,7 @@ def validate(
             path = work / f"{arm.algorithm}-{task.env.replace('/', '-')}-{seed}-{stamp}.json"
             sources: dict[str, Any] = {"dataset": task.dataset and datasets.get(task.dataset)}
             if task.sensors:
-                sources["teacher"] = teacher_of(task, work, specs[task.title].action_kind == "discrete")
+                sources["teacher"] = teacher_of(task, work)
             if result := kept_result(path, functools.partial(_run_seed, task, arm, seed, sources, env_workers), waits):
                 results[task.title, arm.label, seed] = result
                 score = "diverged" if result["score"] is None else f"{result['score']:.1f}"

@@ -30,8 +30,10 @@ def students_env(task: Task) -> Callable[[], gymnasium.Env]:
     return functools.partial(_split, whole_env(task), task.sensors)
 
 
-def teacher_of(task: Task, work: Path, is_discrete: bool) -> Path:
+def teacher_of(task: Task, work: Path) -> Path:
     """The checkpoint of `ppo` at its defaults on the whole observation. It is kept in `work`."""
+    with whole_env(task)() as env:
+        is_discrete = isinstance(env.action_space, spaces.Discrete)
     path = work / f"teacher-{digest(task.title, task.teacher_steps, _behaviour('ppo', is_discrete))}.safetensors"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():

@@ -76,7 +76,7 @@ class Cue(JaxEnv):
     [
         # Sequences of 3 start inside episodes too, from the memory that was stored there.
         ({"lstm_hidden_size": 8, "sequence_length": 3}, [3, 3, 3, 3]),
-        ({"frame_stack": 4}, [3, 3, 3, 3]),
+        slow({"frame_stack": 4}, [3, 3, 3, 3]),
         slow({"lstm_hidden_size": 0}, [3, 2, 2, 2]),
     ],
 )
@@ -98,12 +98,13 @@ def test_by_default_it_is_recurrent_only_if_entries_are_hidden_and_it_has_no_oth
 def test_the_loss_is_cross_entropy_among_legal_options_plus_half_the_squared_error():
     action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
     spec = Spec(spaces.Dict(action_mask=spaces.MultiBinary(3)), action_space)
-    student = jax.tree.map(jnp.zeros_like, Distill().init(jax.random.key(0), spec).policy)
+    shapes = jax.eval_shape(lambda: Distill().init(jax.random.key(0), spec).policy)
+    student = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
     obs, label = (
         {"action_mask": np.uint8([[1, 1, 1], [0, 1, 1]])},
         (np.int32([[2], [1]]), np.float32([[1, 0], [0.5, 0.5]])),
     )
-    loss, _ = Distill().loss(student, Lessons(obs, label, np.ones(2, bool)), ())
+    loss, _ = jax.jit(Distill.loss)(Distill(), student, Lessons(obs, label, np.ones(2, bool)), ())
     assert loss == pytest.approx((math.log(3) + 0.5 + math.log(2) + 0.25) / 2)
 
 
@@ -124,7 +125,8 @@ def test_a_run_is_traced_once_and_resumes_bit_for_bit_with_its_teacher_gone(tmp_
         assert all(np.array_equal(*pair) for pair in pairs) == is_frozen
 
 
-@pytest.mark.parametrize("kind", ["discrete", slow("composite")])
+@pytest.mark.parametrize("kind", ["discrete", "composite"])
+@pytest.mark.extended
 def test_a_host_run_keeps_to_awkward_spaces_and_masks_and_comes_back_whole(kind, tmp_path):
     env, config = Picky(kind), PROFILES["distill"].tiny | {"n_envs": 1, "actor_obs": "position", "frame_stack": 2}
     trainer = Trainer("distill", env, config, teacher=teacher_for("distill", lambda: Picky(kind)))
@@ -135,7 +137,8 @@ def test_a_host_run_keeps_to_awkward_spaces_and_masks_and_comes_back_whole(kind,
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize(("size", "fitting", "other"), [(4, "recurrent_ppo", "ppo"), slow(0, "ppo", "recurrent_ppo")])
+@pytest.mark.parametrize(("size", "fitting", "other"), [(4, "recurrent_ppo", "ppo"), (0, "ppo", "recurrent_ppo")])
+@pytest.mark.extended
 def test_reinforcement_learning_starts_from_a_student(size, fitting, other):
     config = QUICK | {"actor_obs": "sensors", "lstm_hidden_size": size}
     student = Trainer("distill", Cue(), config, teacher=linear_teacher(Cue(), [[0.5]], actor_obs="state"))

@@ -30,6 +30,11 @@ from canter.training.normalization import Scaling
 from canter.training.teaching.translation import Translation
 from canter.training.warm_start.rule import by_entry
 
+_KEPT = (
+    *("canter_version", "algorithm", "own_algorithm", "seed", "split_seed"),
+    *("iterations", "updates", "init_from", "env_name", "env_variant"),
+)
+
 
 class Teacher:
     """`header` has what it takes to build its policy again, and `arrays` that policy's and its statistics'.
@@ -49,17 +54,7 @@ class Teacher:
         # Nothing is trained, so any optimizer will do.
         config = header.config | dict.fromkeys(own_keys(header.config), "adam")
         self.spec = stored_spec(header, path or Path("The teacher"))
-        kept = (
-            "canter_version",
-            "algorithm",
-            "own_algorithm",
-            "seed",
-            "split_seed",
-            "iterations",
-            "updates",
-            "init_from",
-        )
-        self.header = Header(**{x: getattr(header, x) for x in kept}, **spec_fields(self.spec), config=config)
+        self.header = Header(**{x: getattr(header, x) for x in _KEPT}, **spec_fields(self.spec), config=config)
         self.algorithm = algorithm = stored_algorithm(self.header, None, {})
         if algorithm.multi_agent:
             raise InvalidHyperparameter(f"distill trains one agent, but {self.label} is a team's {algorithm.name}.")
@@ -111,13 +106,13 @@ class Teacher:
     @classmethod
     def held_by(cls, record: Header) -> "Teacher | None":
         """That of a student's checkpoint, which needs no other file."""
-        return record.teacher_header and cls(record.teacher_header, None)
+        return cls(record.teacher_header, None) if record.teacher_header else None
 
     @cached_property
     def origin(self) -> Origin:
         header, algorithm = self.header, self.algorithm
         return Origin(
-            path=self.path and str(self.path),
+            path=str(self.path) if self.path else None,
             algorithm=header.algorithm,
             step=header.updates + header.iterations * algorithm.data().n_steps * algorithm.n_envs,
             checksum=f"{zlib.crc32(b''.join(x.tobytes() for x in self.arrays)):08x}",

@@ -21,9 +21,9 @@ _MASK: Keys = (MASK,)
 
 
 class _Leaf(NamedTuple):
-    """`index` is its place among an observation's leaves. `n_frames` is 0 if it has no axis of frames."""
+    """`place` is its index among an observation's leaves. `n_frames` is 0 if it has no axis of frames."""
 
-    index: int
+    place: int
     space: Any
     dtype: np.dtype
     n_frames: int
@@ -62,14 +62,14 @@ class Translation:
         self._sources: dict[int, tuple[_Leaf, _Leaf]] = {}
         for keys, here in zip(read, _renamed(read, student.teacher_obs, ours), strict=True):
             needed, found = known[keys], offered.get(here)
-            if found is None or (found.frame != needed.frame and keys != _MASK):
+            if found is None or (found.frame != needed.frame and not (keys == _MASK and ours.action_choices)):
                 advice = " If it is under another name, give that as teacher_obs." * (len(offered) > 1)
                 has = found.frame if found else f"only {', '.join(map(_name, offered))}"
                 raise DimensionMismatch(
                     f"The env does not show {label} what it reads, which is {needed.frame} as {_name(here)}. "
                     f"The env has {has}.{advice}"
                 )
-            self._sources[needed.index] = found, needed
+            self._sources[needed.place] = found, needed
 
     def observation(self, obs: Tree) -> Tree:
         """`obs` has one batch axis. Entries that only the teacher's critic read are 0."""
@@ -79,7 +79,7 @@ class Translation:
         for index, (found, needed) in self._sources.items():
             latest = (slice(-needed.n_frames, None) if needed.n_frames else -1) if found.n_frames else ...
             shift = (found.origin[latest] - needed.origin).astype(np.float32)
-            part = given[found.index][:, latest].astype(needed.dtype)
+            part = given[found.place][:, latest].astype(needed.dtype)
             parts[index] = part + shift[None] if shift.any() else part
         return jax.tree.unflatten(structure, parts)
 
