@@ -46,6 +46,7 @@ from canter.training.member import RunMember
 from canter.training.options import Options
 from canter.training.run import Run
 from canter.training.run_envs import env_label
+from canter.training.teaching.notice import tell_of_other_env
 from canter.training.teaching.teacher import Teacher, check_taught
 from canter.training.warm_start.source import WarmStart
 
@@ -148,6 +149,8 @@ class Trainer:
             on_error.pop_all()
         if warm and warm is not init_from:
             say(str(run.record.init_from))
+        if taught_by is not teacher:
+            tell_of_other_env(run.record)
         if not run.record.own_algorithm and self.status != "validated":
             validated = ", ".join(name for name, status in ALGORITHM_STATUS.items() if status == "validated")
             message = f"{cls.name} is experimental: no record proves its defaults. Validated: {validated}."

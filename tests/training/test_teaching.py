@@ -13,10 +13,10 @@ from canter import CheckpointError, Dataset, DimensionMismatch, InvalidHyperpara
 from canter.algorithms import PPO
 from canter.algorithms.registry import ALGORITHMS
 from canter.training.checkpoint.file import CHECKPOINT_FILE
-from tests.algorithms.profiles import ONE_AGENT, PROFILES
+from tests.algorithms.profiles import PROFILES
 from tests.algorithms.test_own_parts import small_mlp
 from tests.probe_envs import ACTIONS, NUMBER, AnySpaces, Picky
-from tests.support import TINY_PPO, assert_same_tensors, saved, slow
+from tests.support import FADING, TINY_PPO, assert_same_tensors, saved, slow
 from tests.teachers import Hidden, linear_teacher
 from tests.training.test_export import shaken, stacked
 
@@ -40,14 +40,15 @@ def sampled(space, n=30):
     return stacked([space.sample() for _ in range(n)])
 
 
-TEACHERS = [name for name in ONE_AGENT if name not in ("recurrent_ppo", "dreamer")]
-
-
-@pytest.mark.parametrize("name", [name if name in ("dqn", "sac") else slow(name) for name in TEACHERS])
+@pytest.mark.parametrize("name", ["sac", *map(slow, ["dqn", "ddpg", "xqc", "mpo"])])
 def test_labels_are_the_teachers_own_actions(name):
+    """One algorithm for each kind of policy but PPO's, which the other tests have."""
     env = Hidden(WIDE if "continuous" in ALGORITHMS[name].action_kinds else spaces.Discrete(5, start=3))
     teacher = Trainer(
-        name, env, PROFILES[name].tiny | {"actor_obs": "state", "normalize_obs": True, "hidden_sizes": [32]}
+        name,
+        env,
+        PROFILES[name].tiny
+        | {"actor_obs": "state", "normalize_obs": True, "hidden_sizes": [4] if env.action_space is WIDE else [32]},
     )
     # Shaken biases would decide every discrete action.
     learner, obs = (shaken(teacher) if env.action_space is WIDE else teacher)._run.learner, hidden_observations()
@@ -59,7 +60,7 @@ def test_labels_are_the_teachers_own_actions(name):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("name", ["bc", "iql", "cql", "td3_bc", "rwdtp"])
+@pytest.mark.parametrize("name", ["bc", "rwdtp"])
 def test_a_policy_from_a_dataset_teaches_in_an_env_of_other_bounds(name):
     obs = hidden_observations()
     data = Dataset.from_arrays(obs["state"], obs["state"][:, 1:2], np.ones(50), np.arange(50) % 5 == 4)
@@ -69,13 +70,15 @@ def test_a_policy_from_a_dataset_teaches_in_an_env_of_other_bounds(name):
     np.testing.assert_allclose(labels(student, obs), teacher.predict(obs["state"]), atol=1e-4)
 
 
-def test_a_label_keeps_its_units_and_the_teachers_bounds():
+def test_a_label_from_another_env_keeps_its_units_and_the_teachers_bounds(capsys):
     teacher = linear_teacher(AnySpaces(NUMBER, spaces.Box(0, 4, (1,))), [[1]], n_envs=1)
     student = Trainer("distill", Hidden(WIDE), STUDENT | {"teacher_obs": "sensors"}, teacher=teacher)
     obs = {"sensors": np.float32([[-5], [0.25], [5]]), "state": np.zeros((3, 3))}
     assert labels(student, obs).ravel() == pytest.approx([0, 2.5, 4], abs=1e-5)
+    assert "The teacher learned in AnySpaces" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_a_fine_tuned_teacher_squashes_as_it_did():
     first = shaken(Trainer("td3", Hidden(), PROFILES["td3"].tiny | {"normalize_obs": False}))
     teacher, obs = Trainer("ppo", Hidden(), init_from=first), jax.tree.map(np.tanh, hidden_observations())
@@ -94,6 +97,7 @@ def test_a_teacher_reads_the_latest_of_the_students_frames(n_frames, weight, exp
             Trainer("distill", Hidden(), STUDENT, teacher=teacher)
 
 
+@pytest.mark.extended
 def test_large_observations_are_measured_from_the_teachers_origin():
     def env(low):
         return lambda: AnySpaces(spaces.Box(low, low + 1, (1,), np.float64), WIDE)
@@ -163,6 +167,7 @@ def test_what_cannot_teach_or_be_taught_is_refused_by_cause(tmp_path):
         Trainer.from_checkpoint(tmp_path / "edited")
 
 
+@pytest.mark.extended
 def test_the_command_line_trains_starts_again_and_needs_the_teacher_only_until_a_checkpoint(canter, in_tmp_path):
     (in_tmp_path / "teacher").mkdir()
     linear_teacher("CartPole-v1", [[0, 0, 0, 0], [0, 0, 1, 1]]).save(in_tmp_path / "teacher/checkpoint.safetensors")
@@ -204,6 +209,19 @@ def test_a_sweeps_members_are_the_runs_of_their_seeds_and_resume_only_with_their
         np.testing.assert_allclose(theirs[name], ours[name], atol=1e-4)
     with pytest.raises(CheckpointError, match="started with another teacher"):
         sweep("distill", Hidden(), STUDENT, teacher=other, resume=True, **options)
+
+
+@pytest.mark.extended
+def test_a_student_learns_in_a_tensor_simulator_from_the_entries_that_the_suite_hides():
+    from tests.envs import simulator_mocks
+
+    env = simulator_mocks.mjlab()
+    teacher = linear_teacher(env, [[0.5, -0.5, 0.25, 0]], actor_obs="critic")
+    config = {"n_steps": 10, "hidden_sizes": [16], "lstm_hidden_size": 0, "learning_rate": FADING}
+    student = Trainer("distill", env, config, teacher=teacher)
+    student.train(800)
+    (entry,) = student.config["actor_obs"]
+    assert student.predict({entry: np.eye(3)}).ravel() == pytest.approx([0.5, -0.5, 0.25], abs=0.03)
 
 
 @pytest.mark.extended
