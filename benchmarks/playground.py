@@ -34,7 +34,8 @@ def bare(device: Any, n_envs: int, name: str = NAME) -> Callable[[], Any]:
 
 def collecting(trainer: Any) -> Callable[[], Any]:
     """The rollout of the Trainer's compiled loop, on its device, without the update."""
-    from canter.envs.jax_env import JaxEnvBatch, key_from, seed_words
+    from canter.envs.jax_batch import JaxEnvBatch
+    from canter.envs.jax_env import key_from, seed_words
     from canter.training.backend import jit_for
     from canter.training.loops.compiled import collect, start_playing
 

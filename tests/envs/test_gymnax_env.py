@@ -7,7 +7,8 @@ import pytest
 from gymnasium import spaces
 
 from canter import EnvError, Trainer
-from canter.envs.jax_env import JaxEnvBatch, key_from, seed_words
+from canter.envs.jax_batch import JaxEnvBatch
+from canter.envs.jax_env import key_from, seed_words
 from canter.envs.source import EnvSource
 from tests.envs.collecting import collect
 from tests.support import Recorder

@@ -8,7 +8,8 @@ from gymnasium import spaces
 
 from canter import EnvError, Trainer, sweep
 from canter.envs import BatchedJaxEnv, JaxEnv
-from canter.envs.jax_env import HostedJaxEnvs, JaxEnvBatch, key_from, seed_words
+from canter.envs.jax_batch import HostedJaxEnvs, JaxEnvBatch
+from canter.envs.jax_env import key_from, seed_words
 from canter.envs.source import EnvSource
 from canter.envs.start_pool import steps_between_refills
 from tests.support import Recorder, assert_same_tensors, last_batch, saved, slow

@@ -8,7 +8,8 @@ from jumanji import specs, wrappers
 from jumanji.environments import Minesweeper, Snake
 
 from canter import EnvError, Trainer
-from canter.envs.jax_env import JaxEnvBatch, key_from, seed_words
+from canter.envs.jax_batch import JaxEnvBatch
+from canter.envs.jax_env import key_from, seed_words
 from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource
 from canter.spaces import map_space

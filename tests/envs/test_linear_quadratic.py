@@ -5,7 +5,7 @@ import scipy.linalg
 from gymnasium.utils.env_checker import check_env
 
 from canter import DimensionMismatch, EnvError, InvalidHyperparameter, LinearQuadraticEnv, Schedule, Trainer
-from canter.envs.jax_env import HostedJaxEnvs
+from canter.envs.jax_batch import HostedJaxEnvs
 from canter.envs.source import EnvSource
 from canter.envs.vec_env import VecEnv
 

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from canter import DimensionMismatch, EnvError, InvalidHyperparameter, NonFiniteError, Trainer
 from canter.algorithms import Algorithm, Feedback, Rollouts
 from canter.envs import JaxEnv
-from canter.envs.jax_env import HostedJaxEnvs
+from canter.envs.jax_batch import HostedJaxEnvs
 from canter.inference.compiled_playing import CompiledGames
 from tests.probe_envs import NUMBER, AnySpaces, Spoiling
 from tests.support import Recorder

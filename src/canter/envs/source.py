@@ -20,7 +20,8 @@ from canter.envs.by_name import is_packaged, names_code
 from canter.envs.identity.code import code_of
 from canter.envs.identity.text import argument_text
 from canter.envs.identity.variant import variant_of
-from canter.envs.jax_env import HostedJaxEnvs, JaxEnv, gives_undeclared_mask
+from canter.envs.jax_batch import HostedJaxEnvs, gives_undeclared_mask
+from canter.envs.jax_env import JaxEnv
 from canter.envs.jax_wrappers import MaskDeclared, StackedFrames, WithOptions
 from canter.envs.making import Reading, call_maker, make_single, open_share
 from canter.envs.masks import gives_mask_in_info, guard_masks, spec_of

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from canter.envs.jax_batch import BatchState, JaxEnvBatch
 from canter.envs.jax_checks import Flaw
-from canter.envs.jax_env import BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words, strongly_typed
+from canter.envs.jax_env import JaxEnv, key_from, seed_words, strongly_typed
 from canter.envs.source import EnvSource
 from canter.errors import EnvError
 from canter.inference.act_step import act

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from canter.envs.adapters.table import adapt
-from canter.envs.jax_env import BatchedJaxEnv, HostedJaxEnvs, JaxEnv
+from canter.envs.jax_batch import HostedJaxEnvs
+from canter.envs.jax_env import BatchedJaxEnv, JaxEnv
 from canter.envs.setup import EnvSetup
 from canter.envs.vec_env import HostEnvs, VecEnv, describe_error
 from canter.errors import EnvError

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 from canter.algorithms import Algorithm, Fitted
 from canter.envs.builtin.ports import port_named
-from canter.envs.jax_env import JaxEnv, JaxEnvBatch, key_from, seed_words
+from canter.envs.jax_batch import JaxEnvBatch
+from canter.envs.jax_env import JaxEnv, key_from, seed_words
 from canter.envs.source import EnvSource
 from canter.machine import usable_cores
 from canter.runs.progress import say

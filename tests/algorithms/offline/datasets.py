@@ -4,7 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 from canter import Dataset, Trainer
-from canter.envs.jax_env import HostedJaxEnvs
+from canter.envs.jax_batch import HostedJaxEnvs
 from tests.algorithms.profiles import CRITICS, OFFLINE, PROFILES
 from tests.probe_envs import AWKWARD_ACTIONS, HIGH, LOW, AnySpaces, Values
 

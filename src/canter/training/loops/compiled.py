@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from canter.envs.jax_batch import BatchState, JaxEnvBatch
 from canter.envs.jax_checks import Flaw, raise_any, refusal
-from canter.envs.jax_env import BatchedJaxEnv, BatchState, JaxEnv, JaxEnvBatch, key_from, seed_words
+from canter.envs.jax_env import BatchedJaxEnv, JaxEnv, key_from, seed_words
 from canter.envs.start_pool import steps_between_refills
 from canter.envs.vec_env import say_when
 from canter.networks.batch_axis import split_along, unsplit
