@@ -7,13 +7,18 @@ from typing import Any
 
 from canter.algorithms.base import Algorithm
 from canter.algorithms.off_policy.dqn import DQN
+from canter.algorithms.on_policy.ppo import PPO
+from canter.algorithms.on_policy.recurrent_ppo import RecurrentPPO
 from canter.errors import InvalidHyperparameter
 
 DEFAULT_TIMESTEPS = 100_000
+MANY_ENVS = 64
 _SHORTEST_ROLLOUT = 32  # Advantages are summed along it, and GAE's usual lambda looks about 20 steps ahead.
 _FEWEST_EPOCHS = 5
+# Many envs mean long runs, in which a policy's noise dies away. With none left, it never recovers from a bad update.
+_LEAST_ENT_COEF = 0.01
 _LEAST_HELD, _LEAST_BEFORE_LEARNING = 256, 8  # Of each env's steps.
-MANY_ENVS = 64
+_STEPS_OF_EACH_ON_POLICY, _STEPS_OF_EACH_WITH_REPLAY = 6_400, 1_600
 
 
 def keep_pace(algorithm: Any, tuned: Any, chosen: Collection[str]) -> Algorithm:
@@ -27,8 +32,8 @@ def keep_pace(algorithm: Any, tuned: Any, chosen: Collection[str]) -> Algorithm:
 
 def paced_timesteps(algorithm: Algorithm, preset: int | None) -> int:
     """The length of a run that names none. Many envs need more than a `preset`'s, or each would take only a few."""
-    times = algorithm.n_envs // MANY_ENVS
-    return max(preset or DEFAULT_TIMESTEPS, DEFAULT_TIMESTEPS * times if times > 1 else 0)
+    each = _STEPS_OF_EACH_ON_POLICY if algorithm.data().on_policy else _STEPS_OF_EACH_WITH_REPLAY
+    return max(preset or DEFAULT_TIMESTEPS, each * algorithm.n_envs if _has_many_envs(algorithm) else 0)
 
 
 def simulator_envs(algorithm: type[Algorithm], on_accelerator: bool) -> int:
@@ -55,14 +60,19 @@ def pace_keys(algorithm: Algorithm) -> set[str]:
     """Those that `keep_pace` may set."""
     data = algorithm.data()
     keys = ["n_steps"] if data.on_policy else ["train_freq", "gradient_steps"]
-    if algorithm.n_envs > MANY_ENVS and data.learns_online:
+    if _has_many_envs(algorithm):
         keys += ["batch_size", "n_epochs"] if data.on_policy else ["batch_size", "buffer_size", "learning_starts"]
     if isinstance(algorithm, DQN):
         keys.append("target_update_interval")
-    return {key for key in keys if isinstance(getattr(algorithm, key, None), int)}
+    counts = {key for key in keys if isinstance(getattr(algorithm, key, None), int)}
+    return counts | ({"ent_coef"} if _has_many_envs(algorithm) and isinstance(algorithm, PPO | RecurrentPPO) else set())
 
 
-def _rollout_keys(algorithm: Any, tuned: Any, free: Collection[str]) -> dict[str, int]:
+def _has_many_envs(algorithm: Algorithm) -> bool:
+    return algorithm.n_envs >= MANY_ENVS and algorithm.data().learns_online
+
+
+def _rollout_keys(algorithm: Any, tuned: Any, free: Collection[str]) -> dict[str, float]:
     """A rollout keeps its size until that would make it too short. It then grows, and its minibatches with it."""
     if "n_steps" not in pace_keys(algorithm):
         return {}
@@ -75,6 +85,8 @@ def _rollout_keys(algorithm: Any, tuned: Any, free: Collection[str]) -> dict[str
         keys["batch_size"] = tuned.batch_size * _root_in_doublings(growth)
     if "n_epochs" in free:
         keys["n_epochs"] = max(min(tuned.n_epochs, _FEWEST_EPOCHS), tuned.n_epochs // _root_in_doublings(growth))
+    if "ent_coef" in free:
+        keys["ent_coef"] = tuned.ent_coef or _LEAST_ENT_COEF
     return keys
 
 
