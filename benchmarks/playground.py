@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.harness import keep_to, number, print_table, take_turns
 
-NAME, GOAL, MOST_STEPS, EVALUATE_EVERY, EPISODES = "CartpoleBalance", 950, 10_000_000, 250_000, 16
+NAME, GOAL, STEPS, EVALUATE_EVERY, EPISODES = "CartpoleBalance", 950, 10_000_000, 250_000, 16
 STEPS_IN_A_TURN, TURNS_PER_ROUND = 1024, 3  # A turn is longer than an episode, so that it includes the resets.
 
 
@@ -76,16 +76,18 @@ def speed(rounds: int) -> None:
 
 
 def score(seed: int) -> list[str]:
-    """It stops at the first evaluation that reaches the goal."""
-    from canter import Trainer
+    """It trains to the end, since a policy that has reached the goal may lose it again."""
+    from canter import EvalCallback, Trainer
 
-    start, config = time.perf_counter(), {"schedule_steps": MOST_STEPS}
-    with Trainer("ppo", f"playground/{NAME}", config, seed, device="cpu", progress=False) as trainer:
-        reached = -1.0
-        while reached < GOAL and trainer.num_timesteps + EVALUATE_EVERY <= MOST_STEPS:
-            trainer.train(EVALUATE_EVERY)
-            reached = trainer.evaluate(EPISODES).mean_reward
-        return [str(seed), f"{trainer.num_timesteps:,}", number(reached), number(time.perf_counter() - start)]
+    start, watching = time.perf_counter(), EvalCallback(EVALUATE_EVERY, n_episodes=EPISODES)
+    options = {"callbacks": watching, "device": "cpu", "progress": False}
+    with Trainer("ppo", f"playground/{NAME}", {"total_timesteps": STEPS}, seed, **options) as trainer:
+        trainer.train()
+        last = trainer.evaluate(EPISODES, seed=1).mean_reward
+    reached = [step for step, result in watching.history if result.mean_reward >= GOAL]
+    later = [result.mean_reward for step, result in watching.history if reached and step >= reached[0]]
+    found = [f"{reached[0]:,}", f"{len(reached)} of {len(later)}", number(min(later))] if reached else ["-"] * 3
+    return [str(seed), *found, number(last), number(time.perf_counter() - start)]
 
 
 def main(rounds: int = 3, only: str | None = None) -> None:
@@ -94,7 +96,8 @@ def main(rounds: int = 3, only: str | None = None) -> None:
     if only != "score":
         speed(rounds)
     if only != "speed":
-        print_table(f"{NAME}, until {GOAL}", ["Seed", "Steps", "Return", "Seconds"], map(score, range(rounds)))
+        header = ["Seed", f"First at {GOAL}", "Evaluations there since", "Lowest since", "Last", "Seconds"]
+        print_table(f"{NAME}, {STEPS:,} steps", header, map(score, range(rounds)))
 
 
 if __name__ == "__main__":
