@@ -11,6 +11,7 @@ from canter import Trainer
 from canter.algorithms import Fitted
 from canter.algorithms.registry import ALGORITHMS
 from canter.steps import Seen
+from canter.training.device_choice import Work, estimated_times
 from tests.algorithms.offline.datasets import cue_dataset
 from tests.algorithms.profiles import PROFILES, teacher_for
 from tests.algorithms.test_conformance import port, tiny_config
@@ -39,7 +40,9 @@ def assert_stays_on_the_card(function, *arguments):
 
 def lines_of_training(trainer):
     """Its `jitted` has the kernels for one core, and `flat` is what a GPU is given."""
-    program = trainer._run.loop().program
+    run, program = trainer._run, trainer._run.loop().program
+    # Only a machine with a GPU makes this estimate, which traces the update in a way of its own.
+    assert min(estimated_times(run.learner.rule, run.learner.algorithm, Work(run.record.online, True), 1)) > 0
     text = assert_stays_on_the_card(program.flat, *program.shapes)
     assert "stablehlo.while" in text
     return text.count("\n")

@@ -14,6 +14,7 @@ from canter.arrays import targets_cpu
 from canter.envs.builtin.classic_control import Pendulum
 from canter.primitives.buffers.jax_replay import JaxReplay
 from canter.training import device_choice, run
+from canter.training.jax_internals import counts_in
 from tests.algorithms.internals import lowered
 from tests.algorithms.offline.datasets import cue_dataset
 from tests.probe_envs import Counter
@@ -80,6 +81,25 @@ def test_a_dataset_is_weighed_by_its_updates():
     dataset = cue_dataset("continuous", True)
     assert platform_of(Trainer, "iql", config={"hidden_sizes": [32, 32]}, dataset=dataset) == "cpu"
     assert platform_of(Trainer, "iql", config=WIDE, dataset=dataset) == "gpu"
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["dt", "cql"])
+def test_an_update_counts_for_more_than_its_largest_product(name):
+    assert platform_of(Trainer, name, dataset=cue_dataset("continuous", True)) == "gpu"
+
+
+@pytest.mark.extended
+def test_a_small_world_model_is_worth_a_gpu():
+    assert platform_of(Trainer, "dreamer", "CartPole-v1") == "gpu"
+
+
+def test_work_is_counted_over_every_turn_of_a_loop():
+    def layers(x, weights):
+        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0]
+
+    traced = jax.make_jaxpr(layers)(np.ones((5, 3), np.float32), np.ones((7, 3, 3), np.float32))
+    assert counts_in(traced.jaxpr) == (7 * 2, 7 * 2 * 15, 7 * 45)
 
 
 def test_many_members_of_a_sweep_are_worth_a_gpu(monkeypatch):

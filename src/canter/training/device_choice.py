@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from canter.algorithms import Algorithm, Fitted
+from canter.algorithms import Algorithm, Batch, Fitted, Hindsight
 from canter.envs.builtin.ports import port_named
 from canter.envs.jax_batch import JaxEnvBatch
 from canter.envs.jax_env import JaxEnv, key_from, seed_words
@@ -28,16 +28,17 @@ from canter.training.backend import (
     offers_accelerator,
 )
 from canter.training.checkpoint.file import Header
-from canter.training.jax_internals import operations_in
+from canter.training.jax_internals import Counts, counts_in
 from canter.training.rule import LearningRule
 
 # Times are in microseconds. The CPU's were measured on one core, and the kernels counted in programs compiled for an
 # H100. The GPU's times are estimates, which no card has checked yet.
-_CPU_UPDATE, _CPU_ACT = 150e-6, 40e-6  # For each multiplication of the largest matrix product.
+_CPU_MULTIPLICATION, _CPU_NUMBER = 15e-6, 0.15e-3  # For each of an update's products, and each number that it computes.
+_CPU_ACT = 40e-6  # For each multiplication of the policy's largest product.
 _CPU_ENV = 0.5e-3  # For each number that a JAX env computes.
 _GPU_SPEEDUP = 50  # Over one core, once it is busy.
 _KERNEL, _ROUND_TRIP = 2.5, 200
-_KERNELS_OF_UPDATE, _KERNELS_OF_ACT, _KERNELS_OF_ITERATION = 75, 20, 50
+_KERNELS_OF_DRAW, _KERNELS_OF_ACT, _KERNELS_OF_ITERATION = 20, 20, 50
 _OPERATIONS_IN_A_KERNEL = 12
 _WIDE_SIMULATOR = 64  # Envs. Tracing its step would take long, only to find that the GPU wins.
 
@@ -85,9 +86,11 @@ def device_for_loaded(device: Any, algorithm: Algorithm, rule_on: RuleOn, record
 
 def estimated_times(rule: LearningRule, algorithm: Algorithm, work: Work, members: int) -> tuple[float, float]:
     """Of one iteration of all members, on the CPU and on a GPU."""
-    updates = _updates(rule, algorithm) if work.is_online else 1
-    arithmetic = updates * rule.multiplications * _CPU_UPDATE
-    kernels, round_trips = updates * _KERNELS_OF_UPDATE, 0
+    updates = rule.data.gradient_steps if work.is_online else 1
+    update = _update(rule, algorithm, has_dataset=algorithm.starts_offline or not work.is_online)
+    arithmetic = updates * (update.multiplications * _CPU_MULTIPLICATION + update.numbers * _CPU_NUMBER)
+    kernels = updates * (_KERNELS_OF_DRAW + update.operations // _OPERATIONS_IN_A_KERNEL)
+    round_trips = 0
     if work.is_online:
         n_steps, acting = rule.data.n_steps, rule.largest_in_act * algorithm.n_envs
         is_compiled = work.is_compiled and not rule.store.is_on_host
@@ -98,9 +101,9 @@ def estimated_times(rule: LearningRule, algorithm: Algorithm, work: Work, member
             kernels += n_steps * _KERNELS_OF_ACT
             round_trips += 0 if is_compiled else n_steps
         if work.env:
-            operations, numbers = _env_step(rule, work.env, algorithm.n_envs)
-            arithmetic += n_steps * numbers * _CPU_ENV
-            kernels += n_steps * operations // _OPERATIONS_IN_A_KERNEL
+            step = _env_step(rule, work.env, algorithm.n_envs)
+            arithmetic += n_steps * step.numbers * _CPU_ENV
+            kernels += n_steps * step.operations // _OPERATIONS_IN_A_KERNEL
             round_trips += 0 if is_compiled else n_steps
     on_gpu = kernels * _KERNEL + round_trips * _ROUND_TRIP + members * arithmetic / _GPU_SPEEDUP
     return arithmetic * -(-members // usable_cores()), on_gpu
@@ -123,22 +126,30 @@ def _faster(device: Any, algorithm: Algorithm, rule_on: RuleOn, work: Work) -> A
     return _passed_over(accelerator, "where so little work should be done sooner")
 
 
-def _updates(rule: LearningRule, algorithm: Algorithm) -> int:
-    """The gradient steps of an iteration."""
-    if not rule.data.on_policy:
-        return rule.data.gradient_steps
-    rows = rule.store.rows_in_a_pass(algorithm, False)
-    return getattr(algorithm, "n_epochs", 1) * -(-rule.steps_per_iteration // rows)
+def _update(rule: LearningRule, algorithm: Algorithm, has_dataset: bool) -> Counts:
+    """One call of `update`, with all its epochs, networks and imagined steps."""
+    data = rule.data
+    rows = (data.n_steps, algorithm.n_envs) if data.on_policy else (data.window, data.batch_size)
+
+    def update(agent: Any) -> Any:
+        steps = jax.tree.map(lambda x: jnp.zeros(rows + x.shape, x.dtype), rule.step_shapes)
+        reals, zero = steps.reward, jnp.float32(0)
+        known = Hindsight(reals, reals, reals.astype(jnp.int32), steps.first, jnp.zeros(2, jnp.float32), zero)
+        weights = reals[0] if getattr(data, "prioritized", False) else None
+        batch = Batch(steps, weights, jnp.int32(1), zero, known if has_dataset else None)
+        return algorithm.at(zero).update(agent, batch, key_from(seed_words(0)))
+
+    return counts_in(jax.make_jaxpr(update)(rule.shapes.learning.agent).jaxpr)
 
 
-def _env_step(rule: LearningRule, env: JaxEnv, n_envs: int) -> tuple[int, int]:
+def _env_step(rule: LearningRule, env: JaxEnv, n_envs: int) -> Counts:
     envs = JaxEnvBatch(env, n_envs)
 
     def step(state: Any) -> Any:
         actions = jax.tree.map(lambda x: jnp.zeros((n_envs, *x.shape), x.dtype), rule.step_shapes.action)
         return envs.step(state, rule.spec.decode_action(actions))
 
-    return operations_in(jax.make_jaxpr(step)(jax.eval_shape(lambda: envs.reset(key_from(seed_words(0)))[0])).jaxpr)
+    return counts_in(jax.make_jaxpr(step)(jax.eval_shape(lambda: envs.reset(key_from(seed_words(0)))[0])).jaxpr)
 
 
 def _passed_over(accelerator: Any, reason: str) -> str:

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -60,27 +60,36 @@ def shared_with_host(like: Any, device: Any) -> tuple[np.ndarray, jax.Array] | N
     return (host, array) if array.unsafe_buffer_pointer() == host.ctypes.data else None
 
 
+def _multiplications(equation: Any) -> int:
+    if equation.primitive not in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p):
+        return 0
+    shape, axes = equation.invars[1].aval.shape, equation.params["dimension_numbers"]
+    summed = axes[0][1] if equation.primitive is jax.lax.dot_general_p else axes.rhs_spec[1:]
+    return int(equation.outvars[0].aval.size * math.prod(shape[axis] for axis in summed))
+
+
 def largest_product(jaxpr: Any) -> int:
     """The multiplications in a traced function's largest matrix product or convolution."""
-    counts = [largest_product(inner) for inner in subjaxprs(jaxpr)]
-    for equation in jaxpr.eqns:
-        if equation.primitive in (jax.lax.dot_general_p, jax.lax.conv_general_dilated_p):
-            shape, axes = equation.invars[1].aval.shape, equation.params["dimension_numbers"]
-            summed = axes[0][1] if equation.primitive is jax.lax.dot_general_p else axes.rhs_spec[1:]
-            counts.append(equation.outvars[0].aval.size * math.prod(shape[axis] for axis in summed))
-    return max(counts, default=0)
+    return max([*map(largest_product, subjaxprs(jaxpr)), *map(_multiplications, jaxpr.eqns)], default=0)
 
 
-def operations_in(jaxpr: Any) -> tuple[int, int]:
-    """A traced function's operations, and the numbers that they compute. A loop of unknown length counts once."""
-    operations = numbers = 0
+class Counts(NamedTuple):
+    """A function's operations, the numbers that they compute, and the multiplications in its products."""
+
+    operations: int = 0
+    numbers: int = 0
+    multiplications: int = 0
+
+
+def counts_in(jaxpr: Any) -> Counts:
+    """Over every turn of its loops. One of unknown length counts once."""
+    parts = [Counts()]
     for equation in jaxpr.eqns:
-        inner = [operations_in(x) for x in jaxprs_in_params(equation.params)]
         turns = equation.params["length"] if equation.primitive is jax.lax.scan_p else 1
-        own = 1, sum(getattr(x.aval, "size", 0) for x in equation.outvars)
-        operations += turns * sum(x for x, _ in inner or [own])
-        numbers += turns * sum(x for _, x in inner or [own])
-    return operations, numbers
+        own = Counts(1, sum(getattr(x.aval, "size", 0) for x in equation.outvars), _multiplications(equation))
+        inner = [*map(counts_in, jaxprs_in_params(equation.params))]
+        parts += [Counts(*(turns * count for count in part)) for part in inner or [own]]
+    return Counts(*map(sum, zip(*parts, strict=True)))
 
 
 def inputs_read(traced: Any) -> list[bool]:
