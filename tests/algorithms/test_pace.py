@@ -6,7 +6,11 @@ from canter import Callback, InvalidHyperparameter, Trainer
 from canter.algorithms import DQN, SAC
 from canter.algorithms.registry import ALGORITHMS, configure, presets
 from canter.config.kinds import as_plain
+from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource
+from canter.sweeps.plan import plan_sweep
+from canter.sweeps.planner import Planner
+from canter.sweeps.running import run_sweep, sweep_settings
 from canter.training.configuring import configured_for
 from tests.probe_envs import OneState
 
@@ -86,6 +90,31 @@ def test_only_keys_that_were_not_given_follow_the_envs(algorithm, keys, n_envs, 
 )
 def test_a_run_that_names_no_length_gives_each_of_many_envs_time_to_learn(env, config, steps):
     assert Trainer("ppo", env, config)._run.default_timesteps == steps
+
+
+@pytest.mark.parametrize(
+    ("grid", "steps", "budgets"),
+    [
+        ({"n_envs": [8, 64, 128]}, None, [819_200] * 3),
+        ({"n_envs": [8, 128]}, 500, [500] * 2),
+        ({"n_envs": [8, 16]}, None, [None] * 2),
+        ({"total_timesteps": [100, 200]}, None, [100, 200]),
+    ],
+)
+def test_a_sweep_compares_numbers_of_envs_at_one_length(grid, steps, budgets):
+    planner = Planner("ppo", "CartPole-v1", None, None, steps, True, EnvSetup(), None)
+    assert [member.budget for member in plan_sweep(planner, [0], grid, False).members] == budgets
+
+
+@pytest.mark.extended
+def test_a_sweeps_member_that_had_no_budget_is_resumed_with_none(tmp_path):
+    """As a sweep over `n_envs` left it, before the length followed that."""
+    Trainer("a2c", "CartPole-v1", {"n_steps": 2, "n_envs": 64}, log_dir=tmp_path / "n_envs=64,seed=0").train(128)
+    planner = Planner("a2c", "CartPole-v1", None, {"n_steps": 2}, None, True, EnvSetup(), None)
+    plan = plan_sweep(planner, [0], {"n_envs": [64, 128]}, False)
+    settings = sweep_settings(tmp_path, False, True, False, None, 60, 0, None)
+    (member,) = run_sweep(plan._replace(members=plan.members[:1]), settings)
+    assert member.trainer.num_timesteps == 128
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,11 @@ def test_what_cannot_teach_or_be_taught_is_refused_by_cause(tmp_path):
             Trainer(algorithm, Hidden(), teacher=given)
     with pytest.raises(CheckpointError, match="holds the teacher, which would be lost"):
         Trainer("distill", Hidden(), teacher=teacher, log_dir=tmp_path, overwrite=True)
+    (member := tmp_path / "sweep" / "seed=0").mkdir(parents=True)
+    teacher.save(kept := member / "checkpoint.safetensors")
+    with pytest.raises(CheckpointError, match="holds the teacher, which would be lost"):
+        sweep("distill", Hidden(), seeds=[0], teacher=member, log_dir=member.parent, overwrite=True)
+    assert kept.exists()
     Trainer("distill", Hidden(), STUDENT, teacher=teacher).save(tmp_path / "student")
     header, tensors = CHECKPOINT_FILE.read(tmp_path / "student")
     header.teacher_header.config["encoder"] = {"own": "os.system"}

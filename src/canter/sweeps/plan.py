@@ -95,6 +95,9 @@ def plan_sweep(planner: Planner, seeds: Any, grid: Any, for_ray: bool) -> Plan:
         members += [member._replace(name=",".join([*labels, f"seed={seed}"]), seed=seed) for seed in seeds]
     if repeated := [name for name, times in Counter(member.name for member in members).items() if times > 1]:
         raise InvalidHyperparameter(f"seeds and grid must not repeat a value, but they give {repeated[0]} twice.")
+    # The default length follows n_envs, and members that trained for unlike lengths could not be compared.
+    if len(lengths := {planner.timesteps_of(member) for member in members if not member.budget}) > 1:
+        members = [member._replace(budget=member.budget or max(lengths)) for member in members]
     subject = subject_of(planner, members[0])
     subject.chosen = planner.chosen(grid.keys() - of_env)
     return Plan(members, subject, planner.common(members[0], for_ray))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from canter.algorithms import Algorithm
-from canter.algorithms.registry import algorithm_class, check_fit, check_sources
+from canter.algorithms.pace import paced_timesteps
+from canter.algorithms.registry import algorithm_class, check_fit, check_sources, preset_for
 from canter.algorithms.zoo.finding import is_zoo
 from canter.config.kinds import LargeCount, check_keys, field_kinds, parse
 from canter.data.dataset import Dataset
@@ -129,6 +130,12 @@ class Planner:
 
     def source_of(self, member: Planned) -> EnvSource | None:
         return self.source({"frame_stack": member.algorithm.frame_stack}, member.env_kwargs)
+
+    def timesteps_of(self, member: Planned) -> int:
+        """Its budget, or else the length that a run of its own would have."""
+        source = self.source_of(member)
+        preset = preset_for(self.cls.name, source.name) if source and self.preset and not source.variant else {}
+        return member.budget or paced_timesteps(member.algorithm, preset.get("total_timesteps"))
 
     def common(self, member: Planned, for_ray: bool) -> Common:
         """An id that was registered in this process means nothing to a Ray task, so that is given a maker."""

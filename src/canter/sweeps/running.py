@@ -134,8 +134,8 @@ def _claim(plan: Plan, settings: Settings, folder: Path) -> None:
         if settings.resume:
             _check_subject(plan, was, {member.name: member.env_variant for member in stored}, folder)
     for planned in plan.members:
-        if plan.common.warm:
-            plan.common.warm.check_outside(folder / planned.name)
+        for source in filter(None, (plan.common.warm, plan.common.teacher)):
+            source.check_outside(folder / planned.name)
         if saved := settings.saved(planned):
             _check_resumes(planned, saved, folder)
     found = [RunFolder(folder / member.name) for member in plan.members if (folder / member.name).exists()]
@@ -184,14 +184,16 @@ def _as_started(plan: Plan, settings: Settings, folder: Path) -> Plan:
     """Keys that the user never set keep the values that they had, whatever the defaults and presets are by now."""
     was, stored = read_sweep_file(folder) if (folder / SWEEP).exists() else (plan.subject, [])
     configs = {member.name: member.config for member in stored if was.algorithm == plan.subject.algorithm}
-    free = field_kinds(type(plan.members[0].algorithm)).keys() - {*was.chosen, *plan.subject.chosen, "schedule_steps"}
+    chosen = {*was.chosen, *plan.subject.chosen, "schedule_steps"}
+    free = field_kinds(type(plan.members[0].algorithm)).keys() - chosen
 
     def restored(member: Planned) -> Planned:
         saved = settings.saved(member)
         config = saved.config if saved and saved.algorithm == member.algorithm.name else configs.get(member.name, {})
         config = config and with_implied(config, free)
         kept = {key: config[key] for key in free.intersection(config).difference(own_keys(config))}
-        return member._replace(algorithm=dataclasses.replace(member.algorithm, **kept))
+        budget = None if saved and not saved.budget and "total_timesteps" not in chosen else member.budget
+        return member._replace(algorithm=dataclasses.replace(member.algorithm, **kept), budget=budget)
 
     return plan._replace(members=[restored(member) for member in plan.members])
 

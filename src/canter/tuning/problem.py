@@ -6,8 +6,6 @@ from typing import Any
 
 import msgspec
 
-from canter.algorithms.pace import paced_timesteps
-from canter.algorithms.registry import preset_timesteps
 from canter.config.kinds import Count, Seed, as_plain, own_keys, parse
 from canter.envs.setup import EnvSetup
 from canter.envs.source import EnvSource
@@ -44,10 +42,8 @@ class Problem:
         self.planner, self.metric, self.sign = planner, metric, -1 if parse("minimize", minimize, bool) else 1
         self.episodes, self.seed = parse("episodes", episodes, Count), parse("seed", seed, Seed)
         self.first_seed = self.seed * _SEEDS_OF_A_STUDY + 1000  # Clear of those that users train and evaluate with.
-        base, source = planner.member({}, {}), planner.source({}, {})
-        has_preset = source and planner.preset and not source.variant
-        usual = preset_timesteps(base.algorithm.name, source.name) if source and has_preset else None
-        self.steps = base.budget or paced_timesteps(base.algorithm, usual)
+        base = planner.member({}, {})
+        self.steps = planner.timesteps_of(base)
         self.base = base._replace(budget=self.steps)
         self.space = (
             default_space(planner, base.algorithm) if space is None else given_space(planner, base.algorithm, space)
