@@ -3,7 +3,9 @@ import optax
 import pytest
 
 from canter import InvalidHyperparameter, Trainer
-from tests.support import assert_same_tensors, saved
+from canter.envs.builtin.classic_control import Pendulum
+from tests.algorithms.multi_agent.team_envs import Twice
+from tests.support import assert_same_tensors, saved, slow
 
 CONFIG = {"n_envs": 4, "n_steps": 32, "batch_size": 32, "n_epochs": 2, "hidden_sizes": [8], "adaptive_kl": 0.002}
 
@@ -13,11 +15,12 @@ def updates(trainer, count):
     return (np.array([row[key] for row in rows]) for key in ("learning_rate", "approx_kl"))
 
 
-@pytest.mark.parametrize("name", ["ppo", pytest.param("recurrent_ppo", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("name", ["ppo", slow("recurrent_ppo"), slow("mappo")])
 def test_the_rate_finds_the_divergence_from_either_side(name):
+    env, keys = (Twice(Pendulum()), {"n_epochs": 4}) if name == "mappo" else ("Pendulum-v1", {})
     for start in (1e-5, 1e-2):
-        config = CONFIG | {"learning_rate": start, "adaptive_kl": 1e-4}
-        rates, kls = updates(Trainer(name, "Pendulum-v1", config), 40)
+        config = CONFIG | keys | {"learning_rate": start, "adaptive_kl": 1e-4}
+        rates, kls = updates(Trainer(name, env, config), 40)
         assert rates[0] == pytest.approx(start)
         assert not 1e-5 < kls[0] < 1e-3 and 0.5e-4 < np.median(kls[20:]) < 2e-4
         np.testing.assert_allclose(rates[1:], rates[:-1] * np.sqrt(1e-4 / kls[:-1].clip(1e-12)).clip(0.5, 1.5), 1e-4)

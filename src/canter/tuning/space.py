@@ -201,6 +201,8 @@ def _fixed_keys(planner: Planner, base: Algorithm) -> Collection[str]:
         fixed |= {*planner.warm.config_for(planner.algorithm, {}), "ent_coef_init"}
     if planner.dataset is not None:  # Each gamma would take a program, and a copy of the dataset, of its own.
         fixed.add("gamma")
+    if getattr(base, "adaptive_kl", None) is not None:  # It soon forgets where the rate started.
+        fixed.add("learning_rate")
     if source and (source.spec.team or source.spec).action_kind == "discrete":
         fixed.add("log_std_init")
     return fixed | ({"ent_coef_init"} if getattr(base, "ent_coef", None) != "auto" else set())
