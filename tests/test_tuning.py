@@ -193,6 +193,7 @@ def test_fixed_keys_are_not_searched_and_a_falling_rate_keeps_its_shape():
         *("learning_rate", "gae_lambda", "clip_range")
     }
     assert "clip_range" not in problem_for(PPO(clip_range=0.1), Target()).space
+    assert "learning_rate" not in problem_for("ppo", Target(), {"adaptive_kl": 0.01}).space
     problem = problem_for(
         "ppo", Target(), space={"learning_rate": (1e-5, 1e-2), "n_epochs": (1, 4), "n_steps": [8, 16]}
     )
