@@ -86,6 +86,46 @@ def test_an_episode_whose_physics_diverges_ends_and_is_counted():
     assert last.final_obs["state"] == before.obs["state"]
 
 
+@pytest.mark.parametrize("speed", [np.nan, 1e12])
+def test_diverged_physics_ends_an_episode_whose_task_does_not_look_for_it(speed):
+    class Robot(Cart):
+        mj_model = None
+
+        def reset(self, rng):
+            return super().reset(rng).replace(data={"qpos": 0.0, "qvel": 1.0})
+
+        def step(self, state, action):
+            qvel = jnp.where(state.data["qpos"] == 1, speed, 1)
+            data = {"qpos": state.data["qpos"] + qvel, "qvel": qvel}
+            return state.replace(data=data, obs=self.shown(data["qpos"], state.info), reward=qvel)
+
+    _, steps = played(Robot(), 3, info_keys=["diverged"])
+    outcomes = [(x.terminated[0], x.rewards[0], x.final_obs["state"].item()) for x in steps]
+    assert outcomes == [(False, 1, 1), (True, 0, 1), (False, 1, 1)] and steps[1].reported[0]["diverged"] == 1
+
+
+def test_a_success_counts_though_the_task_goes_on_to_another_target():
+    class PushCube(Cart):
+        def step(self, state, action):
+            state = super().step(state, action)
+            return state.replace(metrics=state.metrics | {"success": state.data < 2})
+
+    assert played(PushCube(), 3, info_keys=["success"])[1][2].reported[0] == {"success": 0, "is_success": 1}
+
+
+def test_no_value_is_read_from_an_observation_whose_clock_has_been_wound_back():
+    class HandOver(Cart):
+        def reset(self, rng):
+            state = super().reset(rng)
+            return state.replace(info=state.info | {"_steps": 0})
+
+        def step(self, state, action):
+            state.info["_steps"] = (state.info["_steps"] + 1) % self.episode_length
+            return super().step(state, action)
+
+    assert [x.terminated[0] for x in played(HandOver(), 4)[1]] == [False, False, True, False]
+
+
 def test_playgrounds_preserved_info_outlives_a_reset():
     assert [x.final_obs["privileged_state"][0, 1] for x in played(Cart(2), 5)[1]] == [0.5, 1, 1.5, 2, 2.5]
 

@@ -47,6 +47,10 @@ class Stepping:
         self.reset = _jitted(self._reset, *pruned(start, self._kept))
         self.step = _jitted(self._step, step_on_kept, read)
 
+    def motion(self, state: Any) -> Tree:
+        """MJX's positions and velocities, if it has any."""
+        return [state.data.get(name) for name in ("qpos", "qvel") if self._is_mjx]
+
     def _reset(self, start: Callable[..., Any], read: list[bool], rng: jax.Array) -> Tree:
         return self._from_kept(start(*itertools.compress([rng], read)))
 

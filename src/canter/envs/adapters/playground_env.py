@@ -17,7 +17,7 @@ from canter.envs.adapters.mjx_stepping import DRAWN, Stepping
 from canter.envs.identity.suites import flattened, record_arguments
 from canter.envs.jax_env import JaxEnv, key_like
 from canter.envs.vec_env import describe_error
-from canter.envs.wrappers import layers
+from canter.envs.wrappers import innermost, layers
 from canter.errors import EnvError, RlError, unknown_name
 from canter.steps import Tree
 
@@ -35,6 +35,7 @@ _FOR_TRAINING = {
 _PRESERVED = "AutoResetWrapper_preserve_info"  # The entry of `info` that Playground keeps through a reset.
 _STATE, _PRIVILEGED = "state", "privileged_state"
 _HEIGHT, _WIDTH = 360, 480
+_WILD = 1e10  # From here on MuJoCo itself takes a simulation to have diverged.
 
 
 def playground_named(name: str) -> Callable[..., Any]:
@@ -118,6 +119,8 @@ class PlaygroundEnv(JaxEnv):
         self.env, self._repeat = env, action_repeat
         self.max_episode_steps = math.ceil(episode_length / action_repeat)
         self.render_fps = 1 / (float(getattr(env, "dt", 1 / 30)) * action_repeat)
+        # AlohaHandOver observes the time, and winds it back to 0 in the last step. So its time limit is a true end.
+        self._shows_its_clock = type(innermost(env)).__name__ == "HandOver"
         self._stepping = self._traced()
         self.observation_space = _space_of(self._stepping.obs)
         self.action_space = spaces.Box(-1, 1, (env.action_size,), np.float32)
@@ -143,14 +146,15 @@ class PlaygroundEnv(JaxEnv):
 
     def step(self, key: jax.Array, state: Tree, action: Tree) -> tuple[Any, ...]:
         (after, sums), reward = self._stepping.step(state, action)
-        # Playground ends an episode whose physics has diverged. No value is read from a terminal observation.
-        done, is_finite = after.done != 0, jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(after.obs)]).all()
-        diverged = done & ~(is_finite & jnp.isfinite(reward))
+        # Only some tasks end an episode whose physics has diverged. No value is read from a terminal observation.
+        diverged = _is_wild(self._stepping.motion(after)) | ((after.done != 0) & _is_wild((after.obs, reward)))
+        ends = diverged | (after.info["_steps"] == 0) if self._shows_its_clock else diverged
         obs = jax.tree.map(functools.partial(jnp.where, diverged), state[0].obs, after.obs)
+        reward = jnp.where(diverged & _is_wild(reward), 0, reward)
         info = {"sum": sums, "diverged": diverged, **after.metrics}
-        if "success" in info:
-            info.setdefault("is_success", info["success"])
-        return (after, sums), obs, jnp.where(diverged & ~jnp.isfinite(reward), 0, reward), after.done, False, info
+        if "success" in info:  # It may last one step, after which the task sets another target.
+            info.setdefault("is_success", sums["success"] > 0)
+        return (after, sums), obs, reward, jnp.where(ends, 1, after.done), False, info
 
     def carry_over(self, key: jax.Array, last: Tree, state: Tree, obs: Tree) -> tuple[Tree, Tree]:
         start, sums = state
@@ -180,6 +184,10 @@ class PlaygroundEnv(JaxEnv):
 
         buffer = self.env.mj_model.vis.global_
         return mujoco.Renderer(self.env.mj_model, min(_HEIGHT, buffer.offheight), min(_WIDTH, buffer.offwidth))
+
+
+def _is_wild(tree: Tree) -> jax.Array:
+    return ~jnp.array([(jnp.abs(x) < _WILD).all() for x in jax.tree.leaves(tree)], bool).all()
 
 
 def _space_of(obs: Any) -> spaces.Space:
