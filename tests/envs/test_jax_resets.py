@@ -115,6 +115,14 @@ def test_a_costly_reset_is_computed_once_for_each_episode_and_no_step_branches()
 
 
 @pytest.mark.extended
+def test_starts_stay_new_in_a_rollout_whose_length_is_prime():
+    trainer = Trainer(Recorder(n_envs=5, n_steps=409), Tagged())
+    trainer.train(2045)
+    tags = first_tags(trainer)
+    assert len(set(tags)) == len(tags) > 100
+
+
+@pytest.mark.extended
 def test_a_sweeps_members_meet_the_starts_that_they_would_alone(tmp_path):
     algorithm = Recorder(n_envs=3, n_steps=64)
     members = sweep(algorithm, Tagged(), seeds=[0, 1, 2], total_timesteps=384, log_dir=tmp_path)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from canter.steps import Tree
 from canter.stored import stored_as
 
-_FEWEST_STEPS = 16
+_STEPS_BETWEEN_REFILLS = (*range(16, 49), *range(15, 0, -1))  # The best first. With more, starts would come twice.
 
 
 def steps_between_refills(n_steps: int) -> int:
     """A divisor of a rollout's length. On a GPU, asking whether to refill makes the host wait, so it is done seldom."""
-    return next(n for n in range(min(_FEWEST_STEPS, n_steps), n_steps + 1) if n_steps % n == 0)
+    return next(n for n in _STEPS_BETWEEN_REFILLS if n_steps % n == 0)
 
 
 @stored_as("key", "starts", "taken")
