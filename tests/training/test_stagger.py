@@ -52,3 +52,21 @@ def test_a_simulators_clocks_are_staggered_unless_a_cut_would_be_a_true_end(make
         7,
     )
     assert len(env.unwrapped.physics.age.unique()) == (1 if is_finite_horizon else 5)
+
+
+def test_a_simulator_is_as_staggered_after_an_evaluation_and_its_curriculum_judges_no_more_cut_episodes():
+    mocks.IsaacEnv.running = lambda: None
+    trainer = Trainer(Watcher(n_steps=1), env := mocks.isaac_managers(num_envs=100))
+    episodes = trainer.train(500)["episodes"]
+    trainer.evaluate(1)
+    judged = env.unwrapped.curriculum_manager.n_judged
+    metrics = trainer.train(100)
+    assert env.unwrapped.physics.age.bincount().tolist() == pytest.approx([20] * 5, abs=2)
+    assert metrics["episodes"] - episodes == env.unwrapped.curriculum_manager.n_judged - judged > 0
+
+
+@pytest.mark.extended
+def test_a_time_limit_that_is_out_of_reach_is_none():
+    env = mocks.mjlab(num_envs=100)
+    env.unwrapped.max_episode_length = 50 * 10**9
+    assert Trainer(Watcher(n_steps=2), env).train(200)["episodes"] == 0

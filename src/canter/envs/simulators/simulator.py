@@ -18,6 +18,8 @@ from canter.errors import DimensionMismatch
 from canter.spaces import map_space
 from canter.steps import Tree
 
+_OUT_OF_REACH = 10**6  # Steps. A config turns its time limit off by making it huge.
+
 
 class TensorStep(NamedTuple):
     """One step of every env, in tensors that no later step changes. The first five are as in a `VecStep`.
@@ -49,7 +51,8 @@ class Simulator(ABC):
     info_keys: Sequence[str] = ()
 
     def __init__(self, layers: Sequence[Any], max_episode_steps: int | None) -> None:
-        self.env, self.base, self.max_episode_steps = layers[0], layers[-1], max_episode_steps
+        self.env, self.base = layers[0], layers[-1]
+        self.max_episode_steps = max_episode_steps if (max_episode_steps or 0) < _OUT_OF_REACH else None
         self.n_envs = int(self.base.num_envs)
         self.device = torch.empty(0, device=self.base.device).device  # "cuda" gains its index.
         self.observation_space = self._as_gymnasium(_outermost(layers, "single_observation_space"))

@@ -136,9 +136,12 @@ class SimulatorLoop(Loop):
             playing, flaw = self._start(self._bridge.to_jax(simulator.reset(seed)))
             raise_any(self._learner.spec, flaw, "reset")
             limits = first_limits(self._learner.algorithm, simulator.max_episode_steps)
+            length = simulator.max_episode_steps or _USUAL_EPISODE
+            n_unlearned = self._age % length
             if limits is not None and simulator.cut_episodes(limits):
+                n_unlearned = min(self._age, length)  # The envs are spread out only once every cut has come.
                 playing = playing._replace(lengths=jax.device_put(-limits.astype(np.int32), self._learner.device))
-            for _ in range(self._age % (simulator.max_episode_steps or _USUAL_EPISODE)):
+            for _ in range(n_unlearned):
                 if signals.received():
                     break
                 memory, decision, step = self._step(weights, memory, playing.seen)
