@@ -137,7 +137,8 @@ class Trainer:
                 on_error.callback(source.close)
             config = translated(algorithm, config, source)
             budget = parse("total_timesteps", config.pop("total_timesteps", None), LargeCount | None)
-            configured = configured_for(algorithm, config, source, preset := parse("preset", preset, bool), device)
+            preset = parse("preset", preset, bool)
+            configured = configured_for(algorithm, config, source, preset, "cpu" if n_workers else device)
             loop = "host" if n_workers else loop
             run = Run.start(configured, source, dataset, seed, device, loop, setup, warm, taught_by)
             run.record.preset = preset

@@ -12,8 +12,9 @@ import canter
 from canter import InvalidHyperparameter, Trainer
 from canter.arrays import targets_cpu
 from canter.envs.builtin.classic_control import Pendulum
+from canter.envs.source import EnvSource
 from canter.primitives.buffers.jax_replay import JaxReplay
-from canter.training import device_choice, run
+from canter.training import configuring, device_choice, run
 from canter.training.jax_internals import counts_in
 from tests.algorithms.internals import lowered
 from tests.algorithms.offline.datasets import cue_dataset
@@ -126,6 +127,18 @@ def test_a_run_on_the_cpu_has_the_program_that_it_has_with_no_gpu_present(algori
     alone = lowered(Trainer(algorithm, "Pendulum-v1", config)).as_text()
     with stand_in_gpu(memory=100):
         assert lowered(Trainer(algorithm, "Pendulum-v1", config, device="cpu")).as_text() == alone
+
+
+@pytest.mark.parametrize("make", [Trainer, canter.sweep, canter.tune])
+def test_a_simulator_that_ray_steps_gets_the_batch_of_a_cpu(make, monkeypatch):
+    def stop(algorithm, on_accelerator):
+        raise Chosen("gpu" if on_accelerator else "cpu")
+
+    pytest.importorskip("ray")
+    pytest.importorskip("optuna")
+    monkeypatch.setattr(EnvSource, "is_simulator", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(configuring, "simulator_envs", stop)
+    assert [platform_of(make, "ppo", "Pendulum-v1", n_workers=n) for n in (0, 2)] == ["gpu", "cpu"]
 
 
 def test_memory_is_that_of_the_device_in_use():

@@ -102,7 +102,7 @@ def sweep(
     )
     evaluations = evaluation_arguments(step_count("--eval-every", eval_every), stop_at, episodes or 20)
     settings = dataclasses.replace(settings, callbacks=Callbacks((), evaluations))
-    planner = Planner(algorithm, env, dataset, keys, budget, preset, setup, init_from, device, teacher)
+    planner = Planner(algorithm, env, dataset, keys, budget, preset, setup, init_from, settings.members_device, teacher)
     plan = plan_sweep(planner, chosen, values, for_ray=bool(n_workers))
     plan.subject.episodes = episodes
     run_and_report(plan, settings, typed_words(env, datasets, dataset_options) | typed_setup(setup))

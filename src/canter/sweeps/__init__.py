@@ -64,5 +64,7 @@ def sweep(
         log_dir, overwrite, resume, progress, device, checkpoint_seconds, n_workers, ray_address, trackers
     )
     settings = dataclasses.replace(settings, callbacks=Callbacks(callbacks, evaluation_arguments(eval_every, stop_at)))
-    planner = Planner(algorithm, env, dataset, config, total_timesteps, preset, setup, init_from, device, teacher)
+    planner = Planner(
+        algorithm, env, dataset, config, total_timesteps, preset, setup, init_from, settings.members_device, teacher
+    )
     return run_sweep(plan_sweep(planner, seeds, grid, bool(settings.n_workers)), settings)

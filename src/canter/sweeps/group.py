@@ -67,6 +67,11 @@ class Settings:
     until: int | None = None
     member_class: type[GroupMember] = GroupMember
 
+    @property
+    def members_device(self) -> Any:
+        """Ray tasks train on their CPUs."""
+        return "cpu" if self.n_workers else self.device
+
     def folder_of(self, member: Planned) -> Path | None:
         return self.folder and self.folder / member.name
 

@@ -88,7 +88,9 @@ def tune(
     # Lines of progress for every rung would bury those of the trials, so runs show only a bar.
     bars = False if parse("progress", progress, bool | None) is False else None
     settings = sweep_settings(log_dir, False, False, bars, device, checkpoint_seconds, n_workers, ray_address, trackers)
-    planner = Planner(algorithm, env, dataset, config, total_timesteps, preset, setup, init_from, device, teacher)
+    planner = Planner(
+        algorithm, env, dataset, config, total_timesteps, preset, setup, init_from, settings.members_device, teacher
+    )
     problem = Problem(planner, space, metric, minimize, episodes, prune, seed)
     folder = settings.folder or unused_folder("tune", planner.cls.name).absolute()
     for name, given in (("init_from", planner.warm), ("teacher", planner.teacher)):
