@@ -134,8 +134,10 @@ def _claim(plan: Plan, settings: Settings, folder: Path) -> None:
         if settings.resume:
             _check_subject(plan, was, {member.name: member.env_variant for member in stored}, folder)
     for planned in plan.members:
-        for source in filter(None, (plan.common.warm, plan.common.teacher)):
-            source.check_outside(folder / planned.name)
+        if plan.common.warm:
+            plan.common.warm.check_outside(folder / planned.name)
+        if plan.common.teacher:
+            plan.common.teacher.check_outside(folder / planned.name)
         if saved := settings.saved(planned):
             _check_resumes(planned, saved, folder)
     found = [RunFolder(folder / member.name) for member in plan.members if (folder / member.name).exists()]
