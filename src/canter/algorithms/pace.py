@@ -77,7 +77,9 @@ def _rollout_keys(algorithm: Any, tuned: Any, free: Collection[str]) -> dict[str
     if "n_steps" not in pace_keys(algorithm):
         return {}
     usual = tuned.n_steps * tuned.n_envs
-    shortest = max(min(tuned.n_steps, _SHORTEST_ROLLOUT), getattr(algorithm, "sequence_length", None) or 1)
+    # A recurrent policy's gradients reach back no further than the rollout.
+    shortest = tuned.n_steps if isinstance(algorithm, RecurrentPPO) else min(tuned.n_steps, _SHORTEST_ROLLOUT)
+    shortest = max(shortest, getattr(algorithm, "sequence_length", None) or 1)
     n_steps = max(shortest, usual // algorithm.n_envs) if "n_steps" in free else algorithm.n_steps
     growth = max(1, min(n_steps * algorithm.n_envs / usual, algorithm.n_envs / tuned.n_envs))
     keys = {"n_steps": n_steps}
