@@ -145,13 +145,16 @@ class Robots:
         self.physics.advance(action)
         self.episode_length_buf += 1
         self.common_step_counter += 1
-        self.reset_time_outs[:] = self.episode_length_buf >= self.max_episode_length
-        self.reset_buf = self.reset_time_outs | self.physics.fallen
+        self.reset_terminated, self.reset_time_outs[:] = self._get_dones()
+        self.reset_buf = self.reset_time_outs | self.reset_terminated
         self.extras["age"] = self.physics.age.clone()
         return self.reset_buf.nonzero()[:, 0]
 
+    def _get_dones(self):
+        return self.physics.fallen, self.episode_length_buf >= self.max_episode_length
+
     def outcome(self):
-        return self.obs_buf, self.physics.reward, self.physics.fallen, self.reset_time_outs, self.extras
+        return self.obs_buf, self.physics.reward, self.reset_terminated, self.reset_time_outs, self.extras
 
     def _reset_idx(self, env_ids):
         self.curriculum_manager.compute(env_ids=env_ids)

@@ -201,6 +201,19 @@ def test_isaacs_other_ways_to_reset_and_to_add_noise_are_followed():
     assert [simulator.step(torch.zeros(4, 1)) for _ in range(5)][-1].final_obs["policy"][0].tolist() == [10, 10, 11]
 
 
+def test_a_time_limit_that_a_direct_task_gives_as_both_flags_is_a_truncation():
+    class Factory(mocks.DirectTask):
+        def _get_dones(self):
+            done = torch.logical_or(*super()._get_dones())
+            return done, done
+
+    trainer = Trainer(Watcher(n_steps=5), Factory(mocks.Cfg(falls_at=2)))
+    trainer.train(20)
+    steps = last_batch(trainer)
+    assert steps.truncated[4, 0] and states(steps.next_obs)[4, 0] == 2
+    assert steps.terminated[:, :2].T.tolist() == [[False] * 5, [False, True, False, True, False]]
+
+
 def test_a_sensors_refresh_outlasts_the_scratch_copies():
     sensor, clip = types.SimpleNamespace(cache=torch.zeros(4)), torch.zeros(2**21)
     task = types.SimpleNamespace(sensor=sensor, view=sensor.cache, clip=clip, past=collections.deque([0], 2))

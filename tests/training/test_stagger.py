@@ -70,3 +70,9 @@ def test_a_time_limit_that_is_out_of_reach_is_none():
     env = mocks.mjlab(num_envs=100)
     env.unwrapped.max_episode_length = 50 * 10**9
     assert Trainer(Watcher(n_steps=2), env).train(200)["episodes"] == 0
+
+
+def test_a_direct_task_is_reset_all_at_once_since_it_may_depend_on_that():
+    mocks.IsaacEnv.running = lambda: None
+    trainer = Trainer(Watcher(n_steps=2), env := mocks.isaac_direct(num_envs=100))
+    assert trainer.train(600)["episodes"] == 100 and (env.unwrapped.physics.age == 1).all()

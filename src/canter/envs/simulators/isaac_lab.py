@@ -4,10 +4,13 @@ Their own `compute_final_obs` leaves an observation's history a step behind, and
 in every env. So the observation is taken here, just before the reset, on scratch copies of that state.
 """
 
+import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 
@@ -38,10 +41,15 @@ class IsaacLab(Simulator):
         resets_by_mask = sum(_BY_MASK in vars(cls) for cls in type(base).__mro__) > 1
         self._hooked = _BY_MASK if resets_by_mask else "_reset_idx"
         self._final_obs: Tree = None
+        self._timed_out: torch.Tensor | None = None
         self._missed = torch.zeros(self.n_envs, dtype=torch.bool, device=self.device)
 
     def trace(self) -> list[Any]:
         return [getattr(self.base, name, None) for name in ("obs_buf", "reset_buf")]
+
+    def cut_episodes(self, limits: np.ndarray) -> bool:
+        """A direct task may step all the physics as it resets, as Factory's do, so its envs must end together."""
+        return self._has_managers and super().cut_episodes(limits)
 
     def explain_fault(self) -> None:
         if self._missed.any():
@@ -52,16 +60,28 @@ class IsaacLab(Simulator):
             )
 
     def _step(self, actions: Tree) -> TensorStep:
-        self._final_obs, base = None, self.base
-        hook = self._observing_first(getattr(base, self._hooked))
-        with replaced(base, self._hooked, hook), replaced(base.cfg, "compute_final_obs", False):
+        self._final_obs, self._timed_out, base = None, None, self.base
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(base, self._hooked, self._observing_first(getattr(base, self._hooked))))
+            stack.enter_context(replaced(base.cfg, "compute_final_obs", False))
+            if not self._has_managers:
+                stack.enter_context(replaced(base, "_get_dones", functools.partial(self._dones, base._get_dones)))
             step = self._read(*self.env.step(actions))
+        if self._timed_out is not None:
+            step = step._replace(terminated=step.terminated & ~self._timed_out)
         if self._final_obs is not None:
             return step._replace(final_obs=self._final_obs)
         # The host does not know whether any episode has ended, so one that has is marked to be found later.
         missed = step.truncated & ~step.terminated
         self._missed |= missed
         return step._replace(rewards=step.rewards.masked_fill_(missed, torch.nan))
+
+    def _dones(self, get_dones: Callable[[], Any]) -> Any:
+        """Many direct tasks return `time_out, time_out`, which says nothing of a termination at the time limit."""
+        terminated, truncated = get_dones()
+        if terminated is truncated:
+            self._timed_out = self.base.episode_length_buf >= self.base.max_episode_length - 1
+        return terminated, truncated
 
     def _own_action(self, leaf: Any, action: torch.Tensor) -> torch.Tensor:
         action = super()._own_action(leaf, action)
