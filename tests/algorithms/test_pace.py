@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from canter import Callback, InvalidHyperparameter, Trainer
-from canter.algorithms import DQN, SAC
+from canter.algorithms import DQN, PPO, SAC
 from canter.algorithms.registry import ALGORITHMS, configure, presets
 from canter.config.kinds import as_plain
 from canter.envs.setup import EnvSetup
@@ -134,6 +134,23 @@ def test_a_simulator_gets_a_batch_that_suits_the_device(algorithm, keys, has_gpu
     source = EnvSource(OneState("continuous"))
     source.is_simulator = True
     assert configured_for(algorithm, keys, source, True, None).n_envs == n_envs
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "keys", "expected"),
+    [
+        ("ppo", {}, 0.01),
+        ("recurrent_ppo", {"n_envs": 8}, 0.01),
+        ("ppo", {"learning_rate": 3e-4}, None),
+        ("ppo", {"adaptive_kl": None}, None),
+        (PPO(), {}, None),
+    ],
+)
+def test_in_a_simulator_the_rate_adapts_unless_it_was_chosen(algorithm, keys, expected):
+    source = EnvSource(OneState("continuous"))
+    assert configured_for(algorithm, keys, source, True, None).adaptive_kl is None
+    source.is_simulator = True
+    assert configured_for(algorithm, keys, source, True, None).adaptive_kl == expected
 
 
 @pytest.mark.parametrize(("algorithm", "keys"), [(DQN(), {}), ("dqn", as_plain(DQN()))])

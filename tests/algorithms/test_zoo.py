@@ -98,6 +98,7 @@ def test_ornstein_uhlenbeck_noise_takes_the_steps_that_sb3s_does(monkeypatch):
 def test_no_default_or_preset_of_canters_reaches_a_block(name):
     """A new key needs the value at which it is as in Stable-Baselines3, unless it then has no effect."""
     idle = {"schedule_steps", "replay_storage", "priority_alpha", "priority_beta", "dataset_percent", "noise_theta"}
+    idle |= {"actor_obs", "critic_obs"}  # Unset but for a suite's privileged entries, which a block must not reveal.
     given = {*SB3_DEFAULTS[name], "encoder"}
     assert field_kinds(ALGORITHMS[name]).keys() - given <= idle
     assert all(preset.keys() <= {*given, "total_timesteps"} for preset in presets().get(name, {}).values())

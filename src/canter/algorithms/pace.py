@@ -17,6 +17,7 @@ _SHORTEST_ROLLOUT = 32  # Advantages are summed along it, and GAE's usual lambda
 _FEWEST_EPOCHS = 5
 # Many envs mean long runs, in which a policy's noise dies away. With none left, it never recovers from a bad update.
 _LEAST_ENT_COEF = 0.01
+_SIMULATOR_KL = 0.01
 _LEAST_HELD, _LEAST_BEFORE_LEARNING = 256, 8  # Of each env's steps.
 _STEPS_OF_EACH_ON_POLICY, _STEPS_OF_EACH_WITH_REPLAY = 6_400, 1_600
 
@@ -32,8 +33,12 @@ def keep_pace(algorithm: Any, tuned: Any, chosen: Collection[str]) -> Algorithm:
 
 def paced_timesteps(algorithm: Algorithm, preset: int | None) -> int:
     """The length of a run that names none. Many envs need more than a `preset`'s, or each would take only a few."""
+    return max(preset or DEFAULT_TIMESTEPS, least_timesteps(algorithm))
+
+
+def least_timesteps(algorithm: Algorithm) -> int:
     each = _STEPS_OF_EACH_ON_POLICY if algorithm.data().on_policy else _STEPS_OF_EACH_WITH_REPLAY
-    return max(preset or DEFAULT_TIMESTEPS, each * algorithm.n_envs if _has_many_envs(algorithm) else 0)
+    return each * algorithm.n_envs if _has_many_envs(algorithm) else 0
 
 
 def simulator_envs(algorithm: type[Algorithm], on_accelerator: bool) -> int:
@@ -42,6 +47,12 @@ def simulator_envs(algorithm: type[Algorithm], on_accelerator: bool) -> int:
         return algorithm.n_envs
     on_cpu, on_gpu = (16, 128) if hasattr(algorithm, "buffer_size") else (MANY_ENVS, 2048)
     return on_gpu if on_accelerator else on_cpu
+
+
+def simulator_keys(algorithm: type[Algorithm], chosen: Collection[str]) -> dict[str, float]:
+    """Further defaults for a simulator. A precise policy has little noise, so a step of the usual size can wreck it."""
+    sets_rate = {"learning_rate", "optimizer", "adaptive_kl"}.intersection(chosen)
+    return {"adaptive_kl": _SIMULATOR_KL} if issubclass(algorithm, PPO | RecurrentPPO) and not sets_rate else {}
 
 
 def check_target_lags(algorithm: Algorithm) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from canter.algorithms import Algorithm
-from canter.algorithms.pace import pace_keys, simulator_envs
+from canter.algorithms.pace import pace_keys, simulator_envs, simulator_keys
 from canter.algorithms.registry import algorithm_class, configure
 from canter.algorithms.zoo.block import Block
 from canter.algorithms.zoo.finding import block_for, check_not_half_zoo, is_zoo
@@ -61,8 +61,10 @@ def configured_for(
         raise InvalidHyperparameter(
             f"n_envs is {config['n_envs']}, but the simulator holds {n_envs}. Leave it out, and set its own num_envs."
         )
-    if source and source.is_simulator and not (n_envs or "n_envs" in config or isinstance(algorithm, Algorithm)):
-        n_envs = simulator_envs(algorithm_class(algorithm), offers_accelerator(device))
+    if source and source.is_simulator and not isinstance(algorithm, Algorithm):
+        config = {**config, **simulator_keys(cls := algorithm_class(algorithm), config)}
+        if not (n_envs or "n_envs" in config):
+            n_envs = simulator_envs(cls, offers_accelerator(device))
     return with_hindsight(configure(algorithm, config, env, n_envs), source)
 
 

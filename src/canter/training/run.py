@@ -13,7 +13,7 @@ import msgspec
 
 import canter
 from canter.algorithms import Algorithm
-from canter.algorithms.pace import paced_timesteps
+from canter.algorithms.pace import DEFAULT_TIMESTEPS, least_timesteps
 from canter.algorithms.registry import ALGORITHMS, check_fit, check_sources, preset_for
 from canter.config.kinds import as_plain
 from canter.data.dataset import Dataset, fingerprint
@@ -117,6 +117,7 @@ class Run:
             spaces_from_dataset=source is None,
             seed=seed,
             split_seed=seed,
+            least_timesteps=least_timesteps(algorithm),
             online=online,
             first_returns=None if dataset or getattr(algorithm, "teacher_share", None) else [],
             teacher=teacher.origin if teacher else None,
@@ -222,11 +223,11 @@ class Run:
         record = self.record
         preset = {} if record.env_variant or not record.preset else preset_for(record.algorithm, record.env_name)
         steps = preset.get("total_timesteps")
-        return record.budget or (steps if steps == paced_timesteps(self.learner.algorithm, steps) else None)
+        return record.budget or (steps if steps and steps >= record.least_timesteps else None)
 
     @property
     def default_timesteps(self) -> int:
-        return self.budget or paced_timesteps(self.learner.algorithm, None)
+        return self.budget or max(DEFAULT_TIMESTEPS, self.record.least_timesteps)
 
     @property
     def stride(self) -> int:

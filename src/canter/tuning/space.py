@@ -102,7 +102,7 @@ _FORMS = "(low, high), (low, high, 'log'), (low, high, 'linear') or a list of ch
 def default_space(planner: Planner, base: Algorithm) -> Space:
     """The keys that matter most to `base`, but for those that the user has set. Each range holds its default."""
     family = next((name for cls in type(base).__mro__ if (name := getattr(cls, "name", "")) in _KEYS), "")
-    keys = ["learning_rate", *_KEYS.get(family, "gamma").split()]
+    keys = ["learning_rate", "adaptive_kl", *_KEYS.get(family, "gamma").split()]
     fixed = _fixed_keys(planner, base)
     space: Space = {}
     for key in (x for x in keys if x not in fixed):

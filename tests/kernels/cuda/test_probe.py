@@ -45,9 +45,9 @@ def test_the_probe_compiles():
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from canter.kernels.cuda.probe import probe_kernel
+    from canter.kernels.cuda.probe import trial_launch
 
-    assert triton.compile(ASTSource(probe_kernel, {"out": "*fp32"}), target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+    assert triton.compile(ASTSource(trial_launch, {"out": "*fp32"}), target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 
 
 @pytest.mark.parametrize("has_compiler", [pytest.param(x, marks=NEEDS_GPU) for x in (True, False)])

@@ -12,7 +12,7 @@ import triton.language as tl
 
 
 @triton.jit
-def probe_kernel(out):
+def trial_launch(out):
     tl.store(out, 0.0)
 
 
@@ -23,4 +23,4 @@ def launch_once(device: Any) -> None:
     if builds_more and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         raise RuntimeError("Failed to find C compiler.")
     with torch.cuda.device(device):
-        probe_kernel[(1,)](torch.empty(1, dtype=torch.float32, device=device))
+        trial_launch[(1,)](torch.empty(1, dtype=torch.float32, device=device))

@@ -23,7 +23,7 @@ class Header(msgspec.Struct, kw_only=True):
     `env_code` is a fingerprint of the user's own classes in it.
     `iterations` counts those in an env, and `updates` those on a dataset. `online` is the kind of the last.
     `horizon` is the steps that schedules span, and `first_horizon` those that they were planned to.
-    `inferred_keys` are the config's keys that followed from the number of envs.
+    `inferred_keys` are the config's keys that followed from the number of envs, and `least_timesteps` the length.
     `first_step` is where the run took over another's weights, or 0. `score_env` is where `score` was measured.
     `split_seed` chose the dataset's held-out episodes.
     `on_cluster` says that the Ray actors were at an address, which is not stored: no file chooses where to connect.
@@ -61,6 +61,7 @@ class Header(msgspec.Struct, kw_only=True):
     updates: int = 0
     target_timesteps: int = 0
     budget: int | None = None
+    least_timesteps: int = 0
     horizon: int | None = None
     first_horizon: int | None = None
     inferred_keys: list[str] = []

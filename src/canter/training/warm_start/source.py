@@ -156,6 +156,7 @@ class WarmStart:
         # "Everything" may be more in the new env, whose own default then says what is privileged.
         keys = {key: value for key, value in keys.items() if value or key not in ROLE_KEYS}
         keys["exploration_initial_eps"] = _FIRST_EPSILON
+        keys["adaptive_kl"] = None  # A simulator's default would loosen the hold on the policy's steps.
         # A critic of continuous actions keeps its held noise: from the policy's own, it learns the wrong slopes.
         if not (issubclass(cls, OffPolicy) and self.spec.action_size):
             keys["held_noise_share"] = None
