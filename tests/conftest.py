@@ -3,6 +3,7 @@ import gc
 import importlib.util
 import os
 import re
+import secrets
 import shutil
 import signal
 import sys
@@ -24,6 +25,8 @@ _OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").st
 _IN_ONE_PIECE = " --xla_cpu_parallel_codegen_split_count=1"  # Every core already has a test to run.
 _UNOPTIMIZED = "--xla_backend_optimization_level=0" + _IN_ONE_PIECE + _OLDER_EMITTERS
 os.environ.setdefault("XLA_FLAGS", _UNOPTIMIZED)
+# So that Ray writes none into the user's home. It keeps the first that it reads, so one serves all tests.
+os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
 
 # The order of GPU tests, whose machine may be taken back before they end. "" stands for all others.
 _MOST_TELLING = (

@@ -33,7 +33,6 @@ from canter.training.loops.stacked import Stack
 from tests.algorithms.offline.datasets import bandit
 from tests.probe_envs import ACTIONS, NUMBER, Corridor, Counter
 from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, assert_same_tensors, saved, slow, weights
-from tests.training.test_ray import token  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

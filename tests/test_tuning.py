@@ -31,7 +31,6 @@ from tests.algorithms.offline.datasets import bandit
 from tests.algorithms.profiles import teacher_for
 from tests.probe_envs import NUMBER
 from tests.support import ROOT, TINY_PPO, slow
-from tests.training.test_ray import token  # noqa: F401
 
 SMALL = {"total_timesteps": 8, "episodes": 1, "final_seeds": 3, "progress": False}
 

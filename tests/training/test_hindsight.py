@@ -1,8 +1,6 @@
 """Hindsight replay, judged by the batches that an algorithm is given."""
 
 import json
-import os
-import secrets
 from dataclasses import dataclass, replace
 
 import gymnasium
@@ -163,8 +161,7 @@ def test_members_of_a_stacked_sweep_each_relabel_their_own_steps():
 
 
 @pytest.mark.extended
-def test_steps_from_ray_actors_are_relabelled(monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", os.environ.get("RAY_AUTH_TOKEN", secrets.token_hex()))
+def test_steps_from_ray_actors_are_relabelled():
     with Trainer(Showing(), Trail, n_workers=1) as trainer:
         trainer.train(240)
         check_shares(check_trail(batch_of(trainer)))

@@ -5,7 +5,6 @@ import functools
 import ipaddress
 import json
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -33,12 +32,6 @@ from tests.support import Recorder, last_batch, weights
 def saved_iterations(folder):
     file = folder / "checkpoint.safetensors"
     return CHECKPOINT_FILE.read_header(file).iterations if file.exists() else 0
-
-
-@pytest.fixture(scope="module", autouse=True)
-def token():
-    """So that Ray writes none into the user's home."""
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
 
 
 @contextlib.contextmanager
