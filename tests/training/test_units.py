@@ -40,7 +40,9 @@ class Drift(JaxEnv):
 @pytest.mark.parametrize("name", [name if name in ("ppo", "dqn", "sac") else slow(name) for name in ONE_AGENT])
 def test_other_units_change_nothing_but_rounding(name):
     kind, found = ALGORITHMS[name].action_kinds[0], []
-    for factors, shift, reward in [((1, 1, 1), 0, 1), ((1e6, 1e-3, 1e-6), 5, 1e6), ((1e-6, 7, 1e4), -5, 1e-6)]:
+    # Powers of two round nothing. One observation's last bit moves xqc's actor loss by half a percent on some CPUs.
+    mega, micro = 2.0**20, 2.0**-20
+    for factors, shift, reward in [((1, 1, 1), 0, 1), ((mega, 2**-10, micro), 5, mega), ((micro, 8, 2**13), -5, micro)]:
         trainer = Trainer(name, Drift(kind, factors, shift, reward), PROFILES[name].tiny)
         metrics = trainer.train(64)
         (value,) = (metrics[key] for key in ("mean_q", "mean_value") if key in metrics)
