@@ -12,7 +12,7 @@ test: .venv/.dev
 	$(PYTEST)
 
 test-extended: .venv/.dev
-	$(PYTEST) -m extended
+	$(PYTEST) -m extended $(TESTS)
 	XLA_FLAGS= $(PYTEST) -m optimized
 
 # The GPU targets install nothing. They use PYTHON if it is given, or if there is no .venv.

@@ -221,6 +221,7 @@ def cue_case(name, kind):
 @pytest.mark.parametrize(
     ("name", "kind"), [*(cue_case(*pair) for pair in PAIRS if pair[1] != "composite"), ("mappo", "continuous")]
 )
+@pytest.mark.extended
 def test_a_policy_learns_to_follow_a_cue(name, kind):
     trainer = cue_learner(name, kind, "compiled", {"shared_reward": True} if name == "mappo" else {})
     trainer.train(LEARNING_STEPS)
@@ -233,6 +234,7 @@ def test_a_policy_learns_to_follow_a_cue(name, kind):
     [case(name, "composite" if name == "bc" else "continuous") for name in OFFLINE]
     + [(name, "discrete") for name in ("bc", "iql", "cql", "dt", "awr")],
 )
+@pytest.mark.extended
 def test_a_datasets_cue_is_learned_in_awkward_spaces_from_one_trace_and_resumed(name, kind, traces, tmp_path):
     trainer, dataset = cue_learner(name, kind, "dataset"), cue_dataset(kind, name in CLONERS)
     trainer.train(OFFLINE_UPDATES - 100)

@@ -156,6 +156,7 @@ def test_compiled_episode_log_keeps_the_last_hundred_in_order(shape, rate):
 
 @pytest.mark.parametrize("prioritized", [False, True])
 @pytest.mark.parametrize("train_freq", [1, 4])
+@pytest.mark.extended
 def test_the_compiled_loop_never_copies_its_replay(prioritized, train_freq):
     config = {"buffer_size": 1_000_000, "prioritized": prioritized, "train_freq": train_freq, "hidden_sizes": [8]}
     memory = lowered(Trainer("dqn", "CartPole-v1", config)).compile().memory_analysis()

@@ -164,6 +164,7 @@ def test_a_run_finishes_though_a_node_is_killed(algorithm, head_cpus, tmp_path):
     assert metrics["actor_restarts"] == 1 and len(list(actors.iterdir())) == 1 + head_cpus
 
 
+@pytest.mark.extended
 def test_on_policy_actors_play_the_current_policy_with_the_learners_statistics(two_nodes):
     batches = []
     note = EachIteration(lambda trainer, metrics: batches.append((last_batch(trainer), metrics["policy_lag"])))
@@ -212,6 +213,7 @@ def test_a_cluster_that_is_too_small_is_refused(two_nodes):
         Trainer(Recorder(n_envs=3), Clock, n_workers=3, ray_address=two_nodes).train(1)
 
 
+@pytest.mark.extended
 def test_a_sweep_runs_as_tasks_and_gives_what_it_gives_here(two_nodes, tmp_path):
     options = {"seeds": [0, 1], "total_timesteps": 32}
     there = sweep(Recorder(), Clock, log_dir=tmp_path, n_workers=1, ray_address=two_nodes, **options)

@@ -63,6 +63,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.extended
 def test_each_periodic_checkpoint_has_the_whole_replay(kind, tmp_path):
     own = {"algorithm": Keeper, "env": stacked(length=3, side=4)} if kind == "frames" else {}
 

@@ -4,7 +4,7 @@ from canter import Trainer, load_dataset
 from canter.inference.collecting import collect
 
 
-@pytest.mark.extended
+@pytest.mark.convergence
 @pytest.mark.parametrize("seed", range(3))
 def test_calql_improves_online_on_a_start_that_more_offline_updates_do_not(seed, tmp_path):
     # Two whole episodes of random play would already be enough to solve it offline.
