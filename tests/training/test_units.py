@@ -37,7 +37,7 @@ class Drift(JaxEnv):
         return x, self.observe(x), self.reward * (0.3 - jnp.abs(x)), x < -1, False
 
 
-@pytest.mark.parametrize("name", [name if name in ("ppo", "dqn", "sac") else slow(name) for name in ONE_AGENT])
+@pytest.mark.parametrize("name", [name if name == "ppo" else slow(name) for name in ONE_AGENT])
 def test_other_units_change_nothing_but_rounding(name):
     kind, found = ALGORITHMS[name].action_kinds[0], []
     # Powers of two round nothing. One observation's last bit moves xqc's actor loss by half a percent on some CPUs.

@@ -66,7 +66,7 @@ def test_shipped_records_are_of_todays_tasks_and_settings(name):
 
 
 @pytest.mark.parametrize(
-    "name", [slow(name) if name == "distill" else name for name in RECORDED if read_record(name)[0].behaviour]
+    "name", [x if x in ("ppo", "dqn", "sac") else slow(x) for x in RECORDED if read_record(x)[0].behaviour]
 )
 def test_the_code_behaves_as_it_did_for_its_record(name):
     for is_discrete, task in {spec_of(task).action_kind == "discrete": task for task in read_record(name)}.items():
