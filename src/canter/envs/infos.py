@@ -65,3 +65,9 @@ def means_of(columns: Mapping[str, np.ndarray]) -> dict[str, float]:
     """As metrics, over the episodes that have a value."""
     names = {key: "success_rate" if key == SUCCESS else f"info/{key}" for key in columns}
     return {names[key]: float(np.nanmean(x)) for key, x in columns.items() if not np.isnan(x).all()}
+
+
+def reported_at(ended: np.ndarray, infos: Mapping[str, np.ndarray]) -> dict[int, dict[str, float]]:
+    """The finite numbers of each env that has `ended`, by its index. `infos` has one for every env."""
+    indices = np.flatnonzero(ended).tolist() if infos else ()
+    return {index: {key: float(x[index]) for key, x in infos.items() if np.isfinite(x[index])} for index in indices}

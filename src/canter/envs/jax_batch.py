@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from canter.envs.infos import SUCCESS, entry_of
+from canter.envs.infos import SUCCESS, entry_of, reported_at
 from canter.envs.jax_checks import (
     Flaw,
     checked_flags,
@@ -263,11 +262,7 @@ class HostedJaxEnvs:
         raise_any(self._spec, flaw, "step", self._first_index)
         *fields, infos = jax.device_get(outcome)
         step = VecStep(*fields)
-        for index in np.flatnonzero(step.dones).tolist() if infos else ():
-            step.reported = {
-                **step.reported,
-                index: {k: float(x[index]) for k, x in infos.items() if np.isfinite(x[index])},
-            }
+        step.reported = reported_at(step.dones, infos)
         return step
 
     def close(self) -> None:

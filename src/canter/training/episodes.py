@@ -81,6 +81,13 @@ class EpisodeLog:
         return means | means_of(columns)
 
 
+def add_rewards(returns: jax.Array, lost: jax.Array, rewards: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A step of Kahan's summation: the new returns, and what rounding has now `lost` of them."""
+    added = rewards + lost
+    total = returns + added
+    return total, added - (total - returns)
+
+
 class Finished(NamedTuple):
     """The last `WINDOW` episodes that ended within one compiled call, as a ring."""
 

@@ -126,3 +126,10 @@ def env_label(name: str, variant: str | None) -> str:
 def is_same_env(record: Header, name: str, variant: str | None) -> bool:
     """A variant that was not recorded is taken to be the same."""
     return record.env_name == name and (None in (record.env_variant, variant) or record.env_variant == variant)
+
+
+def differing_envs(old: Header, new: Header) -> tuple[str, str] | None:
+    """The labels of two runs' envs, if both have one and they are not the same."""
+    if not (old.env_name and new.env_name) or is_same_env(old, new.env_name, new.env_variant):
+        return None
+    return env_label(old.env_name, old.env_variant), env_label(new.env_name, new.env_variant)

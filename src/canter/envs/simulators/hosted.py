@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import torch
 
+from canter.envs.infos import reported_at
 from canter.envs.simulators.simulator import Simulator
 from canter.envs.values import BadValue, as_observations
 from canter.envs.vec_env import VecStep, env_failure
@@ -32,10 +33,7 @@ class HostedSimulator:
         obs, rewards, terminated, truncated, final_obs, infos = self._on_host(self.simulator.step(actions)[:6])
         if np.isnan(rewards).any():
             self.simulator.explain_fault()
-        reported = {
-            index: {key: float(x[index]) for key, x in infos.items() if np.isfinite(x[index])}
-            for index in np.flatnonzero(terminated | truncated).tolist()
-        }
+        reported = reported_at(terminated | truncated, infos)
         obs, final_obs = self._observations(obs), self._observations(final_obs)
         return VecStep(obs, rewards.astype(float), terminated, truncated, final_obs, reported=reported)
 

@@ -1,6 +1,7 @@
 """Training on a JAX env: many iterations of collecting and updating in one compiled call."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from canter.stored import stored_as
 from canter.training.acting import Behaviour, Memory
 from canter.training.backend import jit_for
 from canter.training.checkpoint.tensors import from_tensors
-from canter.training.episodes import EpisodeLog, Finished
+from canter.training.episodes import EpisodeLog, Finished, add_rewards
 from canter.training.faults import KINDS, fault, not_finite
 from canter.training.learner import Learner
 from canter.training.loops.on_device import DeviceLoop
@@ -59,9 +60,8 @@ def collect(
         next_obs = spec.encode_observation(final_obs)
         steps = Steps(seen.obs, action, reward, terminated, truncated, next_obs, seen.first, extras)
         seen = Seen(spec.encode_observation(obs), steps.ended, jnp.where(steps.ended, 0, reward))
-        added = reward + lost
-        total = returns + added
-        kept = (jnp.where(steps.ended, 0, x) for x in (total, added - (total - returns)))
+        total, lost = add_rewards(returns, lost, reward)
+        kept = (jnp.where(steps.ended, 0, x) for x in (total, lost))
         return (memory, Playing(after, seen, *kept)), (steps, (total, before.elapsed + 1, infos), flaw)
 
     def stretch(carry: tuple[Memory, Playing], _: None) -> tuple[tuple[Memory, Playing], Any]:
@@ -101,6 +101,17 @@ class Iterations(NamedTuple):
     report: Report
     faults: jax.Array
     flaw: FirstFlaw
+
+    @classmethod
+    def none(cls, n_steps: int, n_envs: int, info_keys: Iterable[str]) -> "Iterations":
+        no_faults = jnp.zeros((n_steps, len(KINDS), n_envs), bool)
+        return cls(jnp.int32(0), Finished.none(info_keys), Report.empty(), no_faults, FirstFlaw.of(None))
+
+    def checking(self, steps: Steps, flaws: Flaw | None) -> "Iterations":
+        """With the faults and the first flaw of that rollout."""
+        parts = (steps.obs, steps.action, steps.reward, steps.next_obs)
+        faults = jnp.stack([not_finite(part, steps.reward) for part in parts], axis=1)
+        return self._replace(faults=faults, flaw=FirstFlaw.of(flaws))
 
     @property
     def is_faulty(self) -> jax.Array:
@@ -156,8 +167,7 @@ class CompiledLoop(DeviceLoop):
         return playing, flaw
 
     def no_progress(self) -> Iterations:
-        no_faults = jnp.zeros((self.learner.rule.data.n_steps, len(KINDS), self._envs.n_envs), bool)
-        return Iterations(jnp.int32(0), Finished.none(self._reported), Report.empty(), no_faults, FirstFlaw.of(None))
+        return Iterations.none(self.learner.rule.data.n_steps, self._envs.n_envs, self._reported)
 
     def turn(self, hyper: jax.Array, dataset: Any, before: jax.Array, carry: Any, guarded: bool) -> Any:
         """A rollout with a fault is never counted. If `guarded`, it is not learned from either."""
@@ -165,9 +175,7 @@ class CompiledLoop(DeviceLoop):
         memory, playing, steps, totals, flaws = collect(
             self._envs, rule.spec, rule.behaviour(hyper, state), state.memory, playing, rule.data.n_steps
         )
-        parts = (steps.obs, steps.action, steps.reward, steps.next_obs)
-        faults = jnp.stack([not_finite(part, steps.reward) for part in parts], axis=1)
-        progress = progress._replace(faults=faults, flaw=FirstFlaw.of(flaws))
+        progress = progress.checking(steps, flaws)
         selects = guarded and rule.learns_without_branching
         learn_from = functools.partial(rule.learn_if, ~progress.is_faulty) if selects else rule.learn
 

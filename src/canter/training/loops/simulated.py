@@ -20,10 +20,9 @@ from canter.runs import signals
 from canter.runs.tensor_file import Tensors
 from canter.steps import Seen, Spec, Tree
 from canter.training.backend import jit_for
-from canter.training.episodes import EpisodeLog, Finished
-from canter.training.faults import KINDS, not_finite
+from canter.training.episodes import EpisodeLog
 from canter.training.learner import Learner
-from canter.training.loops.compiled import FirstFlaw, Iterations
+from canter.training.loops.compiled import Iterations
 from canter.training.loops.dlpack import Bridge
 from canter.training.loops.host import HostLearning
 from canter.training.loops.loop import Loop
@@ -184,16 +183,14 @@ class SimulatorLoop(Loop):
         return tape.with_row(row), playing
 
     def _traced_no_progress(self, rows: Row) -> Iterations:
-        no_faults = jnp.zeros((self._n_steps, len(KINDS), self._simulator.n_envs), bool)
-        return Iterations(jnp.int32(0), Finished.none(rows.totals[2]), Report.empty(), no_faults, FirstFlaw.of(None))
+        return Iterations.none(self._n_steps, self._simulator.n_envs, rows.totals[2])
 
     def _traced_learn(
         self, hyper: jax.Array, state: LearnerState, dataset: Any, rows: Row, memory: Any, before: Iterations
     ) -> tuple[LearnerState, Iterations]:
         """With replay on the host, it only checks the steps and counts their episodes."""
         steps = rows.steps
-        faults = [not_finite(part, steps.reward) for part in (steps.obs, steps.action, steps.reward, steps.next_obs)]
-        checked = before._replace(faults=jnp.stack(faults, axis=1), flaw=FirstFlaw.of(rows.flaw))
+        checked = before.checking(steps, rows.flaw)
         checked = jax.tree.map(functools.partial(jnp.where, before.is_sound), checked, before)
         # Of thousands of episodes that end together only the last are kept, and neighbours share a terrain.
         order = np.random.default_rng(0).permutation(self._simulator.n_envs)

@@ -10,6 +10,7 @@ from canter.arrays import where_leading
 from canter.envs.frame_stack import map_frames
 from canter.envs.jax_checks import Flaw, checked_observation, first_flaw, without_legal_action
 from canter.steps import Seen, Spec, Steps, Tree
+from canter.training.episodes import add_rewards
 
 
 class Playing(NamedTuple):
@@ -48,11 +49,9 @@ class Reader:
         next_obs = self._stacked(final_obs, seen.obs)
         steps = Steps(seen.obs, action, reward, terminated, truncated, next_obs, seen.first, extras)
         obs = jax.tree.map(functools.partial(where_leading, ended), self._stacked(obs, None), next_obs)
-        added = reward + playing.lost
-        returns, lengths = playing.returns + added, playing.lengths + 1
-        reward, *kept = (
-            jnp.where(ended, 0, x) for x in (reward, returns, added - (returns - playing.returns), lengths)
-        )
+        returns, lost = add_rewards(playing.returns, playing.lost, reward)
+        lengths = playing.lengths + 1
+        reward, *kept = (jnp.where(ended, 0, x) for x in (reward, returns, lost, lengths))
         row = Row(steps, (returns, lengths, infos), first_flaw(of_final, of_obs))
         return Playing(Seen(obs, ended, reward), *kept), row
 

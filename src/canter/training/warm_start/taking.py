@@ -19,7 +19,7 @@ from canter.training.checkpoint.names import stored_names
 from canter.training.checkpoint.origin import Origin
 from canter.training.learner import Learner
 from canter.training.normalization import LARGEST_RETURN, Scaling, pool
-from canter.training.run_envs import env_label, is_same_env
+from canter.training.run_envs import differing_envs
 from canter.training.warm_start.actors import keeps_units, last_layer
 from canter.training.warm_start.layout import Layout
 from canter.training.warm_start.rule import WarmRule, by_entry
@@ -72,7 +72,7 @@ def take_over(start: WarmStart, learner: Learner, record: Header) -> Origin:
         return jax.tree.unflatten(structure, arrays), scaling
 
     learner.amend(change)
-    return msgspec.structs.replace(start.origin, took=took, left=left, envs=_other_envs(start.header, record))
+    return msgspec.structs.replace(start.origin, took=took, left=left, envs=differing_envs(start.header, record))
 
 
 def _exploration_left(start: WarmStart, algorithm: Algorithm) -> list[str]:
@@ -83,12 +83,6 @@ def _exploration_left(start: WarmStart, algorithm: Algorithm) -> list[str]:
         for key, what in _EXPLORATION_KEYS.items()
         if key in followed and (given := getattr(algorithm, key)) != followed[key]
     ]
-
-
-def _other_envs(old: Header, new: Header) -> tuple[str, str] | None:
-    if not (old.env_name and new.env_name) or is_same_env(old, new.env_name, new.env_variant):
-        return None
-    return env_label(old.env_name, old.env_variant), env_label(new.env_name, new.env_variant)
 
 
 def _policy(start: WarmStart, layout: Layout, algorithm: Algorithm, spec: Spec) -> Tensors:
