@@ -8,7 +8,7 @@ from canter.algorithms import Distill
 from canter.algorithms.registry import ALGORITHMS
 from canter.runs.status import TaskRecord, read_record, status_of
 
-PAGE = Path(__file__).with_name("algorithms.md")
+PAGE = Path(__file__).parent / "reference" / "algorithms.md"
 GRADIENT, VALUE, CRITIC, WEIGHTED = "policy gradient", "Q-learning", "Q actor-critic", "weighted regression"
 MODEL, CLONING, CONDITIONED = "world model", "cloning", "return-conditioned"
 

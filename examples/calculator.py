@@ -1,4 +1,4 @@
-"""SFT and then GRPO on word problems, with a calculator and without one. See docs/calculator.md.
+"""SFT and then GRPO on word problems, with a calculator and without one. See docs/tutorials/calculator.md.
 
 python examples/calculator.py [SEED]
 """

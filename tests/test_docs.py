@@ -4,8 +4,8 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SMALLER = {"tutorial.md": {"50_000, 12": "2048, 2", "trials=TRIALS": "trials=TRIALS, final_seeds=3, episodes=2"}}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SMALLER = {"battery.md": {"50_000, 12": "2048, 2", "trials=TRIALS": "trials=TRIALS, final_seeds=3, episodes=2"}}
 
 
 def blocks(page):

@@ -35,7 +35,7 @@ SGD = Optimizer("sgd")
 
 
 def test_the_manual_names_every_public_part():
-    manual = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "guides" / "extending.md").read_text(encoding="utf-8")
     built_in = {cls.__name__ for cls in ALGORITHMS.values()} | {"Batch", "Hindsight"}
     names = {*algorithms.__all__, *networks.__all__} - built_in
     assert [name for name in names if f"`{name}`" not in manual and f"`{name}(" not in manual] == []

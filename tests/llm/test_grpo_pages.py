@@ -25,7 +25,7 @@ def blocks(page):
 
 def test_the_calculator_pages_code_is_the_examples():
     lines = [line.strip() for line in EXAMPLE.read_text("utf-8").splitlines()]
-    shown = [line.strip() for block in blocks("calculator.md") for line in block.splitlines()]
+    shown = [line.strip() for block in blocks("tutorials/calculator.md") for line in block.splitlines()]
     assert shown and [line for line in shown if line not in lines] == []
 
 
@@ -43,7 +43,7 @@ def test_the_calculator_example_runs(stand_in, capsys):
 @pytest.mark.extended
 def test_the_grpo_pages_code_runs(stand_in, monkeypatch, capsys):
     script(monkeypatch, [call("stock", item="cups"), "57", "1", "2"], ["3"] * 4)
-    exec("\n".join(blocks("grpo.md")), {})
+    exec("\n".join(blocks("guides/grpo.md")), {})
     assert capsys.readouterr().out.endswith("57 None\n")
 
 

@@ -36,7 +36,7 @@ def test_a_status_is_from_a_record_of_todays_task_and_defaults(name):
     shares = [recorded.score_to_reach, *recorded.scores, recorded.ablations[SHUFFLED]]
     figures = "{:.0%} | {:.1%}, {:.1%}, {:.1%} | {:.1%}".format(*shares)
     row = f"| `{name}` | {task.steps} | {figures} | {recorded.standard_errors_clear:.1f} | {status_of([recorded])} |"
-    assert row in (ROOT / "docs/language-models.md").read_text(encoding="utf-8")
+    assert row in (ROOT / "docs/guides/language-models.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", CONFIGS)
