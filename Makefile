@@ -43,7 +43,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 docs: .venv/.core
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 bench: .venv/.dev .venv-peers/.peers
 	$(BIN)/python -m benchmarks $(ROWS)

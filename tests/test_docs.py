@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from docs.generate import DOCS, generators
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -32,3 +33,9 @@ def test_a_pages_code_runs(page, in_tmp_path, request):
 def test_a_pages_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", generators())
+def test_the_generated_pages_are_current(name):
+    for path, text in generators()[name].pages().items():
+        assert (DOCS / path).read_text(encoding="utf-8") == text, f"Run `python -m docs.generate {name}`."

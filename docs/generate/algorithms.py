@@ -1,14 +1,15 @@
 """Rewrites the tables and the diagram in algorithms.md from the code and the records: `make docs`."""
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from canter.algorithms import Distill
 from canter.algorithms.registry import ALGORITHMS
 from canter.runs.status import TaskRecord, read_record, status_of
+from docs.generate import DOCS
+from docs.generate.markdown import table
 
-PAGE = Path(__file__).parent / "reference" / "algorithms.md"
+PAGE = "reference/algorithms.md"
 GRADIENT, VALUE, CRITIC, WEIGHTED = "policy gradient", "Q-learning", "Q actor-critic", "weighted regression"
 MODEL, CLONING, CONDITIONED = "world model", "cloning", "return-conditioned"
 
@@ -56,10 +57,6 @@ TRAITS = {
     "rcdtp": Traits(CONDITIONED, None, "trees", "-", "low", "low"),
     "diffusion": Traits(CLONING, "bc", "multimodal, recurrent", "-", "medium", "high"),
 }
-
-
-def table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
 def short_name(task: TaskRecord) -> str:
@@ -144,5 +141,5 @@ def generated(page: str) -> str:
     return page
 
 
-if __name__ == "__main__":
-    PAGE.write_text(generated(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+def pages() -> dict[str, str]:
+    return {PAGE: generated((DOCS / PAGE).read_text(encoding="utf-8"))}
