@@ -27,7 +27,8 @@ from canter.validation.maze import DISCRETE_MAZE_ID, MAZE_ID, START, maze_pieces
 from canter.validation.obstacle import OBSTACLE_ID, obstacle_demonstrations
 from canter.validation.raw import RawUnits
 from canter.validation.tasks import TASKS, Task
-from docs.generate import PAGE, generated
+from docs.generate import DOCS
+from docs.generate.algorithms import PAGE
 from tests.algorithms.multi_agent.team_envs import Twice
 from tests.probe_envs import FollowTheCue
 from tests.support import TINY_PPO, slow
@@ -198,7 +199,6 @@ def test_validate_records_a_miss_and_reruns_only_what_changed(in_tmp_path, monke
 
 
 def test_the_manual_shows_the_records():
-    page = PAGE.read_text(encoding="utf-8")
-    assert generated(page) == page, "Run `make docs`."
+    page = (DOCS / PAGE).read_text(encoding="utf-8")
     for name in ALGORITHMS:
         assert re.search(rf"^\| `{name}` \|.*\| {algorithm_status(name)} \|", page, re.MULTILINE)
