@@ -5,47 +5,50 @@ from collections.abc import Iterable
 
 
 class RlError(Exception):
-    """The base of Canter's errors."""
+    """The base class of every error that Canter raises on purpose.
+
+    The `canter` command prints such an error's message, without a traceback, and exits with status 2.
+    """
 
 
 class DimensionMismatch(RlError, ValueError):
-    """An array or a space has the wrong shape."""
+    """Raised when an array or a space has the wrong shape."""
 
 
 class InvalidHyperparameter(RlError, ValueError):
-    """A name, option or config value is unknown or out of range."""
+    """Raised when an argument, a config key or a name is unknown, out of range, or incompatible with another."""
 
 
 class InvalidDistribution(RlError, ValueError):
-    """The given parameters describe no probability distribution."""
+    """Raised when parameters define no valid action distribution, as with an action mask that has no legal action."""
 
 
 class InsufficientTransitions(RlError):
-    """A buffer holds too little for the sample that was asked for."""
+    """Raised when a replay buffer holds too few transitions for the requested sample."""
 
 
 class BufferStateError(RlError):
-    """A buffer was used out of order, such as an append when it is full."""
+    """Raised when a rollout buffer's methods are called out of order, such as `append` when the buffer is full."""
 
 
 class EnvError(RlError):
-    """An env could not be made, raised, or broke its own interface."""
+    """Raised when an env cannot be created, raises an exception, or returns something that its interface forbids."""
 
 
 class DatasetError(RlError):
-    """A dataset is malformed."""
+    """Raised when a dataset cannot be read, is malformed, or can be interpreted in more than one way."""
 
 
 class CheckpointError(RlError):
-    """A checkpoint or a run folder cannot be read or written."""
+    """Raised when a checkpoint or a run folder cannot be read or written."""
 
 
 class NonFiniteError(RlError):
-    """An observation, reward, loss or priority is NaN or infinite."""
+    """Raised when an observation, reward, loss, gradient or replay priority is NaN or infinite."""
 
 
 class LearningWarning(UserWarning):
-    """A run is not learning. The message gives the likely cause."""
+    """A warning that a run shows signs of not learning. The message gives the likely cause."""
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str], hint: str | None = None) -> InvalidHyperparameter:

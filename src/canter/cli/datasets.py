@@ -12,13 +12,23 @@ from canter.errors import InvalidHyperparameter
 
 
 def collect(
-    origin: Annotated[str, Argument(metavar="DIR", help="A run folder or a checkpoint file; with --random, an env.")],
-    out: Annotated[Path, Argument(metavar="FILE", help="The dataset's folder, such as data/expert-v0.")],
-    episodes: Annotated[int, Option(min=1, metavar="N")] = 100,
-    seed: Annotated[int, Option(metavar="S", help="Episode i starts from this seed plus i.")] = 0,
-    at_random: Annotated[bool, Option("--random", help="Act at random, in the env given in place of DIR.")] = False,
-    stochastic: Annotated[bool, Option("--stochastic", help="Sample actions, as training does.")] = False,
-    epsilon: Annotated[float, Option(metavar="P", help="The share of actions that are random.")] = 0.0,
+    origin: Annotated[
+        str, Argument(metavar="DIR", help="A run folder or a checkpoint file. With `--random`, an env instead.")
+    ],
+    out: Annotated[Path, Argument(metavar="FILE", help="The dataset folder to write, such as `data/expert-v0`.")],
+    episodes: Annotated[int, Option(min=1, metavar="N", help="The number of episodes to record.")] = 100,
+    seed: Annotated[
+        int, Option(metavar="S", help="The seed of the first episode. Episode i uses this seed plus i.")
+    ] = 0,
+    at_random: Annotated[
+        bool, Option("--random", help="Record a random policy, in the env that is given in place of `DIR`.")
+    ] = False,
+    stochastic: Annotated[
+        bool, Option("--stochastic", help="Sample actions, as in training, instead of acting deterministically.")
+    ] = False,
+    epsilon: Annotated[
+        float, Option(metavar="P", help="The probability of replacing the policy's action with a random one.")
+    ] = 0.0,
     max_steps: Annotated[int, Option(min=1, metavar="N", help="Truncate an episode after N steps.")] = 100_000,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a dataset that is already there.")] = False,
     env: OwnEnv = None,
@@ -27,7 +37,7 @@ def collect(
     reset_options: PlayedOptions = None,
     device: Device = None,
 ) -> None:
-    """Record a trained or a random policy as a Minari dataset."""
+    """Record a policy's episodes as a Minari dataset."""
     from canter.config.kinds import Seed, parse
     from canter.data.minari_folder import check_destination
 

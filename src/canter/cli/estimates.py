@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def report_estimate(trainer: "Trainer") -> None:
-    """Of the run's last checkpoint, after that of any better one."""
+    """Print the estimated value of the run's final policy, after that of an earlier policy if one was better."""
     from numpy.linalg import LinAlgError
 
     if better := _better_policy(trainer):
@@ -45,7 +45,7 @@ def estimate_from(path: Path, dataset: Any, device: str | None, stochastic: bool
 
 
 def estimate_line(metrics: dict[str, float]) -> str:
-    """From a row of metrics that has an estimate."""
+    """A one-line summary of the estimate in a row of metrics."""
     from canter.reports.page import rounded
 
     value, low, high, logged = (rounded(metrics[f"estimate_{x}"]) for x in ("value", "low", "high", "logged_value"))

@@ -17,11 +17,18 @@ Rivals = Annotated[
     Option(
         "--opponent",
         metavar="[TEAM=]WHO",
-        help="Who plays the other seat of a game, or a team: random, a run or FILE.py:NAME. For teams it may repeat.",
+        help="The opponent in a turn-based game, or the policy that controls a team: `random`, a run folder, or a"
+        " function as `FILE.py:NAME`. Repeatable for teams.",
     ),
 ]
 OpeningMoves = Annotated[
-    int | None, Option(min=0, metavar="N", help="Random moves that start each game; by default 2 against a run.")
+    int | None,
+    Option(
+        min=0,
+        metavar="N",
+        help="The number of random moves that start each turn-based game. By default 2 between deterministic "
+        "trained policies, and otherwise 0.",
+    ),
 ]
 
 
@@ -42,7 +49,7 @@ def opponent_in(path: Path, words: list[str] | None) -> Any:
 
 
 def by_seat(result: "Evaluation") -> dict[str, Any]:
-    """For JSON. Nothing, unless it is of a game."""
+    """A game's results for each seat, for `--json`; empty for any other evaluation."""
     from canter.inference.games import GameEvaluation
 
     return {"by_seat": list(result.by_seat.values())} if isinstance(result, GameEvaluation) else {}

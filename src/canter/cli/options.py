@@ -11,26 +11,48 @@ if TYPE_CHECKING:
     from canter.envs.setup import EnvSetup
 
 _PAIR = "KEY=VALUE"
-EnvArgs = Annotated[list[str] | None, Option("--env-arg", metavar=_PAIR, help="An argument of the env; may repeat.")]
+EnvArgs = Annotated[
+    list[str] | None,
+    Option("--env-arg", metavar=_PAIR, help="A keyword argument for the env's constructor. Repeatable."),
+]
 Wrappers = Annotated[
     list[str] | None,
-    Option("--wrapper", metavar="NAME", help="Gymnasium's, as 'TimeLimit(50)', or FILE.py:NAME; may repeat."),
+    Option(
+        "--wrapper",
+        metavar="NAME",
+        help="An env wrapper: one of Gymnasium's, such as `TimeLimit(50)`, or your own, as `FILE.py:NAME`. Repeatable.",
+    ),
 ]
 TrainResetOptions = Annotated[
-    list[str] | None, Option("--train-reset-option", metavar=_PAIR, help="An option for every reset; may repeat.")
+    list[str] | None,
+    Option("--train-reset-option", metavar=_PAIR, help="An entry of `reset(options=...)` in training. Repeatable."),
 ]
 InfoKeys = Annotated[
-    list[str] | None, Option("--info-key", metavar="KEY", help="Report this from each episode's last info; may repeat.")
+    list[str] | None,
+    Option(
+        "--info-key",
+        metavar="KEY",
+        help="A key of each episode's last `info` to report, as the metric `info/KEY`. Repeatable.",
+    ),
 ]
-EvalEnv = Annotated[str | None, Option("--eval-env", metavar="ENV", help="Another env to evaluate in.")]
+EvalEnv = Annotated[
+    str | None, Option("--eval-env", metavar="ENV", help="The env to evaluate in, if not the training env.")
+]
 EvalEnvArgs = Annotated[
-    list[str] | None, Option("--eval-env-arg", metavar=_PAIR, help="An argument of the env in evaluations.")
+    list[str] | None,
+    Option(
+        "--eval-env-arg", metavar=_PAIR, help="A keyword argument for the evaluation env's constructor. Repeatable."
+    ),
 ]
 ResetOptions = Annotated[
-    list[str] | None, Option("--reset-option", metavar=_PAIR, help="An option for resets in evaluations; may repeat.")
+    list[str] | None,
+    Option(
+        "--reset-option", metavar=_PAIR, help="An entry of `reset(options=...)` in evaluation episodes. Repeatable."
+    ),
 ]
 PlayedOptions = Annotated[
-    list[str] | None, Option("--reset-option", metavar=_PAIR, help="An option for every reset; may repeat.")
+    list[str] | None,
+    Option("--reset-option", metavar=_PAIR, help="An entry of `reset(options=...)` in every episode. Repeatable."),
 ]
 
 
@@ -57,7 +79,7 @@ def env_setup(
 
 
 def typed_setup(setup: "EnvSetup") -> dict[str, list[str]]:
-    """The words that a later command must repeat, since they name code."""
+    """The flags that `canter resume` must be given again, since they name code, which no checkpoint stores."""
     from canter.envs.setup import EnvSetup
 
     missing = EnvSetup.from_stored(setup.stored()).missing()
@@ -69,7 +91,7 @@ def typed_setup(setup: "EnvSetup") -> dict[str, list[str]]:
 
 
 def in_spaces_of(env: Any, dataset: Any) -> Any:
-    """What `--dataset-option spaces_of=ENV` asks for, if it was given."""
+    """The dataset with the spaces of `env`, for `--dataset-option spaces_of=ENV`; unchanged if `env` is None."""
     if env is None:
         return dataset
     from canter.envs.source import EnvSource

@@ -5,18 +5,32 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from canter.cli.reading import DatasetOptions, dataset_arguments
+from canter.cli.reading import dataset_arguments
 from canter.cli.results import Stored
 
 
 def predict(
     path: Stored,
     rows: Annotated[Path, Argument(metavar="ROWS", help="A CSV or Parquet file with the policy's observations.")],
-    out: Annotated[Path, Argument(metavar="FILE", help="The CSV to write: those rows, each with its action.")],
-    dataset_options: DatasetOptions = None,
+    out: Annotated[
+        Path,
+        Argument(metavar="FILE", help="The CSV file to write: the same rows, with the policy's action added to each."),
+    ],
+    dataset_options: Annotated[
+        list[str] | None,
+        Option(
+            "--dataset-option",
+            "-d",
+            metavar="KEY=VALUE",
+            help="How to read a CSV file: its `delimiter` or its `decimal` mark. Repeatable.",
+        ),
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a file that is already there.")] = False,
 ) -> None:
-    """Apply a policy that learned from a table to the rows of another."""
+    """Write a policy's action for each row of a table.
+
+    The policy must have been trained on a table with the same observation columns.
+    """
     from canter.config.kinds import check_keys
     from canter.config.paths import user_path
     from canter.inference.tables import write_actions

@@ -12,7 +12,12 @@ from canter.cli.options import in_spaces_of
 from canter.errors import DatasetError, InvalidHyperparameter
 
 Datasets = Annotated[
-    list[str] | None, Option("--dataset", metavar="D", help="A file, folder or Minari id; several are joined.")
+    list[str] | None,
+    Option(
+        "--dataset",
+        metavar="D",
+        help="An offline dataset: a file, a folder or a Minari id. Repeat it to concatenate several.",
+    ),
 ]
 DatasetOptions = Annotated[
     list[str] | None,
@@ -20,15 +25,16 @@ DatasetOptions = Annotated[
         "--dataset-option",
         "-d",
         metavar="KEY=VALUE",
-        help="How to read it, as in -d obs=hours,model -d action=decision -d reward=profit -d episode=machine "
-        "-d step=date -d real=price -d discrete=store -d spaces_of=ENV, or any argument of load_dataset.",
+        help="How to read the dataset: a field's columns (`obs=hours,load`, `action=decision`, `reward=profit`, "
+        "`episode=machine`, `step=date`), a column's kind (`real=price`, `discrete=store`), an env whose "
+        "spaces to use (`spaces_of=ENV`), or any argument of `load_dataset`. Repeatable.",
     ),
 ]
 _AS_TYPED = ("delimiter", "decimal", "time_format")
 
 
 def read_dataset(sources: list[str] | None, assignments: list[str] | None, run: Path | None = None) -> Any:
-    """`run` is the folder or checkpoint of a policy whose columns it is to have. It says how the data was read."""
+    """Load and describe the `--dataset`s. With `run`, a run folder or checkpoint, they get that policy's columns."""
     arguments = dataset_arguments(assignments or [])
     if not sources:
         if arguments:
@@ -51,7 +57,7 @@ def read_dataset(sources: list[str] | None, assignments: list[str] | None, run: 
 
 
 def dataset_arguments(assignments: list[str]) -> dict[str, Any]:
-    """Those of `load_dataset`. A field or a kind takes names with commas between them."""
+    """The arguments of `load_dataset` that the `-d` flags give. Column names are separated by commas."""
     if not assignments:
         return {}
     from canter.config.files import parse_assignments
@@ -87,7 +93,7 @@ def dataset_arguments(assignments: list[str]) -> dict[str, Any]:
 
 
 def _as_flags(message: str) -> str:
-    """Its advice names the arguments of `load_dataset`."""
+    """An error message with the `load_dataset` arguments that it suggests rewritten as `-d` flags."""
     message = re.sub(r"kinds=\{'([^']*)': '(\w+)'\}", lambda x: f"-d {shlex.quote(f'{x[2]}={x[1]}')}", message)
     message = re.sub(r"keys=\{'(\w+)': '?([^'}]*)'?\}", lambda x: f"-d {shlex.quote(f'{x[1]}={x[2]}')}", message)
     return re.sub(

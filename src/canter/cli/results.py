@@ -20,11 +20,16 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is a
 
 
 def report(
-    paths: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders, or folders that hold some.")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="Its folder. By default a new one in runs/.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a report that is already in --out.")] = False,
+    paths: Annotated[
+        list[Path],
+        Argument(metavar="DIR...", help="Run folders, or folders that contain run folders, such as a sweep's."),
+    ],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The report's folder. By default a new folder in `runs/`.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a report that is already in `--out`.")] = False,
 ) -> None:
-    """Compare runs in one HTML page, with its pictures as PNGs."""
+    """Compare runs in an HTML report, with its plots as PNG files too."""
     from canter.reports.comparison import sort_into_tasks
     from canter.reports.reading import read_runs
     from canter.runs.folder import unused_folder
@@ -68,12 +73,21 @@ def print_rankings(tasks: "list[Task]") -> None:
 
 def play(
     path: Stored,
-    video: Annotated[Path | None, Option(metavar="FILE", help="The video to write, ending in .gif or .mp4.")] = None,
-    episodes: Annotated[int, Option(min=1, metavar="N")] = 1,
-    seed: Annotated[int, Option(min=0, metavar="S", help="Episode i starts from this seed plus i.")] = 0,
+    video: Annotated[
+        Path | None, Option(metavar="FILE", help="The video to write, ending in `.gif` or `.mp4`.")
+    ] = None,
+    episodes: Annotated[int, Option(min=1, metavar="N", help="The number of episodes to record.")] = 1,
+    seed: Annotated[
+        int, Option(min=0, metavar="S", help="The seed of the first episode. Episode i uses this seed plus i.")
+    ] = 0,
     max_steps: Annotated[int, Option(min=1, metavar="N", help="Cut off an episode after N steps.")] = 5000,
-    fps: Annotated[int | None, Option(min=1, max=1000, metavar="N", help="By default the env's render_fps.")] = None,
-    stochastic: Annotated[bool, Option("--stochastic", help="Sample actions, as training does.")] = False,
+    fps: Annotated[
+        int | None,
+        Option(min=1, max=1000, metavar="N", help="The video's frames per second. By default the env's `render_fps`."),
+    ] = None,
+    stochastic: Annotated[
+        bool, Option("--stochastic", help="Sample actions, as in training, instead of acting deterministically.")
+    ] = False,
     overwrite: Overwrite = False,
     env: OwnEnv = None,
     env_args: EnvArgs = None,
@@ -83,7 +97,10 @@ def play(
     opening_moves: OpeningMoves = None,
     device: Device = None,
 ) -> None:
-    """Film a trained agent, with no display needed. Without --video, print a turn-based game."""
+    """Record a video of a trained agent.
+
+    No display is needed. For a turn-based game, leave out `--video` to print the game as text.
+    """
     from canter.reports.video import check_video_path, write_video
 
     setup, against = env_setup(env_args, wrappers, reset_options), (opponent_in(path, opponents), opening_moves)
@@ -107,10 +124,10 @@ def play(
 
 def export(
     path: Stored,
-    file: Annotated[Path, Argument(metavar="FILE", help="The model to write, ending in .onnx.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="The model to write, ending in `.onnx`.")],
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a trained policy as an ONNX model."""
+    """Export a trained policy as an ONNX model."""
     if file.suffix.lower() != ".onnx":
         raise InvalidHyperparameter(f"The model {file} must end in .onnx.")
     from canter.trainer import Trainer

@@ -43,8 +43,14 @@ from canter.errors import CheckpointError, InvalidHyperparameter
 
 
 def resume(
-    path: Annotated[Path, Argument(metavar="DIR", help="A run's or a sweep's folder; with --out, also a checkpoint.")],
-    steps: Annotated[str | None, Option(metavar="N", help="Further steps. By default what is left.")] = None,
+    path: Annotated[
+        Path,
+        Argument(metavar="DIR", help="The folder of a run or a sweep. With `--out`, it may also be a checkpoint file."),
+    ],
+    steps: Annotated[
+        str | None,
+        Option(metavar="N", help="How many more steps to train. By default the steps that the run has left."),
+    ] = None,
     assignments: Assignments = None,
     opponents: Opponents = None,
     datasets: Datasets = None,
@@ -58,10 +64,16 @@ def resume(
     eval_env: EvalEnv = None,
     eval_env_args: EvalEnvArgs = None,
     reset_options: ResetOptions = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Start a new run there, from these weights.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Continue in this new run folder, and leave the original run unchanged."),
+    ] = None,
     overwrite: Overwrite = False,
     device: Devices = None,
-    episodes: Annotated[int | None, Option(min=0, metavar="N", help="Episodes in each evaluation.")] = None,
+    episodes: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="The number of episodes in each evaluation. By default the run's own."),
+    ] = None,
     eval_every: EvalEvery = None,
     stop_at: StopAt = None,
     track: Track = None,
@@ -70,7 +82,12 @@ def resume(
     n_workers: RayWorkers = None,
     ray_address: RayAddress = None,
 ) -> None:
-    """Finish a run or a sweep, with the evaluation that it was started with, or train a run further."""
+    """Resume a run or a sweep, or train a finished run further.
+
+    The run keeps the config and the evaluation settings that it was started with, unless you override them. A
+    checkpoint stores neither your code nor a dataset, so give your own env, your own wrappers and `--dataset` again.
+    A run that was killed before its first checkpoint starts from the beginning.
+    """
     from canter.config.files import parse_assignments
     from canter.config.paths import user_path
     from canter.runs.folder import CHECKPOINT, SWEEP, RunFolder
@@ -85,7 +102,7 @@ def resume(
     setup = env_setup(env_args, wrappers, train_reset_options, info_keys, eval_env, eval_env_args, reset_options)
     typed |= typed_setup(setup) | typed_scripts(opponents)
     if (path / "study.json").is_file() and not (path / CHECKPOINT).exists():
-        raise InvalidHyperparameter(f"{path} holds a study. To go on, repeat its `canter tune` with --out {path}.")
+        raise InvalidHyperparameter(f"{path} holds a study. To resume it, repeat its `canter tune` with --out {path}.")
     if (path / SWEEP).is_file() and not (path / CHECKPOINT).exists():
         from canter.sweeps.plan import read_plan
         from canter.sweeps.running import sweep_settings
@@ -131,7 +148,7 @@ def resume(
 
 
 def _started_again(path: Path, env: str | None, keys: dict[str, Any], options: dict[str, Any]) -> Any:
-    """A run that was killed before its first checkpoint, from its description."""
+    """A new Trainer for a run that was killed before its first checkpoint, made from the folder's description."""
     from canter.algorithms.registry import algorithm_named
     from canter.config.implied import with_implied
     from canter.config.kinds import field_kinds

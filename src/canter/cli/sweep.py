@@ -53,11 +53,22 @@ _MOST_SEEDS = 1_000_000
 
 
 def sweep(
-    algorithm: Annotated[str, Argument(help="A name from `canter list`.")],
-    env: Annotated[str | None, Argument(help="A Gymnasium id, or FILE.py:NAME. Optional with --dataset.")] = None,
-    seeds: Annotated[str, Option(metavar="LIST", help="Seeds and ranges of them, such as 0-7 or 1,5,9.")] = "0-4",
-    grid: Annotated[list[str] | None, Option(metavar="KEY=A,B", help="A config key or env.NAME; may repeat.")] = None,
-    steps: Annotated[str | None, Option(metavar="N", help="For each run: env steps or offline updates.")] = None,
+    algorithm: Annotated[str, Argument(help="The algorithm's name, as in `canter list`.")],
+    env: Annotated[
+        str | None, Argument(help="A Gymnasium id, or your own env as `FILE.py:NAME`. Optional with `--dataset`.")
+    ] = None,
+    seeds: Annotated[str, Option(metavar="LIST", help="The seeds to train, such as `0-7` or `1,5,9`.")] = "0-4",
+    grid: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=A,B",
+            help="The values to try for a config key, or for an env argument as `env.NAME`. Repeat it to train every "
+            "combination.",
+        ),
+    ] = None,
+    steps: Annotated[
+        str | None, Option(metavar="N", help="How long to train each run: env steps, or gradient updates when offline.")
+    ] = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
     preset: Preset = True,
@@ -72,19 +83,35 @@ def sweep(
     reset_options: ResetOptions = None,
     datasets: Datasets = None,
     dataset_options: DatasetOptions = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Holds the run folders. By default in runs/.")] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace runs that are already in --out.")] = False,
-    resume: Annotated[bool, Option("--resume", help="Go on with the runs that are already in --out.")] = False,
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="The sweep's folder, which holds a folder for each run. By default a new folder in `runs/`.",
+        ),
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace runs that are already in `--out`.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Resume the runs that are already in `--out`.")] = False,
     device: Device = None,
-    episodes: Annotated[int, Option(min=0, metavar="N", help="Episodes to evaluate each run on; 0 skips it.")] = 20,
+    episodes: Annotated[
+        int,
+        Option(
+            min=0, metavar="N", help="The number of episodes to evaluate each run on. 0 skips the final evaluation."
+        ),
+    ] = 20,
     eval_every: EvalEvery = None,
     stop_at: StopAt = None,
     track: Track = None,
     checkpoint_seconds: CheckpointSeconds = 60,
-    n_workers: Annotated[int, Option(metavar="N", help="Train as Ray tasks, so many at a time.")] = 0,
+    n_workers: Annotated[
+        int, Option(metavar="N", help="Train the runs as Ray tasks, N at a time. 0 does not use Ray.")
+    ] = 0,
     ray_address: RayAddress = None,
 ) -> None:
-    """Train several seeds, at each point of a grid. Exits with 1 if a run fails."""
+    """Train several seeds, over a grid of hyperparameters.
+
+    The exit status is 1 if any run fails.
+    """
     from canter.config.files import parse_assignments
     from canter.runs.folder import unused_folder
 

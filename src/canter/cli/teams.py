@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 Opponents = Annotated[
     list[str] | None,
     Option(
-        "--opponent", metavar="TEAM=WHO", help="Who plays a team: random, frozen, a run or FILE.py:NAME; may repeat."
+        "--opponent",
+        metavar="TEAM=WHO",
+        help="A fixed policy for a team that should not learn: `random`, `frozen` (its initial weights), a run "
+        "folder, or a function as `FILE.py:NAME`. Repeatable.",
     ),
 ]
 _MOST_AGENTS_SHOWN = 12
@@ -33,7 +36,7 @@ def opponents_by_team(words: list[str] | None) -> dict[str, Any]:
 
 
 def with_opponents(keys: Mapping[str, Any], words: list[str] | None, had: Any = None) -> dict[str, Any]:
-    """The config, with the flag's opponents over its own, or else over those that the run `had`."""
+    """The config with `--opponent` applied, which overrides the config's opponents or those that the run `had`."""
     own = keys.get("opponents", had)
     return (
         {**keys, "opponents": (own if isinstance(own, dict) else {}) | opponents_by_team(words)} if words else {**keys}
@@ -41,19 +44,19 @@ def with_opponents(keys: Mapping[str, Any], words: list[str] | None, had: Any = 
 
 
 def typed_scripts(words: list[str] | None) -> dict[str, list[str]]:
-    """The words that a later command must repeat, since they name code."""
+    """The `--opponent` flags that `canter resume` must be given again, since they name code."""
     return {"opponent": scripts} if (scripts := [word for word in words or () if ".py:" in word]) else {}
 
 
 def return_lines(result: "Evaluation") -> list[str]:
-    """Each team's, and each agent's if there are few."""
+    """A line for each team's return, and for each agent's if there are few agents."""
     shown = {f"team {name}": x for name, x in result.team_returns.items()}
     shown |= result.agent_returns if len(result.agent_returns) <= _MOST_AGENTS_SHOWN else {}
     return [f"Return of {name}: {x.mean():.1f} +/- {x.std():.1f}" for name, x in shown.items()]
 
 
 def brief_returns(metrics: Mapping[str, float], total: float) -> str:
-    """Each team's; or the run's `total`, if it has one, and otherwise each agent's."""
+    """The returns in one line: each team's, or else the run's `total` if it has one, or else each agent's."""
     from canter.team import AGENT_RETURN, TEAM_RETURN
 
     def listed(prefix: str) -> str:

@@ -29,35 +29,99 @@ if TYPE_CHECKING:
     from canter.runs.folder import Facts
     from canter.trainer import Trainer
 
-Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key; may repeat.")]
-ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML, TOML or JSON file of config keys.")]
-Preset = Annotated[bool, Option(help="Use the env's preset, if it has one, or the defaults alone.")]
-InitFrom = Annotated[Path | None, Option(metavar="DIR", help="Start from a run folder's or a checkpoint's weights.")]
-TeacherPath = Annotated[Path | None, Option(metavar="DIR", help="For distill: the run or checkpoint to learn from.")]
-Seed = Annotated[int, Option(metavar="S")]
-Out = Annotated[Path | None, Option(metavar="DIR", help="The run folder. By default a new one in runs/.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already in --out.")]
-RunPath = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
-OwnEnv = Annotated[str | None, Option("--env", metavar="ENV", help="The env, if it was your own or there was none.")]
-Online = Annotated[
-    bool | None, Option("--online/--offline", help="Learn in the env, or from the dataset alone.", show_default=False)
+Assignments = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Set a config key, such as `learning_rate=1e-3`. Overrides `--config`. Repeatable.",
+    ),
 ]
-Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. By default the faster for the run.")]
-Devices = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N; several with commas; or all.")]
-Episodes = Annotated[int, Option(min=0, metavar="N", help="Episodes in each evaluation; 0 skips the one at the end.")]
-EvalEvery = Annotated[str | None, Option(metavar="N", help="Evaluate every N steps, and keep best.safetensors.")]
-StopAt = Annotated[float | None, Option(metavar="RETURN", help="Stop once an evaluation reaches this mean return.")]
-CheckpointSeconds = Annotated[float, Option(metavar="S", help="Seconds between checkpoints.")]
-Workers = Annotated[int | None, Option(metavar="N", help="Further processes that step Python envs.")]
-Track = Annotated[list[str] | None, Option(metavar="NAME", help="A tracker: mlflow, wandb or none; may repeat.")]
-RayWorkers = Annotated[int | None, Option(metavar="N", help="Ray actors that step the envs.")]
-RayAddress = Annotated[str | None, Option(metavar="HOST:PORT", help="A Ray cluster. By default a local one starts.")]
+ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML, TOML or JSON file of config keys.")]
+Preset = Annotated[
+    bool, Option(help="Whether to apply the algorithm's tuned hyperparameters for this env, if there are any.")
+]
+InitFrom = Annotated[Path | None, Option(metavar="DIR", help="A run folder or checkpoint whose weights to fine-tune.")]
+TeacherPath = Annotated[
+    Path | None, Option(metavar="DIR", help="For `distill`: the run folder or checkpoint of the teacher policy.")
+]
+Seed = Annotated[int, Option(metavar="S", help="The random seed.")]
+Out = Annotated[
+    Path | None,
+    Option(metavar="DIR", help="The run folder, for checkpoints and metrics. By default a new folder in `runs/`."),
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run that is already in `--out`.")]
+OwnEnv = Annotated[
+    str | None,
+    Option(
+        "--env",
+        metavar="ENV",
+        help="The env. Needed if the run trained in your own env (`FILE.py:NAME`) or without an env.",
+    ),
+]
+Online = Annotated[
+    bool | None,
+    Option(
+        "--online/--offline",
+        help="For a run with a dataset: whether to collect experience in the env, or train on the dataset alone.",
+        show_default=False,
+    ),
+]
+Device = Annotated[str | None, Option(metavar="NAME", help="`cpu`, `cuda` or `cuda:N`. By default Canter chooses.")]
+Devices = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="`cpu`, `cuda` or `cuda:N`; several, separated by commas; or `all`. By default the device that "
+        "should be faster for the run.",
+    ),
+]
+Episodes = Annotated[
+    int, Option(min=0, metavar="N", help="The number of episodes in each evaluation. 0 skips the final evaluation.")
+]
+EvalEvery = Annotated[
+    str | None, Option(metavar="N", help="Evaluate every N steps, and keep the best policy in `best.safetensors`.")
+]
+StopAt = Annotated[
+    float | None, Option(metavar="RETURN", help="Stop training once an evaluation reaches this mean return.")
+]
+CheckpointSeconds = Annotated[float, Option(metavar="S", help="The number of seconds between checkpoints.")]
+Workers = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help="The number of worker processes that step Python envs beside the main process. 0 uses none. By "
+        "default Canter chooses.",
+    ),
+]
+Track = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="Log to an experiment tracker: `mlflow` or `wandb`. `none` turns tracking off for a resumed run. "
+        "Repeatable.",
+    ),
+]
+RayWorkers = Annotated[int | None, Option(metavar="N", help="The number of Ray actors that collect rollouts.")]
+RayAddress = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="The Ray cluster for `--n-workers`. By default Canter starts a local one."),
+]
 
 
 def train(
-    algorithm: Annotated[str, Argument(help="A name from `canter list`.")],
-    env: Annotated[str | None, Argument(help="A Gymnasium id, or FILE.py:NAME. Optional with --dataset.")] = None,
-    steps: Annotated[str | None, Option(metavar="N", help="Env steps or offline updates, such as 1e6.")] = None,
+    algorithm: Annotated[str, Argument(help="The algorithm's name, as in `canter list`.")],
+    env: Annotated[
+        str | None, Argument(help="A Gymnasium id, or your own env as `FILE.py:NAME`. Optional with `--dataset`.")
+    ] = None,
+    steps: Annotated[
+        str | None,
+        Option(
+            metavar="N",
+            help="How long to train, such as `1e6`: env steps, or gradient updates when offline. Overrides the "
+            "config's `total_timesteps`.",
+        ),
+    ] = None,
     seed: Seed = 0,
     config: ConfigFile = None,
     assignments: Assignments = None,
@@ -77,7 +141,14 @@ def train(
     online: Online = None,
     out: Out = None,
     overwrite: Overwrite = False,
-    loop: Annotated[str, Option(metavar="KIND", help="auto, compiled or host.")] = "auto",
+    loop: Annotated[
+        str,
+        Option(
+            metavar="KIND",
+            help="How envs are stepped: `compiled` inside the JAX program, which needs a JAX env; `host` from Python;"
+            " or `auto`, which compiles where it can.",
+        ),
+    ] = "auto",
     device: Devices = None,
     episodes: Episodes = 20,
     eval_every: EvalEvery = None,
@@ -88,7 +159,11 @@ def train(
     n_workers: RayWorkers = None,
     ray_address: RayAddress = None,
 ) -> None:
-    """Train a new agent, then evaluate it."""
+    """Train a new agent, then evaluate it.
+
+    Checkpoints, metrics and a learning curve are written to the run folder. Ctrl-C saves a checkpoint, from which
+    `canter resume` continues.
+    """
     from canter.runs.folder import unused_folder
 
     keys = with_opponents(config_keys(config, assignments, step_count("--steps", steps)), opponents)
@@ -111,10 +186,23 @@ def train(
 
 def evaluate(
     path: Annotated[Path, Argument(metavar="DIR", help="A run folder, or a checkpoint file.")],
-    episodes: Annotated[int, Option(min=1, metavar="N")] = 20,
-    seed: Annotated[int, Option(metavar="S", help="Episode i starts from this seed plus i.")] = 0,
-    max_steps: Annotated[int | None, Option(min=1, metavar="N", help="For each episode; by default 100,000.")] = None,
-    env: Annotated[str | None, Option("--env", "--eval-env", metavar="ENV", help="Your own env, or another.")] = None,
+    episodes: Annotated[int, Option(min=1, metavar="N", help="The number of episodes to run.")] = 20,
+    seed: Annotated[
+        int, Option(metavar="S", help="The seed of the first episode. Episode i uses this seed plus i.")
+    ] = 0,
+    max_steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="Cut off an episode after N steps. By default 100,000.")
+    ] = None,
+    env: Annotated[
+        str | None,
+        Option(
+            "--env",
+            "--eval-env",
+            metavar="ENV",
+            help="The env to evaluate in. Needed if the run trained in your own env (`FILE.py:NAME`) or without an "
+            "env.",
+        ),
+    ] = None,
     env_args: EnvArgs = None,
     wrappers: Wrappers = None,
     reset_options: ResetOptions = None,
@@ -123,12 +211,18 @@ def evaluate(
     dataset_options: DatasetOptions = None,
     opponents: Rivals = None,
     opening_moves: OpeningMoves = None,
-    stochastic: Annotated[bool, Option("--stochastic", help="Sample actions, as training does.")] = False,
+    stochastic: Annotated[
+        bool, Option("--stochastic", help="Sample actions, as in training, instead of acting deterministically.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
-    per_episode: Annotated[bool, Option("--per-episode", help="Give each episode's results too.")] = False,
+    per_episode: Annotated[bool, Option("--per-episode", help="Also print each episode's results.")] = False,
     device: Device = None,
 ) -> None:
-    """Score a trained agent in the real env, or estimate its value from a dataset."""
+    """Evaluate a trained agent in an env, or on a dataset.
+
+    With `--dataset`, no episodes are run: the policy's value is estimated from the logged episodes (off-policy
+    evaluation).
+    """
     of_episodes = env, env_args, wrappers, reset_options, info_keys, per_episode, max_steps, opponents, opening_moves
     if datasets and any(of_episodes):
         raise InvalidHyperparameter("--dataset plays no episodes, so it takes none of an env's options. Give one kind.")
@@ -162,7 +256,7 @@ def evaluate(
 
 
 def config_keys(config: Path | None, assignments: list[str] | None, steps: int | None = None) -> dict[str, Any]:
-    """`steps` is the run's length, if a flag gives one."""
+    """The config from `--config` and `--set`. `steps` is the run's length, if a flag gives one."""
     from canter.config.files import parse_assignments, read_config
     from canter.runs.horizon import outgrows
 
@@ -173,7 +267,7 @@ def config_keys(config: Path | None, assignments: list[str] | None, steps: int |
 
 
 def tracker_names(track: list[str] | None) -> list[str] | None:
-    """None if the flag was not given, so that a resumed run keeps those that it had."""
+    """The trackers that `--track` names. None without the flag, so that a resumed run keeps its trackers."""
     return [name for name in track if name != "none"] if track else None
 
 
@@ -191,7 +285,7 @@ def step_count(flag: str, text: str | None) -> int | None:
 def evaluation_callbacks(
     episodes: int | None, eval_every: str | None, stop_at: float | None, facts: "Facts | None" = None
 ) -> list[Any]:
-    """The flags override the first of the evaluations that a run was started with."""
+    """The run's `EvalCallback`s. For a resumed run, the flags override the settings of the first."""
     from canter.config.kinds import check_keys
     from canter.training.callbacks import EvalCallback
 
@@ -207,7 +301,7 @@ def evaluation_callbacks(
 
 
 def _check_phase(algorithm: str, env: str | None, dataset: Any, online: bool | None, evaluates: bool) -> None:
-    """`Trainer.train` would refuse these too, but only once `--overwrite` had emptied the folder."""
+    """Check `--online` and `--offline` early: `Trainer.train` would only after `--overwrite` emptied the folder."""
     from canter.algorithms.registry import algorithm_class
     from canter.training.run import check_learns_online
 
@@ -221,7 +315,7 @@ def _check_phase(algorithm: str, env: str | None, dataset: Any, online: bool | N
 
 
 def typed_words(env: str | None, datasets: list[str] | None, options: list[str] | None) -> dict[str, list[str]]:
-    """A checkpoint holds neither the user's own env nor a dataset, so the command that goes on must name them again."""
+    """The flags that `canter resume` must be given again: a checkpoint stores neither a user's env nor a dataset."""
     from canter.envs.by_name import names_code
 
     typed = {"env": [env] if env and names_code(env) else None, "dataset": datasets, "dataset-option": options}

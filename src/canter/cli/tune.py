@@ -39,22 +39,44 @@ _RANGE = re.compile(r"([-+.\w]+):([-+.\w]+)(?::(\w+))?")
 
 
 def tune(
-    algorithm: Annotated[str, Argument(help="A name from `canter list`.")],
-    env: Annotated[str | None, Argument(help="A Gymnasium id, or FILE.py:NAME. Optional with --dataset.")] = None,
-    trials: Annotated[int | None, Option(metavar="N", help="In all. By default 32, unless --time is given.")] = None,
-    time: Annotated[str | None, Option(metavar="T", help="For the whole study, such as 90s, 20m or 8h.")] = None,
-    steps: Annotated[str | None, Option(metavar="N", help="For each run: env steps or offline updates.")] = None,
+    algorithm: Annotated[str, Argument(help="The algorithm's name, as in `canter list`.")],
+    env: Annotated[
+        str | None, Argument(help="A Gymnasium id, or your own env as `FILE.py:NAME`. Optional with `--dataset`.")
+    ] = None,
+    trials: Annotated[
+        int | None, Option(metavar="N", help="The total number of trials. By default 32, unless `--time` is given.")
+    ] = None,
+    time: Annotated[
+        str | None, Option(metavar="T", help="A time budget for the whole study, such as `90s`, `20m` or `8h`.")
+    ] = None,
+    steps: Annotated[
+        str | None, Option(metavar="N", help="How long to train each run: env steps, or gradient updates when offline.")
+    ] = None,
     space: Annotated[
         list[str] | None,
-        Option(metavar="KEY=LOW:HIGH", help="A key to search, or KEY=A,B. May repeat, and replaces the usual keys."),
+        Option(
+            metavar="KEY=LOW:HIGH",
+            help="A config key to search: a range, with an optional `:log` or `:linear`, or choices, as `KEY=A,B`. "
+            "Replaces the algorithm's default search space. Repeatable.",
+        ),
     ] = None,
-    metric: Annotated[str, Option(metavar="NAME", help="Or mean_length, success_rate or info/KEY.")] = "mean_reward",
-    minimize: Annotated[bool, Option("--minimize", help="A lower metric is better.")] = False,
-    episodes: Annotated[int, Option(metavar="N", help="Episodes in each score.")] = 10,
-    prune: Annotated[bool, Option(help="Stop trials that lag.")] = True,
-    final_seeds: Annotated[int, Option(metavar="N", help="To compare the best trial with the defaults on.")] = 8,
-    trials_at_once: Annotated[int | None, Option(metavar="N", help="Fewer need less memory.")] = None,
-    seed: Annotated[int, Option(metavar="S", help="Of the whole study.")] = 0,
+    metric: Annotated[
+        str,
+        Option(
+            metavar="NAME", help="The metric to optimize: `mean_reward`, `mean_length`, `success_rate` or `info/KEY`."
+        ),
+    ] = "mean_reward",
+    minimize: Annotated[bool, Option("--minimize", help="Minimize the metric instead of maximizing it.")] = False,
+    episodes: Annotated[int, Option(metavar="N", help="The number of episodes in each evaluation of a trial.")] = 10,
+    prune: Annotated[bool, Option(help="Whether to stop unpromising trials early.")] = True,
+    final_seeds: Annotated[
+        int,
+        Option(metavar="N", help="The number of fresh seeds on which the best trial is compared with the defaults."),
+    ] = 8,
+    trials_at_once: Annotated[
+        int | None, Option(metavar="N", help="The number of trials that train together. Fewer need less memory.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="S", help="The random seed of the whole study.")] = 0,
     config: ConfigFile = None,
     assignments: Assignments = None,
     preset: Preset = True,
@@ -70,16 +92,26 @@ def tune(
     datasets: Datasets = None,
     dataset_options: DatasetOptions = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="A study that is there goes on. By default in runs/.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="The study's folder. A study that is already there is resumed. By default a new folder in `runs/`.",
+        ),
     ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a study that is already in --out.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a study that is already in `--out`.")] = False,
     track: Track = None,
     device: Device = None,
     checkpoint_seconds: CheckpointSeconds = 60,
-    n_workers: Annotated[int, Option(metavar="N", help="Train as Ray tasks, so many at a time.")] = 0,
+    n_workers: Annotated[
+        int, Option(metavar="N", help="Train the runs as Ray tasks, N at a time. 0 does not use Ray.")
+    ] = 0,
     ray_address: RayAddress = None,
 ) -> None:
-    """Search for hyperparameters that beat the defaults, and check them on fresh seeds."""
+    """Search for hyperparameters that beat the defaults.
+
+    The best trial is then compared with the defaults on seeds that the search never used. The study's folder gets the
+    resulting config, which `--config` reads, and a report.
+    """
     from canter.runs.folder import CONFIG, shown, unused_folder
 
     keys = config_keys(config, assignments, budget := step_count("--steps", steps))

@@ -11,12 +11,24 @@ from canter.cli.training import Workers
 
 
 def validate(
-    algorithm: Annotated[str, Argument(help="A name from `canter list`.")],
-    work: Annotated[Path, Option(metavar="DIR", help="Where finished seeds are kept.")] = Path("runs/validation"),
-    data: Annotated[Path | None, Option(metavar="DIR", help="Where the public datasets lie, if it needs any.")] = None,
+    algorithm: Annotated[str, Argument(help="The algorithm's name, as in `canter list`.")],
+    work: Annotated[
+        Path,
+        Option(
+            metavar="DIR", help="The folder that keeps finished seeds, so that an interrupted validation can resume."
+        ),
+    ] = Path("runs/validation"),
+    data: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The folder of public datasets, for an algorithm whose tasks need them."),
+    ] = None,
     env_workers: Workers = None,
 ) -> None:
-    """Rerun an algorithm's evidence, and write its record into the package. Exits with 1 unless that validates it."""
+    """Rerun an algorithm's convergence tests (for maintainers).
+
+    This trains the algorithm's defaults on each of its validation tasks, and writes the scores into the package as
+    its convergence record. The exit status is 1 unless the new record makes the algorithm `validated`.
+    """
     from canter.runs.status import LANGUAGE_ALGORITHMS, status_of
 
     warnings.filterwarnings("ignore", message=".* is experimental")

@@ -12,12 +12,23 @@ from canter.errors import InvalidHyperparameter
 
 def values(
     path: Stored,
-    obs: Annotated[str, Argument(metavar="OBS", help="One raw observation or a list of them: JSON, or a .json file.")],
-    action: Annotated[str | None, Option(metavar="JSON", help="The action whose Q-value is wanted.")] = None,
-    action_mask: Annotated[str | None, Option(metavar="JSON", help="For an env that gives one in its info.")] = None,
-    state: Annotated[str | None, Option(metavar="JSON", help="A team's global state.")] = None,
+    obs: Annotated[
+        str,
+        Argument(metavar="OBS", help="One unnormalized observation, or a list of them, as JSON or as a `.json` file."),
+    ],
+    action: Annotated[str | None, Option(metavar="JSON", help="The action to give the Q-value of.")] = None,
+    action_mask: Annotated[
+        str | None, Option(metavar="JSON", help="The action mask, for an env that gives its mask in `info`.")
+    ] = None,
+    state: Annotated[
+        str | None, Option(metavar="JSON", help="The global state, for a team's centralized critic.")
+    ] = None,
 ) -> None:
-    """Print as JSON an agent's action, and whichever it has of value, Q-values and action probabilities."""
+    """Print an agent's action and values for an observation.
+
+    The output is JSON. It has the action, and the state value, Q-values and action probabilities if the algorithm
+    learns them.
+    """
     given = {"OBS": obs, "--action": action, "--action-mask": action_mask, "--state": state}
     seen, chosen, mask, whole = (None if text is None else _read(name, text) for name, text in given.items())
     from canter.inference.values import offered
