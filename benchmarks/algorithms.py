@@ -5,7 +5,7 @@ import warnings
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.harness import Figure, number, print_table, take_turns
+from benchmarks.harness import Figure, print_table, take_turns
 from benchmarks.workloads import AS_THE_PEERS, Passes
 
 TURN_SECONDS = 0.3
@@ -99,11 +99,13 @@ def main(rounds: int = 3) -> None:
     take_turns(turns, 2)
     table = []
     for name, row in rows.items():
+        if name == row.reference:
+            continue
         # Each turn is compared with the reference's turn just before it, since the machine's speed drifts.
         found = take_turns({key: turns[key] for key in (row.reference, name)}, 3 * rounds)
         speed, scale = found[name]["speed"], rows[row.reference].flops_per_step / row.flops_per_step
         implied = Figure([scale * value for value in found[row.reference]["speed"].values])
         ratio = Figure([a / b for a, b in zip(implied.values, speed.values, strict=True)]).median
-        table.append([name, speed, row.reference, number(implied.median), f"{ratio:.2f}x"])
-    header = ["Algorithm", "Steps a second", "Compared with", "Its passes imply", "Time over that"]
+        table.append([f"`{name}`", f"`{row.reference}`", f"{scale / ratio:.2f}x", f"{scale:.2f}x"])
+    header = ["Algorithm", "Reference", "Its speed over the reference's", "If only network passes took time"]
     print_table("Model-free algorithms", header, table)

@@ -1,12 +1,10 @@
 """Canter's recorded scores, beside those of Stable-Baselines3's defaults and RL Zoo's tuned settings."""
 
 import json
-import os
 import runpy
 import sys
 
-from benchmarks.harness import ROOT, Contender, keep_to, print_table
-from benchmarks.score import BOX2D
+from benchmarks.harness import ROOT, Contender, print_table, with_env_packages
 
 # Scores and steps from RL Baselines3 Zoo's benchmark.md: one run each, on plain envs, some of older versions.
 ZOO = {
@@ -26,7 +24,6 @@ KEPT = ROOT / "runs" / "defaults"
 
 
 def stable_baselines(algorithm: str, env_id: str, is_raw: bool, steps: int, episodes: int, seed: int) -> float:
-    keep_to(1)
     import gymnasium
     import stable_baselines3
     from stable_baselines3.common.evaluation import evaluate_policy
@@ -46,7 +43,7 @@ def main(rounds: int = 3) -> None:
     from canter.validation.tasks import TASKS
 
     KEPT.mkdir(parents=True, exist_ok=True)
-    environment, rows = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(BOX2D)]))}, []
+    environment, rows = with_env_packages() | {"OMP_NUM_THREADS": "1"}, []
     for name, tuned in ZOO.items():
         for task, record in zip(TASKS[name], read_record(name), strict=True):
             if not (path := KEPT / f"{name}-{task.env}.json").exists():
@@ -54,8 +51,10 @@ def main(rounds: int = 3) -> None:
                 with Contender("benchmarks.defaults", arguments, True, environment).running() as (found, _):
                     path.write_text(json.dumps(found))
             figures = task.steps, record.mean, json.loads(path.read_text())["score"]
-            rows.append([name, task.title, *(f"{round(x):,}" for x in figures), tuned[task.env]])
-    print_table("Defaults", ["Algorithm", "Env", "Steps", "Canter's defaults", "SB3's defaults", "RL Zoo, tuned"], rows)
+            rows.append([f"`{name}`", task.title, *(f"{round(x):,}" for x in figures), tuned[task.env]])
+    print_table(
+        "Mean return", ["Algorithm", "Env", "Steps", "Canter's defaults", "SB3's defaults", "RL Zoo, tuned"], rows
+    )
 
 
 if __name__ == "__main__":

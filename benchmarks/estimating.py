@@ -102,12 +102,20 @@ def cost(n_rows: int) -> list[object]:
 def main(rounds: int = 1) -> None:
     from benchmarks.logged_tasks import TASKS
 
-    header = ["Simulator, policies", "Rank correlation (least)", "Unflagged alone", "Worst choice", "Its optimism"]
-    header += ["Flagged", "Interval", "Holds value", "Holds gain", "DR holds", "Wrong verdicts"]
-    print_table(f"Estimates from {len(LOG_SEEDS)} logs", header, [judged(name) for name in TASKS])
+    header = [
+        "Simulator, policies",
+        "Rank correlation of `value` with the truth: mean (least)",
+        "The same, without flagged estimates",
+        "The choice by `score` falls short of the best by, at worst",
+        "The chosen policy's `value` is too high by, on average",
+        "Estimates flagged as `unknown`",
+        "Median `interval`",
+        "`interval` holds the truth",
+        "`gain_interval` holds the truth",
+        "`doubly_robust_interval` holds the truth",
+        "Wrong, of the verdicts `better` and `worse`",
+    ]
+    first, *rows = zip(header, *(judged(name) for name in TASKS), strict=True)
+    print_table(f"Estimates from {len(LOG_SEEDS)} logs", first, rows)
     print_table("A policy fitted to noise is called better", ["On its training log", "On another"], [fitted_to_noise()])
     print_table("CPU seconds", ["Rows", "To prepare", "For each policy"], map(cost, (500, 10_000, 100_000, 10_000_000)))
-
-
-if __name__ == "__main__":
-    main()

@@ -107,10 +107,10 @@ def main(rounds: int = 3) -> None:
         for shape in SHAPES:
             ours, copy = (found["Canter"][f"{label(shape)} {key}"] for key in (name, f"{name} copy"))
             speeds = [number(bytes_moved(name, shape) / figure.median / 1e3) for figure in (ours, copy)]
-            beside_copy.append([f"{name}, {label(shape)}", ours, *speeds, f"{copy.median / ours.median:.0%}"])
+            beside_copy.append([f"{name}, {label(shape)}", *speeds, f"{copy.median / ours.median:.0%}"])
     header = ["Work", "Canter", "rlox", "rlax", "SB3", "Against the best peer"]
     print_table("GAE on the CPU, in microseconds per call", header, beside_peers)
-    header = ["Work", "Microseconds", "GB/s", "A plain copy's GB/s", "Share of the copy's speed"]
+    header = ["Work", "GB/s", "A plain copy's GB/s", "Share of the copy's speed"]
     print_table("Estimators beside a copy of as many bytes", header, beside_copy)
 
 

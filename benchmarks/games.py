@@ -1,24 +1,22 @@
-"""`self_play` with its defaults against scripted opponents: `python -m benchmarks.games ENV [SEED]`."""
+"""`self_play` with its defaults, against random play. Its record has the scripted opponents."""
 
-import sys
-import time
-
+from benchmarks.harness import print_table
 from canter import Trainer
-from canter.validation.games import scripted
-from canter.validation.tasks import CONNECT_FOUR, TIC_TAC_TOE
+from canter.validation.tasks import CONNECT_FOUR, TIC_TAC_TOE, Task
+
+GAMES = 1000
 
 
-def main(env: str, seed: str = "0") -> None:
-    task = CONNECT_FOUR if "connect_four" in env else TIC_TAC_TOE
-    with Trainer("self_play", env, seed=int(seed), preset=False) as trainer:
+def rates(task: Task, seed: int) -> tuple[float, float, float]:
+    with Trainer("self_play", task.env, seed=seed, preset=False, progress=False) as trainer:
         trainer.train(task.steps)
-        print(f"{env}: {trainer.num_timesteps:,} moves in {time.process_time():.0f} s of CPU time", flush=True)
-        for name, opponent in (("random play", "random"), (task.opponent, scripted(task.opponent, 0))):
-            result = trainer.evaluate(1000, opponent=opponent)
-            print(
-                f"Against {name}: won {result.win_rate:.1%}, drew {result.draw_rate:.1%}, lost {result.loss_rate:.1%}"
-            )
+        result = trainer.evaluate(GAMES, opponent="random")
+    return result.win_rate, result.draw_rate, result.loss_rate
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:3])
+def main(rounds: int = 3) -> None:
+    rows = []
+    for task in (TIC_TAC_TOE, CONNECT_FOUR):
+        outcomes = zip(*(rates(task, seed) for seed in range(rounds)), strict=True)
+        rows.append([f"`{task.env}`", f"{task.steps:,}", *(", ".join(f"{x:.1%}" for x in xs) for xs in outcomes)])
+    print_table("Against random play, for each seed", ["Game", "Moves of training", "Won", "Drawn", "Lost"], rows)

@@ -14,6 +14,10 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
+# In a folder of their own, so that both Canter and its peers can import them. The Makefile installs them.
+ENV_PACKAGES = ROOT / ".venv-peers" / "envs"
+PRINTED: list[str] = []
+"""The tables that this process has printed."""
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -79,6 +83,11 @@ def keep_to(n_cores: int) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:n_cores])
 
 
+def with_env_packages() -> dict[str, str]:
+    """The environment of a contender that needs `ENV_PACKAGES`."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ENV_PACKAGES)]))}
+
+
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
@@ -90,4 +99,5 @@ def times(ratio: float) -> str:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """As Markdown, which is what the docs hold."""
     lines = [header, ["---"] * len(header), *rows]
-    print(f"\n### {title}\n\n" + "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines), flush=True)
+    PRINTED.append(f"{title}:\n\n" + "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines))
+    print(f"\n{PRINTED[-1]}", flush=True)

@@ -1,10 +1,6 @@
-"""Success with and without hindsight replay, on the defaults: `python -m benchmarks.hindsight [TASK]...`.
+"""Success in goal envs with and without hindsight replay, on the defaults."""
 
-The maze needs gymnasium-robotics, and parking needs highway-env.
-"""
-
-import argparse
-import time
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -14,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from benchmarks.harness import print_table
+from benchmarks.harness import ENV_PACKAGES, print_table
 from canter import LearningWarning, Trainer
 from canter.envs import JaxEnv
 
@@ -58,9 +54,8 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "bits": Task("dqn", BitFlipping, 100_000, None),
-    "maze": Task("sac", "gymnasium_robotics:PointMaze_UMaze-v3", 50_000, "success"),
-    "parking": Task("sac", "highway_env:parking-v0", 30_000, "is_success"),
+    "flipping 15 bits": Task("dqn", BitFlipping, 100_000, None),
+    "PointMaze_UMaze-v3": Task("sac", "gymnasium_robotics:PointMaze_UMaze-v3", 50_000, "success"),
 }
 
 
@@ -85,34 +80,19 @@ def success_rate(trainer: Trainer, task: Task) -> float:
     return successes / EPISODES
 
 
-def measure(task: Task, config: dict[str, Any], seed: int) -> tuple[float, float]:
-    """The success rate, and the CPU seconds of training."""
-    start = time.process_time()
+def measure(task: Task, config: dict[str, Any], seed: int) -> str:
     with Trainer(task.algorithm, task.env, config, seed, progress=False) as trainer:
         with warnings.catch_warnings(action="ignore", category=LearningWarning):
             trainer.train(task.steps)
-        seconds = time.process_time() - start
-        return success_rate(trainer, task), seconds
+        return f"{success_rate(trainer, task):.0%}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.hindsight", description=__doc__)
-    parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(TASKS)}; by default bits and maze")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="in place of each task's own")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.tasks) - set(TASKS):
-        parser.error(f"unknown tasks: {', '.join(sorted(unknown))}")
+def main(rounds: int = 3) -> None:
+    sys.path.append(str(ENV_PACKAGES))
     rows = []
-    for name in arguments.tasks or ["bits", "maze"]:
-        task = TASKS[name]._replace(steps=arguments.steps or TASKS[name].steps)
-        for label, config in {"default": {}, "0": {"hindsight_goals": 0}}.items():
-            rates, seconds = zip(*(measure(task, config, seed) for seed in range(arguments.seeds)), strict=True)
-            shown = ", ".join(f"{rate:.0%}" for rate in rates)
-            rows.append([name, task.algorithm, f"{task.steps:,}", label, shown, f"{np.median(seconds):.0f}"])
-    columns = ["Task", "Algorithm", "Steps", "hindsight_goals", "Success, by seed", "CPU seconds"]
-    print_table("Hindsight replay", columns, rows)
-
-
-if __name__ == "__main__":
-    main()
+    for name, task in TASKS.items():
+        rates = (
+            ", ".join(measure(task, keys, seed) for seed in range(rounds)) for keys in ({}, {"hindsight_goals": 0})
+        )
+        rows.append([name, f"`{task.algorithm}`", f"{task.steps:,}", *rates])
+    print_table("Success, for each seed", ["Task", "Algorithm", "Steps", "Defaults", "`hindsight_goals=0`"], rows)

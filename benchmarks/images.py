@@ -46,7 +46,7 @@ def main(rounds: int = 3) -> None:
     ]
     print_table("DQN on ALE/Pong-v5", ["Phase", "Steps", "Steps a second", "Growth, MB", "Resident after, MB"], rows)
     per_step = filling["growth"] / filling["steps"]
-    print(f"\nA stored step takes {number(per_step)} resident bytes, so a million take {per_step / 1e3:.1f} GB.")
+    print_table("Replay's resident memory", ["Bytes for a stored step"], [[number(per_step)]])
 
 
 if __name__ == "__main__":

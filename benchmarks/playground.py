@@ -1,17 +1,13 @@
-"""PPO at its defaults on MuJoCo Playground's CartpoleBalance: how fast it collects, and how soon it scores.
-
-`python -m benchmarks.playground speed` or `score [SEEDS]` runs one of the two.
-"""
+"""How fast PPO collects from MuJoCo Playground's CartpoleBalance, beside the simulator alone."""
 
 import functools
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.harness import keep_to, number, print_table, take_turns
+from benchmarks.harness import print_table, take_turns
 
-NAME, GOAL, STEPS, EVALUATE_EVERY, EPISODES = "CartpoleBalance", 950, 10_000_000, 250_000, 16
+NAME = "CartpoleBalance"
 STEPS_IN_A_TURN, TURNS_PER_ROUND = 1024, 3  # A turn is longer than an episode, so that it includes the resets.
 
 
@@ -50,7 +46,7 @@ def collecting(trainer: Any) -> Callable[[], Any]:
     return functools.partial(program, program(playing)[1])
 
 
-def speed(rounds: int) -> None:
+def main(rounds: int = 3) -> None:
     import jax
 
     from canter import Trainer
@@ -72,33 +68,4 @@ def speed(rounds: int) -> None:
     found = take_turns({name: functools.partial(timed, x) for name, x in calls.items()}, rounds * TURNS_PER_ROUND)
     best = max(figures["speed"].median for name, figures in found.items() if name.startswith("bare"))
     rows = [[name, figures["speed"], f"{figures['speed'].median / best:.0%}"] for name, figures in found.items()]
-    print_table(f"{NAME}, {n_envs} envs", ["", "Steps a second", "Of the bare simulator's best"], rows)
-
-
-def score(seed: int) -> list[str]:
-    """It trains to the end, since a policy that has reached the goal may lose it again."""
-    from canter import EvalCallback, Trainer
-
-    start, watching = time.perf_counter(), EvalCallback(EVALUATE_EVERY, n_episodes=EPISODES)
-    options = {"callbacks": watching, "device": "cpu", "progress": False}
-    with Trainer("ppo", f"playground/{NAME}", {"total_timesteps": STEPS}, seed, **options) as trainer:
-        trainer.train()
-        last = trainer.evaluate(EPISODES, seed=1).mean_reward
-    reached = [step for step, result in watching.history if result.mean_reward >= GOAL]
-    later = [result.mean_reward for step, result in watching.history if reached and step >= reached[0]]
-    found = [f"{reached[0]:,}", f"{len(reached)} of {len(later)}", number(min(later))] if reached else ["-"] * 3
-    return [str(seed), *found, number(last), number(time.perf_counter() - start)]
-
-
-def main(rounds: int = 3, only: str | None = None) -> None:
-    """For the score, `rounds` are seeds."""
-    keep_to(2)
-    if only != "score":
-        speed(rounds)
-    if only != "speed":
-        header = ["Seed", f"First at {GOAL}", "Evaluations there since", "Lowest since", "Last", "Seconds"]
-        print_table(f"{NAME}, {STEPS:,} steps", header, map(score, range(rounds)))
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[2]) if sys.argv[2:] else 3, sys.argv[1] if sys.argv[1:] else None)
+    print_table(f"{NAME}, {n_envs} envs", ["Work", "Env steps a second", "Of the bare simulator's best"], rows)

@@ -1,12 +1,6 @@
-"""How much sooner a policy learns when its critic reads what the policy cannot, all else at the defaults.
+"""How much sooner a policy learns when its critic reads what the policy cannot, all else at the defaults."""
 
-`python -m benchmarks.privileged [ALGORITHM]...` trains both kinds of critic on each seed. `--first-seed` gives others.
-"""
-
-import argparse
-import tempfile
 import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,10 +10,11 @@ from gymnasium import spaces
 from scipy.stats import mannwhitneyu
 
 from benchmarks.harness import print_table
-from canter import EvalCallback, LearningWarning, Trainer, sweep
+from canter import EvalCallback, LearningWarning, sweep
 from canter.envs import JaxEnv
 
 STEPS = {"ppo": 102_400, "sac": 10_000}
+SEEDS = {"ppo": range(10), "sac": range(5)}
 EVALUATIONS, EPISODES = 10, 64
 CRITICS = {"plain": ["sensors"], "privileged": ["sensors", "current"]}
 
@@ -52,7 +47,7 @@ class Boat(JaxEnv):
         return {"sensors": jnp.stack([jnp.cos(heading), jnp.sin(heading), turn, speed]), "current": current}
 
 
-def curves(algorithm: str, critic: list[str], seeds: range, folder: Path) -> np.ndarray:
+def curves(algorithm: str, critic: list[str]) -> np.ndarray:
     """`[seed, evaluation]`: the deterministic policy's mean return, always on the same starts and currents."""
     watching: list[EvalCallback] = []
 
@@ -62,40 +57,17 @@ def curves(algorithm: str, critic: list[str], seeds: range, folder: Path) -> np.
 
     config = {"actor_obs": ["sensors"], "critic_obs": critic, "total_timesteps": STEPS[algorithm]}
     with warnings.catch_warnings(action="ignore", category=LearningWarning):  # Currents drown the training returns.
-        sweep(algorithm, Boat(), config, seeds=seeds, callbacks=watch, log_dir=folder, progress=False)
+        sweep(algorithm, Boat(), config, seeds=SEEDS[algorithm], callbacks=watch, progress=False)
     return np.array([[result.mean_reward for _, result in x.history] for x in watching if x.history])
 
 
-def exported_inputs(run: Path) -> list[str]:
-    """Those of its ONNX model, once that has acted as the policy does on the sensors alone."""
-    import onnxruntime
-
-    sensors = np.random.default_rng(0).uniform(-1, 1, (100, 4)).astype(np.float32)
-    with Trainer.from_checkpoint(run) as trainer:
-        trainer.export(run / "policy.onnx")
-        session = onnxruntime.InferenceSession(run / "policy.onnx")
-        (actions,) = session.run(None, {"obs.sensors": sensors})
-        np.testing.assert_allclose(actions, trainer.predict({"sensors": sensors}), atol=1e-4)
-    return [given.name for given in session.get_inputs()]
-
-
-def compare(algorithm: str, seeds: range) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        found = {name: curves(algorithm, critic, seeds, Path(folder, name)) for name, critic in CRITICS.items()}
-        inputs = exported_inputs(Path(folder, "privileged", f"seed={seeds[0]}"))
-    steps = [f"{STEPS[algorithm] * (i + 1) // EVALUATIONS:,}" for i in range(EVALUATIONS)]
-    rows = [[name, *(f"{x:.0f}" for x in np.median(returns, axis=0))] for name, returns in found.items()]
-    print_table(f"{algorithm}: the median return after so many steps", ["Critic", *steps], rows)
-    plain, privileged = (returns.mean(axis=1) for returns in found.values())
-    print(f"Each seed's mean over its curve: plain {np.sort(plain).round()}, privileged {np.sort(privileged).round()}")
-    print(f"Two-sided Mann-Whitney p = {mannwhitneyu(plain, privileged).pvalue:.2g}. The export's inputs: {inputs}")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.privileged")
-    parser.add_argument("algorithms", nargs="*", default=list(STEPS), help=f"any of: {', '.join(STEPS)}")
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--first-seed", type=int, default=0)
-    arguments = parser.parse_args()
-    for name in arguments.algorithms:
-        compare(name, range(arguments.first_seed, arguments.first_seed + arguments.seeds))
+def main(rounds: int = 3) -> None:
+    rows = []
+    for algorithm, steps in STEPS.items():
+        found = {name: curves(algorithm, critic) for name, critic in CRITICS.items()}
+        p = mannwhitneyu(*(returns.mean(axis=1) for returns in found.values())).pvalue
+        for name, returns in found.items():
+            medians = (f"{x:.0f}" for x in np.median(returns, axis=0)[1::2])
+            rows.append([f"`{algorithm}`", f"{steps:,}", name, *medians, f"{p:.2g}" * (name == "privileged")])
+    header = ["Algorithm", "Steps", "Critic", "After 20%", "40%", "60%", "80%", "100%", "p"]
+    print_table("Median return over the seeds", header, rows)

@@ -6,12 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.harness import PEERS_PYTHON, Figure, print_table, times
-from benchmarks.training import matmul_flops
-from benchmarks.workloads import WORKLOADS
 
 SB3_WITH_ZOO_SETTINGS = """
 import torch
@@ -66,16 +63,6 @@ def main(rounds: int = 3) -> None:
         with tempfile.TemporaryDirectory() as folder:
             taken.setdefault("SB3", []).append(seconds([str(PEERS_PYTHON), "-c", SB3_WITH_ZOO_SETTINGS], folder))
     sb3 = Figure(taken.pop("SB3"))
-    with tempfile.TemporaryDirectory() as folder:
-        importing = min(seconds([sys.executable, "-c", "import jax"], folder) for _ in range(rounds))
-    work, flops, rows = WORKLOADS["ppo"], matmul_flops(), []
-    for (name, cache), values in taken.items():
-        epochs = 10 if name == "its defaults" else 20
-        floor = importing + 100_000 * replace(work, config={"n_epochs": epochs}).flops_per_step() / flops
-        ratio = times(sb3.median / Figure(values).median)
-        rows.append([f"{name}, {cache} cache", Figure(values), sb3, ratio, f"{floor / Figure(values).median:.0%}"])
-    print_table(
-        "A solved CartPole, in seconds for the whole process",
-        ["Canter with", "Canter", "SB3", "Ratio", "Share of floor"],
-        rows,
-    )
+    ours = {f"{name}, {cache} cache": Figure(values) for (name, cache), values in taken.items()}
+    rows = [[name, figure, sb3, times(sb3.median / figure.median)] for name, figure in ours.items()]
+    print_table("A solved CartPole, in seconds for the whole process", ["Canter with", "Canter", "SB3", "Ratio"], rows)

@@ -45,8 +45,8 @@ def main(rounds: int = 3) -> None:
         }
         small, large = time_in_turns(sizes, max(1, rounds // 2)).values()
         ratio, growth = large["us"].median / small["us"].median, large["mb"].median - small["mb"].median
-        rows.append([case, small["us"], large["us"], f"{ratio:.2f}x", f"{growth:+.0f}", f"{data_bytes / 1e6:+.0f}"])
-    header = ["Ten times the", "µs a step before", "after", "Ratio", "Memory, MB", "of which data"]
+        rows.append([case, f"{ratio:.2f}x", f"{growth:+.0f}", f"{data_bytes / 1e6:+.0f}"])
+    header = ["Ten times the", "Time a step", "Memory, MB", "Size of the further data, MB"]
     print_table("Growth, on CartPole", header, rows)
 
 

@@ -1,5 +1,6 @@
-"""PPO's time to solve LunarLander, a Python env: Canter's defaults, beside Stable-Baselines3 with RL Zoo's settings."""
+"""PPO's time to solve LunarLander, a Python env: Canter's defaults, beside peers with RL Zoo's tuned settings."""
 
+import importlib
 import json
 import os
 import statistics
@@ -7,14 +8,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 
-from benchmarks.harness import ROOT, Contender, Figure, keep_to, print_table, times
+from benchmarks.harness import Contender, keep_to, number, print_table, times, with_env_packages
 
 ENV, SCORE, MOST_STEPS = "LunarLander-v3", 200, 2_000_000
 ZOO_ENVS = 16
 ZOO_SETTINGS = {"n_steps": 1024, "batch_size": 64, "gae_lambda": 0.98, "gamma": 0.999, "n_epochs": 4, "ent_coef": 0.01}
-# The Makefile installs it there, for both sides.
-BOX2D = ROOT / ".venv-peers" / "box2d"
 
 IsSolved = Callable[[int, float], bool]
 """Takes the steps so far, and the mean return of the last 100 episodes of training."""
@@ -38,9 +38,8 @@ def canter(seed: int, most_steps: int, is_solved: IsSolved) -> None:
         trainer.train(most_steps)
 
 
-def stable_baselines(seed: int, most_steps: int, is_solved: IsSolved) -> None:
+def peer(package: str, seed: int, most_steps: int, is_solved: IsSolved) -> None:
     keep_to(1)  # Networks this small are slower on more.
-    from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
 
     def goes_on(*_: object) -> bool:
@@ -48,11 +47,12 @@ def stable_baselines(seed: int, most_steps: int, is_solved: IsSolved) -> None:
             return True
         return not is_solved(model.num_timesteps, statistics.fmean(episode["r"] for episode in model.ep_info_buffer))
 
-    model = PPO("MlpPolicy", make_vec_env(ENV, ZOO_ENVS, seed=seed), seed=seed, device="cpu", **ZOO_SETTINGS)
+    envs = make_vec_env(ENV, ZOO_ENVS, seed=seed)
+    model = importlib.import_module(package).PPO("MlpPolicy", envs, seed=seed, device="cpu", **ZOO_SETTINGS)
     model.learn(most_steps, goes_on)
 
 
-LIBRARIES = {"Canter": canter, "SB3": stable_baselines}
+LIBRARIES = {"Canter": canter, "SBX": partial(peer, "sbx"), "Stable-Baselines3": partial(peer, "stable_baselines3")}
 
 
 def timed_run(library: str, seed: int, most_steps: int = MOST_STEPS) -> dict[str, float]:
@@ -60,7 +60,6 @@ def timed_run(library: str, seed: int, most_steps: int = MOST_STEPS) -> dict[str
     found, start = {}, time.perf_counter()
 
     def is_solved(steps: int, mean_return: float) -> bool:
-        found.setdefault("startup", time.perf_counter() - start)
         found.update(seconds=time.perf_counter() - start, steps=steps, solved=bool(mean_return >= SCORE))
         return found["solved"]
 
@@ -71,20 +70,28 @@ def timed_run(library: str, seed: int, most_steps: int = MOST_STEPS) -> dict[str
 def main(rounds: int = 3, most_steps: int = MOST_STEPS) -> None:
     """A round is a seed. A run that never gets there counts with the time at which it was given up."""
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in LIBRARIES}
-    environment = {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(BOX2D)]))}
     for seed in range(rounds):
         for name, found in runs.items():
             arguments = [name, str(seed), str(most_steps)]
-            with Contender("benchmarks.score", arguments, name != "Canter", environment).running() as (run, _):
+            with Contender("benchmarks.score", arguments, name != "Canter", with_env_packages()).running() as (run, _):
                 found.append(run)
-    rows, seconds = [], {}
-    for name, found in runs.items():
-        seconds[name], startup, steps = (Figure([run[key] for run in found]) for key in ("seconds", "startup", "steps"))
-        rows.append([name, seconds[name], startup, steps, f"{sum(run['solved'] for run in found)} of {rounds}"])
-    for row, name in zip(rows, runs, strict=True):
-        row.append(times(seconds["SB3"].median / seconds[name].median))
-    header = ["Library", "Seconds", "of which starting", "Env steps", "Seeds that got there", "Against SB3"]
-    print_table(f"PPO on {ENV}, to a mean return of {SCORE}", header, rows)
+                print(f"{name}, seed {seed}: {run}", file=sys.stderr, flush=True)
+
+    def median(name: str, key: str) -> float:
+        return statistics.median(run[key] for run in runs[name])
+
+    rows = [
+        [
+            name,
+            "its defaults" if name == "Canter" else "tuned by RL Zoo",
+            ", ".join("over " * (not run["solved"]) + f"{run['seconds']:.0f}" for run in found),
+            number(median(name, "steps")),
+            times(median(name, "seconds") / median("Canter", "seconds")),
+        ]
+        for name, found in runs.items()
+    ]
+    header = ["Library", "Settings", "Seconds, for each seed", "Median env steps", "Median time over Canter's"]
+    print_table(f"PPO on {ENV}, from import to a mean return of {SCORE}", header, rows)
 
 
 if __name__ == "__main__":

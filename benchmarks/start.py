@@ -17,7 +17,7 @@ def timed_run(folder: str) -> dict[str, float]:
     rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     *_, training = (row["step"] / row["steps_per_second"] for row in rows if "steps_per_second" in row)
     shutil.rmtree(run)
-    return {"whole": whole, "training": training, "rest": whole - training}
+    return {"share": training / whole}
 
 
 def main(rounds: int = 3) -> None:
@@ -31,9 +31,8 @@ def main(rounds: int = 3) -> None:
         cold = {key: Figure([value]) for key, value in timed_run(folder).items()}
         warm = take_turns({"warm": lambda: timed_run(folder)}, 2 * rounds - 1)["warm"]
         turns = [[1e3 * seconds(command, folder) for command in commands.values()] for _ in range(3 * rounds)]
-    header = ["Cache", "Whole process", "Training", "The rest"]
-    rows = [["cold", *cold.values()], ["warm", *warm.values()]]
-    print_table("`canter train ppo CartPole-v1`, in seconds", header, rows)
+    rows = [[cache, f"{found['share'].median:.0%}"] for cache, found in (("cold", cold), ("warm", warm))]
+    print_table("`canter train ppo CartPole-v1`", ["Compile cache", "Share of the time in training"], rows)
     figures = [Figure(values) for values in zip(*turns, strict=True)]
     rows = [[f"`{name}`", f, f"{f.median / figures[0].median:.2f}x"] for name, f in zip(commands, figures, strict=True)]
     print_table("Starting, in milliseconds", ["Command", "Time", "Against NumPy"], rows)

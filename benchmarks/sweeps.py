@@ -39,6 +39,6 @@ def main(rounds: int = 3) -> None:
             timed_sweep(algorithm, env, n_seeds, 1)
         one, many = take_turns({n: partial(timed_sweep, algorithm, env, n, steps) for n in (1, SEEDS)}, rounds).values()
         training, whole = (many[key].median / one[key].median for key in ("training", "whole"))
-        table.append([name, one["training"], many["training"], times(training), f"{whole:.2f}x"])
-    header = ["Algorithm", "One seed", f"{SEEDS} seeds, together", "Ratio", "Ratio of whole calls"]
-    print_table("Sweeps, in env steps a second", header, table)
+        table.append([f"`{name}`", times(training), times(whole)])
+    header = ["Algorithm", "While training", "Over the whole call"]
+    print_table(f"Env steps a second of {SEEDS} seeds together, over those of one", header, table)

@@ -66,7 +66,7 @@ def main(rounds: int = 3) -> None:
     times = {f"{TRIALS} runs, one after another": runs, f"{TRIALS} trials": searched[0] - began}
     times["The whole study, with its 22 runs on fresh seeds"] = ended - began
     rows = [[name, f"{x[0]:.0f}", f"{x[1]:.0f}", f"{x[0] / runs[0]:.2f}"] for name, x in times.items()]
-    print_table("Tuning", ["", "Seconds", "CPU seconds", "Share of the time"], rows)
+    print_table(f"Time, at {STEPS:,} steps", ["Work", "Seconds", "CPU seconds", "Share of the time"], rows)
 
     studies = [(STEPS, 0, first), *((TOO_FEW_STEPS, seed, tuned(seed, steps=TOO_FEW_STEPS)) for seed in range(rounds))]
     rows, defaults = [], {steps: checked({}, steps) for steps in {x[0] for x in studies}}
@@ -83,4 +83,4 @@ def main(rounds: int = 3) -> None:
         "Defaults, checked",
         "Tuned, checked",
     ]
-    print_table("Tuned returns", header, rows)
+    print_table("Mean return", header, rows)

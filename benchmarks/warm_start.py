@@ -80,7 +80,11 @@ def row(algorithm: str, env: str, dataset: Path | None, n_seeds: int) -> list[st
 def main(rounds: int = 3, only: tuple[str, str] | None = None, dataset: Path | None = None) -> None:
     """`rounds` are seeds, each with a clone of its own."""
     rows = [row(*task, dataset, rounds) for task in ([only] if only else TASKS)]
-    print_table("Warm starts", ["Algorithm", "Env", "Steps", "Random", "Clone", "Lowest", "Lowest share", "Last"], rows)
+    print_table(
+        "Mean return, for each seed",
+        ["Algorithm", "Env", "Steps", "Random", "Clone", "Lowest", "Lowest share", "Last"],
+        rows,
+    )
 
 
 if __name__ == "__main__":

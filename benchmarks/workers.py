@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 import psutil
 
-from benchmarks.harness import Figure, number, print_table, take_turns, times
+from benchmarks.harness import Figure, print_table, take_turns, times
 
 BUSY_SECONDS = 1e-3
 N_ENVS, N_STEPS = 16, 32
@@ -105,11 +105,7 @@ def main(rounds: int = 3) -> None:
         print_table("IMPALA, steps a second at 1 ms a step", header, [[*(x["speed"] for x in busy.values()), gain]])
 
         cheap = speeds("CartPole-v1", (2,), 150, rounds)[2]
-        actor, learner = cheap["actor"].median, cheap["learner"].median
         rows = [["an actor, with the env", cheap["actor"]], ["the learner, with all messages", cheap["learner"]]]
         print_table("IMPALA on CartPole, µs an env step", ["In", "Time"], rows)
-        steps = {"CartPole's": 0, "100 µs more": 100, "1 ms more": 1_000, "10 ms more": 10_000}
-        fed = [number((actor + more) / learner) for more in steps.values()]
-        print_table("Actors that one learner can feed on (an estimate)", ["Step", *steps], [["Actors", *fed]])
         memory()  # Before the large broadcasts, whose pages in Ray's store would count as this process's.
         broadcasts(cluster, rounds)

@@ -1,14 +1,10 @@
-"""How many of RL Zoo's blocks load, and what a few of them score.
-
-python -m benchmarks.zoo FOLDER, where FOLDER is `rl_zoo3/hyperparams` from the rl_zoo3 wheel. It needs Box2D.
-"""
+"""How many of RL Zoo's blocks load, and what a few of them score."""
 
 import collections
 import sys
-from pathlib import Path
 
 import canter
-from benchmarks.harness import print_table
+from benchmarks.harness import ENV_PACKAGES, print_table
 from canter.config.files import read_config
 
 ALGORITHMS = ("ppo", "a2c", "dqn", "sac", "td3", "tqc")
@@ -38,19 +34,19 @@ def score(algorithm, env, file, seed):
         return f"{trainer.evaluate(100).mean_reward:.0f}"
 
 
-def main(folder):
+def main(rounds=3):
+    sys.path.append(str(ENV_PACKAGES))
+    folder = ENV_PACKAGES / "rl_zoo3" / "hyperparams"
     files = {name: read_config(folder / f"{name}.yml") for name in ALGORITHMS}
     rows = []
     for name, file in files.items():
         found = collections.Counter(cause(name, env, block) for env, block in file.items() if env.startswith(ENVS))
         rows.append([name, str(found.pop("loads", 0)), ", ".join(f"{key}: {n}" for key, n in found.items())])
-    print_table("Blocks", ["Algorithm", "Load", "Refused"], rows)
+    print_table(
+        "Configs for the classic control and Box2D envs", ["Algorithm", "Load", "Refused, by first cause"], rows
+    )
     rows = []
     for name, env, n_seeds, theirs in TRAINED:
         rows.append([name, env, ", ".join(score(name, env, files[name], seed) for seed in range(n_seeds)), theirs])
         print(*rows[-1], file=sys.stderr)
-    print_table("Scores", ["Algorithm", "Env", "Canter, from seed 0 on", "RL Zoo"], rows)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    print_table("Mean return", ["Algorithm", "Env", "Canter, for each seed", "RL Zoo's one run"], rows)
