@@ -71,6 +71,7 @@ $(BIN)/python:
 	.venv-peers/bin/python -m pip install --quiet --requirement $<
 	@# d3rlpy pins an older Gymnasium than the others need, and works on theirs.
 	.venv-peers/bin/python -m pip install --quiet --no-deps d3rlpy==2.8.1
-	@# In a folder of its own, so that Canter's side of a benchmark can import it too.
-	.venv-peers/bin/python -m pip install --quiet --upgrade --target .venv-peers/box2d box2d==2.3.10
+	@# In a folder of their own, so that Canter's side of a benchmark can use them too.
+	.venv-peers/bin/python -m pip install --quiet --upgrade --no-deps --target .venv-peers/envs \
+		box2d==2.3.10 gymnasium-robotics==1.4.2 rl_zoo3==2.9.2
 	@touch $@
