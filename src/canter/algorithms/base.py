@@ -29,11 +29,27 @@ jax.tree_util.register_dataclass(Schedule, data_fields=["start", "end", "fractio
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(ABC):
-    """The base of every algorithm: a frozen dataclass of config keys, with pure methods that are traced.
+    """The base class of every algorithm: a frozen dataclass whose fields are its config keys.
 
-    It never sees an env, a buffer or a logger. It is a pytree whose leaves are its float hyperparameters, so inside the
-    methods those are arrays, with any `Schedule` already replaced by its current value. The other fields are constants,
-    which may decide shapes and branches.
+    A subclass implements `data`, `init`, `act` and `update`. JAX traces the last three, so they must be pure functions.
+    An algorithm never touches an env, a replay buffer or a logger: the Trainer does that for it.
+
+    An algorithm is a pytree whose leaves are its float hyperparameters. Inside the traced methods those are arrays, and
+    each `Schedule` has been replaced by its current value. The other fields are constants, which may decide shapes and
+    branches.
+
+    Args:
+        gamma: The discount factor. A policy looks about `1 / (1 - gamma)` steps ahead.
+        n_envs: The number of envs that are stepped together. Some other defaults adapt to it.
+        normalize_obs: Whether to standardize float observations by their running mean and standard deviation.
+        normalize_reward: Whether to divide the rewards that updates see by the scale of the discounted return. Reported
+            returns stay in the env's units.
+        normalization: How the two normalizers scale. `"unit-free"` makes training independent of the env's units and
+            never clips a reward. `"clipped"` follows Stable-Baselines3's `VecNormalize`, which clips both at ±10.
+        clip_reward: Whether to clip the rewards that updates see to ±1, before `normalize_reward` applies. Reported
+            returns are not clipped.
+        frame_stack: The number of latest observations that the policy sees at once.
+        schedule_steps: The number of steps that schedules span. `null` is the length of the run.
     """
 
     name: ClassVar[str]

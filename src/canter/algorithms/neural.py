@@ -23,7 +23,21 @@ Auto = Literal["auto"]
 
 @dataclass(frozen=True, kw_only=True)
 class NeuralAlgorithm(Algorithm):
-    """An algorithm with the keys of networks and their optimizer. Each network is an `encoder`, then `hidden_sizes`."""
+    """The base class of algorithms that train neural networks, with the config keys of networks and optimizer.
+
+    Each network is an `encoder`, followed by the layers of `hidden_sizes` and an output layer.
+
+    Args:
+        learning_rate: The optimizer's step size. A plain number holds it constant.
+        optimizer: The optimizer, by name. In Python it may also be an Optax optimizer, or a function from a learning
+            rate to one.
+        encoder: What turns an observation into features. `"auto"` puts images through convolutions and flattens the
+            rest, and `"flat"` flattens everything. In Python it may also be a function that builds your own module.
+        hidden_sizes: The widths of each network's hidden layers, after the encoder. `"auto"` chooses them by the size
+            of the observation and the action.
+        activation: The activation function of the hidden layers. `"auto"` is ReLU if the observation has images, and
+            otherwise tanh.
+    """
 
     widths: ClassVar[tuple[int, int, int]] = (64, 128, 256)
     """What `hidden_sizes="auto"` gives a small, a middling and a large problem."""

@@ -1,6 +1,5 @@
 """`canter list` and `info`."""
 
-import json
 import platform
 import shutil
 from collections.abc import Sequence
@@ -16,7 +15,6 @@ def list_algorithms(
 ) -> None:
     """List the algorithms and their presets."""
     from canter.algorithms.registry import ALGORITHMS, algorithm_named, presets
-    from canter.config.kinds import LargeCount, as_plain, describe, field_kinds
     from canter.llm.config import CONFIGS
     from canter.trainer import ALGORITHM_STATUS
 
@@ -29,10 +27,7 @@ def list_algorithms(
         _print_columns([("algorithm", "status", "actions", "presets"), *overview])
         return
     cls: Any = CONFIGS.get(algorithm.lower()) or algorithm_named(algorithm)
-    rows = [(key, json.dumps(value), describe(field_kinds(cls)[key])) for key, value in as_plain(cls()).items()]
-    if algorithm.lower() not in CONFIGS:
-        rows.append(("total_timesteps", "null", describe(LargeCount | None)))
-    _print_columns([("key", "default", "takes"), *rows])
+    _print_keys(cls, has_total_timesteps=algorithm.lower() not in CONFIGS)
 
 
 def info() -> None:

@@ -44,9 +44,18 @@ class ByTeam(dict[str, Any]):
 
 @dataclass(frozen=True, kw_only=True)
 class Sided(Algorithm):
-    """An algorithm that is written for one team. With `teams`, each of its methods is called once for each of those.
+    """The base class of multi-agent algorithms, with the config keys that split an env's agents into teams.
 
-    `opponents` are the teams that do not learn. `team_reward` says which agents a team's reward is the mean over.
+    A subclass is written for one team. With `teams`, each of its methods is called once for each team.
+
+    Args:
+        teams: Each team's name, with the names of its agents or shell patterns for them. Every agent must be in exactly
+            one team, and each team gets its own networks. `null` puts all agents in one team.
+        opponents: The teams that do not learn, each with its policy: `"random"`, `"frozen"`, the path of a run, or in
+            Python a function.
+        team_reward: Which agents a team's reward is the mean over. `"present"` counts those that acted or got a reward
+            in the step, so a shared reward keeps its size as agents leave. `"possible"` counts all, so it is
+            proportional to the sum.
     """
 
     teams: Teams | None = None

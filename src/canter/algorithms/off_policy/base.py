@@ -21,11 +21,30 @@ RewardStatistics = Literal["dataset", "running"]
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicy(NeuralAlgorithm):
-    """An algorithm with the keys of networks and of replay, from which it makes `data`.
+    """The base class of algorithms that learn from a replay buffer, with its config keys.
 
-    Each env plays `train_freq` steps between rounds of `gradient_steps` updates. `n_steps` is the length of the return
-    that a target sums before it bootstraps. Given a dataset, `dataset_percent` of each online batch comes from it.
-    `hindsight_goals` are the relabelled goals for each real one; "auto" is 4 in a goal env, and otherwise 0.
+    It implements `data` from those keys: each env takes `train_freq` steps, and then `gradient_steps` updates follow.
+
+    Args:
+        buffer_size: The capacity of the replay buffer, in env steps over all envs.
+        replay_storage: Where the replay buffer is kept: on the `"device"`, or in NumPy arrays on the `"host"`. `"auto"`
+            chooses the host for a Python env whose observations are stacked frames, or whose buffer would exceed 1 GiB.
+        learning_starts: The env steps, over all envs, that are collected before the first update. Most algorithms take
+            uniformly random actions until then.
+        batch_size: The number of transitions that each update samples.
+        train_freq: The steps that each env takes between two rounds of updates.
+        gradient_steps: The number of updates in each round.
+        n_steps: The length of the n-step return: how many rewards a target sums before it bootstraps. A sum stops at
+            the end of an episode.
+        prioritized: Whether to sample transitions in proportion to their TD errors (prioritized experience replay). A
+            dataset is always sampled uniformly.
+        priority_alpha: The exponent of the priorities, if `prioritized`. 0 samples uniformly.
+        priority_beta: The exponent of the importance weights, if `prioritized`. 1 corrects the bias of sampling in
+            full.
+        dataset_percent: The percentage of each batch that comes from the dataset, when a run with a dataset trains in
+            an env.
+        hindsight_goals: The number of relabeled goals for each real one (hindsight experience replay). `"auto"` is 4 in
+            a goal env, and otherwise 0.
     """
 
     buffer_size: LargeCount = 1_000_000
