@@ -94,7 +94,7 @@ def test_an_adapter_that_the_user_turns_off_or_merges_never_counts_wrongly(first
 
 @pytest.mark.parametrize("config", [{"lora_rank": 4}, {"lora_alpha": 1}, {"lora_modules": ["q_proj"]}])
 def test_keys_that_contradict_the_adapter_are_refused(config, first_run):
-    with pytest.raises(InvalidHyperparameter, match=f"adapter to go on from has {next(iter(config))}"):
+    with pytest.raises(InvalidHyperparameter, match=f"adapter to train further has {next(iter(config))}"):
         dpo(config, model=first_run)
 
 

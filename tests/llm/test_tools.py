@@ -295,7 +295,7 @@ def test_special_tokens_in_a_result_stay_text(monkeypatch):
         ({"tools": [schema_of(add)]}, InvalidHyperparameter, "a list of functions"),
         ({"tools": [add, add]}, InvalidHyperparameter, "Two tools are named add"),
         ({"tools": [ones]}, InvalidHyperparameter, "The tool ones needs a type hint"),
-        ({"reward": None}, InvalidHyperparameter, "Nothing pays a reward"),
+        ({"reward": None}, InvalidHyperparameter, "GRPO needs a reward"),
         ({"rows": [{"prompt": "q", "errors": 1}]}, DatasetError, "Rename the column 'errors'"),
         ({"tokenizer": make_tokenizer(None)}, DatasetError, "no chat template"),
         ({"tokenizer": make_tokenizer("{{ messages[0].content }}")}, InvalidHyperparameter, "cannot show tool calls"),

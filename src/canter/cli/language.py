@@ -24,20 +24,35 @@ from canter.config.paths import user_path
 from canter.config.python_files import names_in
 from canter.errors import EnvError, InvalidHyperparameter, RlError, unknown_name
 
-Model = Annotated[str, Argument(help="A causal language model: a hub name, or a model's, adapter's or run's folder.")]
-Reference = Annotated[str | None, Option(metavar="MODEL", help="For DPO and GRPO. By default the starting model.")]
-EvalData = Annotated[Path | None, Option(metavar="FILE", help="Held-out rows, scored as the run goes.")]
-Columns = Annotated[
-    list[str] | None, Option(metavar="NAME=YOURS", help="A column of another name, as in prompt=question; may repeat.")
+Model = Annotated[str, Argument(help="A causal language model's hub name, or a model, adapter or run folder.")]
+Reference = Annotated[
+    str | None, Option(metavar="MODEL", help="The reference model of DPO or GRPO. By default the starting model.")
 ]
-Steps = Annotated[str | None, Option(metavar="N", help="Batches in the whole run. By default n_epochs of the data.")]
-Resume = Annotated[bool, Option("--resume", help="Go on from the checkpoint in --out.")]
+EvalData = Annotated[
+    Path | None, Option(metavar="FILE", help="Held-out rows to evaluate on. The best weights on them are kept.")
+]
+Columns = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=YOURS", help="Read column NAME from your column YOURS, as in prompt=question; may repeat."),
+]
+Steps = Annotated[
+    str | None,
+    Option(metavar="N", help="The length of the whole run, in batches. By default n_epochs passes over the data."),
+]
+Resume = Annotated[bool, Option("--resume", help="Resume from the checkpoint in --out.")]
 Rewards = Annotated[
     list[str] | None,
-    Option(metavar="NAME", help="exact_match, numeric_answer, FILE.py:NAME or model:NAME; may repeat."),
+    Option(
+        metavar="NAME",
+        help="A reward: exact_match, numeric_answer, FILE.py:NAME (a function) or model:NAME; may repeat.",
+    ),
 ]
-Tools = Annotated[list[str] | None, Option(metavar="FILE.py:NAME", help="A function for the model; may repeat.")]
-TextEnv = Annotated[str | None, Option(metavar="FILE.py:NAME", help="A text env's class, or what makes one.")]
+Tools = Annotated[
+    list[str] | None, Option(metavar="FILE.py:NAME", help="A function that the model may call as a tool; may repeat.")
+]
+TextEnv = Annotated[
+    str | None, Option(metavar="FILE.py:NAME", help="A text env's class, or a function that returns a new env.")
+]
 
 
 def _shared(
@@ -83,48 +98,48 @@ def _with_shared_flags(command: Any) -> Any:
 @_with_shared_flags
 def sft(
     model: Model,
-    data: Annotated[Path, Argument(help="A file of messages, or of prompt and completion.")],
+    data: Annotated[Path, Argument(help="A data file with messages, or prompt and completion, or text.")],
     **flags: Any,
 ) -> None:
-    """Tune a language model to write the replies that it is shown."""
+    """Fine-tune a language model on example replies (supervised fine-tuning)."""
     _train("sft", model, data, **_shared(**flags))
 
 
 @_with_shared_flags
 def dpo(
     model: Model,
-    data: Annotated[Path, Argument(help="A file of prompt, chosen and rejected.")],
+    data: Annotated[Path, Argument(help="A data file with the columns prompt, chosen and rejected.")],
     **flags: Any,
 ) -> None:
-    """Tune a language model on pairs of preferred and rejected replies."""
+    """Fine-tune a language model on pairs of chosen and rejected replies (DPO)."""
     _train("dpo", model, data, **_shared(**flags))
 
 
 @_with_shared_flags
 def grpo(
     model: Model,
-    data: Annotated[Path, Argument(help="A file of prompt, and the columns that the rewards need.")],
+    data: Annotated[Path, Argument(help="A data file with a prompt column, and any columns that the rewards read.")],
     reward: Rewards = None,
     tool: Tools = None,
     env: TextEnv = None,
     **flags: Any,
 ) -> None:
-    """Tune a language model to earn more from reward functions, with tools or in a text env too."""
+    """Fine-tune a language model against rewards (GRPO), optionally with tools or a text env."""
     _train("grpo", model, data, **_shared(**flags), reward_fn=_reward_functions(reward or []), **_world(tool, env))
 
 
 def complete(
     model: Model,
-    data: Annotated[Path, Argument(help="A file of prompts.")],
+    data: Annotated[Path, Argument(help="A data file with a prompt column.")],
     tool: Tools = None,
     env: TextEnv = None,
-    sample: Annotated[bool, Option("--sample", help="Sample at the temperature, in place of greedy tokens.")] = False,
+    sample: Annotated[bool, Option("--sample", help="Sample tokens instead of decoding greedily.")] = False,
     seed: Seed = 0,
     config: ConfigFile = None,
     assignments: Assignments = None,
     device: Device = None,
 ) -> None:
-    """Print a language model's completion of each prompt as a line of JSON, with its tools or in a text env too."""
+    """Generate a completion for each prompt, optionally with tools or a text env, and print it as a line of JSON."""
     from canter.runs.samples import as_row
 
     options = {"deterministic": not sample, "device": device, **_world(tool, env)}

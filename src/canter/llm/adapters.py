@@ -1,4 +1,4 @@
-"""LoRA adapters: adding a new one, and reading an earlier one to go on from."""
+"""LoRA adapters: adding a new one, and loading an earlier one to train further."""
 
 import dataclasses
 import json
@@ -116,7 +116,7 @@ def keys_of(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         differing.append(f"lora_modules={sorted({name.rpartition('.')[2] for name in adapted})}")
     if differing:
         raise InvalidHyperparameter(
-            f"The adapter to go on from has {differing[0]}. Leave that key out, or for a new adapter start from the "
+            f"The adapter to train further has {differing[0]}. Leave that key out, or for a new adapter start from the "
             "merged model, which a run keeps in its folder's model/."
         )
     return keys

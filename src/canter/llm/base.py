@@ -50,7 +50,33 @@ Example = TypeVar("Example", Pair, Prompt, Reply)
 
 
 class LanguageTrainer(Steerable, abc.ABC, Generic[Config, Example]):
-    """A trainer fills in the abstract methods. Unless it `_offers_samples`, a few completions are made for it."""
+    """The base of the language trainers: it loads the model and the data, and runs, evaluates and saves training.
+
+    A subclass implements the abstract methods. If it generates no completions as it trains (`_offers_samples` is
+    false), this class generates a few for `samples.jsonl`.
+
+    Args:
+        model: A causal language model: a hub name, a model object, or the folder of a model, a LoRA adapter or an
+            earlier run. An adapter is trained further. A model object is trained in place.
+        dataset: The training rows: a JSONL, JSON, Parquet, CSV or TSV file, a list of dicts, a pandas, Polars or Arrow
+            table, or one split of a `datasets.Dataset`.
+        config: Config keys that override the defaults, as a dict.
+        seed: The seed for the order of the rows, a new adapter's weights and any sampling.
+        tokenizer: A tokenizer, or its hub name or folder. None loads the model's own; a model built in code needs one.
+        reference_model: The reference model, in any form that `model` takes, with the same vocabulary. None uses the
+            starting model.
+        eval_dataset: Held-out rows, in the same form as `dataset`. They are evaluated during training, and with
+            `log_dir` the weights that score best on them are kept.
+        columns: A map from Canter's column names to the dataset's, such as `{"prompt": "question"}`.
+        callbacks: A `Callback` or a list of them. Their `every` counts batches. `EvalCallback` is not accepted.
+        trackers: The experiment trackers that also get the metrics, as for `Trainer`.
+        log_dir: The run folder, for metrics, samples, checkpoints and the trained model.
+        resume: Whether to resume from the checkpoint in `log_dir`. Pass the same model, data and seed as before.
+        overwrite: Whether to replace a run that is already in `log_dir`.
+        progress: Whether to show a progress bar. None shows one only in a terminal or a notebook.
+        device: "cpu", "cuda", "cuda:N" or "mps". None takes the first available of cuda, mps and cpu.
+        checkpoint_seconds: The seconds between checkpoints.
+    """
 
     _algorithm: ClassVar[str]
     _offers_samples: ClassVar[bool] = False
@@ -175,44 +201,49 @@ class LanguageTrainer(Steerable, abc.ABC, Generic[Config, Example]):
 
     @property
     def model(self) -> Any:
-        """The model that is trained, not a copy. With LoRA it is a `peft.PeftModel`."""
+        """The model being trained, not a copy. With LoRA it is a `peft.PeftModel`."""
         return self._policy.model
 
     @property
     def tokenizer(self) -> Any:
-        """The one that was given, or else the model's own."""
+        """The tokenizer in use: the one passed to the constructor, or else the model's own."""
         return self._policy.tokenizer
 
     @property
     def config(self) -> dict[str, Any]:
-        """A copy of the resolved config, with every key."""
+        """A copy of the resolved config, as a dict with every key."""
         return as_plain(self._config)
 
     @property
     def num_steps(self) -> int:
-        """The batches trained on so far."""
+        """The number of batches trained on so far, including those before a resume."""
         return self._steps
 
     @property
     def log_dir(self) -> Path | None:
-        """The run folder, if there is one."""
+        """The run folder, or None if the run has none."""
         return self._run.folder.path if self._run.folder else None
 
     @property
     def status(self) -> Status:
-        """Either "validated" or "experimental", from the records that ship with Canter."""
+        """Whether the algorithm is "validated" or "experimental", by the convergence records that ship with Canter."""
         return status_of(read_record(self._algorithm))
 
     def train(self, steps: int | None = None) -> dict[str, float]:
-        """Train for that many more batches, by default to the end of the run, and return the last one's metrics.
+        """Trains the model, and with `log_dir` writes a checkpoint and the model folders when it is done.
 
-        With an `eval_dataset` they include those of `evaluate`, each beginning with `eval_`.
+        Args:
+            steps: How many more batches to train on. None trains to the end of the run, which the config keys
+                `total_steps` or `n_epochs` set.
+
+        Returns:
+            The last step's metrics. With an `eval_dataset` they include the results of `evaluate`, prefixed `eval_`.
         """
         if self._member:
             raise InvalidHyperparameter("train was called from inside a callback of the same trainer.")
         steps = parse("steps", steps, Count | None) or max(0, self._total_steps - self._steps)
         if not steps:
-            warnings.warn(f"This run ended at step {self._steps:,}. To go on, raise total_steps.", stacklevel=2)
+            warnings.warn(f"This run ended at step {self._steps:,}. To train longer, raise total_steps.", stacklevel=2)
         else:
             call, rate = range(self._steps, self._steps + steps), self._config.learning_rate
             self._header.horizon = horizon_for(call, self._header.horizon, self._total_steps, rate)
@@ -237,9 +268,17 @@ class LanguageTrainer(Steerable, abc.ABC, Generic[Config, Example]):
         return member.metrics
 
     def save_model(self, path: str | os.PathLike[str], *, merge: bool = True, best: bool = False) -> None:
-        """Write a new folder that transformers loads. With `merge=False` it holds only the adapter, for peft.
+        """Saves the model and its tokenizer in a folder that transformers, or peft, can load.
 
-        With `best=True` it has the weights that did best on `eval_dataset`, in place of the latest.
+        Args:
+            path: The folder to write. It must be new or empty.
+            merge: Whether to merge the LoRA adapter into the model. False saves only the adapter, for peft.
+            best: Whether to save the weights that scored best on `eval_dataset` instead of the latest. This needs a run
+                with `log_dir` and `eval_dataset`.
+
+        Raises:
+            CheckpointError: If `path` already holds something.
+            InvalidHyperparameter: If there is no adapter for `merge=False`, or no best weights for `best=True`.
         """
         if not merge and not self._policy.has_adapter:
             raise InvalidHyperparameter("merge=False saves an adapter, but lora_rank is null and there is none.")

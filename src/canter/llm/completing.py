@@ -1,4 +1,4 @@
-"""Using a model with its tools or an env, turn for turn as GRPO trains it."""
+"""Generating completions with a trained model, with tools or in a text env, exactly as GRPO does in training."""
 
 import os
 import reprlib
@@ -37,11 +37,26 @@ def complete(
     tokenizer: Any = None,
     device: Any = None,
 ) -> list[Sample]:
-    """What `model` does with each of `prompts`: a list of texts or of conversations, or a dataset with a `prompt`.
+    """Generates one completion for each prompt, running tool calls or a text env as `GRPOTrainer` does.
 
-    Each result has the `completion`, and the `error` that ended it, if one did. With tools or an env, the completion is
-    a list of messages that ends with the model's last. The other arguments are those of `GRPOTrainer` and its
-    `evaluate`; of `config`, `chat`, the limits and the keys for sampling count. A run's folder gives its own.
+    Args:
+        model: A hub name, a model object such as `trainer.model`, or the folder of a model, an adapter or a run.
+        prompts: A list of strings, a list of conversations (each a list of messages), or a dataset with a `prompt`
+            column in any form that the trainers take.
+        config: GRPO's config keys, of which `chat`, the length limits, `max_turns`, `tool_timeout` and the keys for
+            sampling matter here. If `model` is a run folder, they override that run's `chat`, and a GRPO run's
+            `max_completion_length`, `max_turns`, `tool_timeout`, `temperature` and `top_p`.
+        seed: The seed for sampling and for the envs.
+        tools: Functions that the model may call, as for `GRPOTrainer`.
+        environment_factory: A text env's class, or a function that returns a new env, as for `GRPOTrainer`.
+        deterministic: Whether to decode greedily. False samples with `temperature` and `top_p`.
+        tokenizer: A tokenizer, or its hub name or folder. None loads the model's own.
+        device: "cpu", "cuda", "cuda:N" or "mps". None takes the first available of cuda, mps and cpu.
+
+    Returns:
+        A result for each prompt, with the attributes `prompt`, `completion`, `error` and `reward`. `completion` is a
+        string, or with tools or an env the list of messages after the prompt, ending with the model's last. `error`
+        says what ended the episode early, and `reward` is the env's total reward. Each is None if there is none.
     """
     if isinstance(prompts, str) and not os.path.isfile(prompts):  # noqa: PTH113  # Path raises on a long text.
         raise DatasetError(f"There is no file {reprlib.repr(prompts)}. If it is a prompt, put it in a list.")
@@ -70,7 +85,7 @@ def complete(
 
 
 def _keys_of_run(model: Any) -> dict[str, Any]:
-    """Those that set what the model reads and how far it goes, if it is a run's folder or a model inside one."""
+    """The config keys for generation that a run stored, if `model` is a run folder or a model folder inside one."""
     if not isinstance(model, str | os.PathLike):
         return {}
     path = Path(name_of(model))

@@ -15,21 +15,33 @@ from canter.runs.progress import show_progress
 
 
 class DPOTrainer(LanguageTrainer[DPOConfig, Pair]):
-    """Trains `model` to prefer each row's `chosen` reply to its `rejected`.
+    """Direct Preference Optimization (DPO) of a causal language model on pairs of a chosen and a rejected reply.
 
-    `model` is a hub name, a model object, or the folder of a model, an adapter or a run. An adapter is trained further.
-    `dataset` is a file, a list of dicts or a `datasets.Dataset`. The reference, which is `reference_model` or else the
-    starting model, scores every reply once, here, and is not kept. A model object is trained in place.
+    With `p` the model's probability of a reply and `ref` the reference model's, a pair's default loss is:
 
-    With `log_dir`, metrics, checkpoints and the finished model are written there, and `resume=True` goes on from its
-    checkpoint, given the same model and data. `progress=None` shows a bar in terminals and notebooks only.
-    `eval_dataset` is scored as the run goes, and chooses its best weights. `callbacks` and `trackers` are a Trainer's.
+        h = log(p(chosen) / ref(chosen)) - log(p(rejected) / ref(rejected))
+        loss = -log(sigmoid(beta * h))
+
+    The constructor scores every reply with the reference model once, so training keeps no second model in memory. The
+    paper is Rafailov et al., 2023 (arXiv:2305.18290).
+
+    Args:
+        dataset: Rows with `chosen`, `rejected` and usually `prompt`. Pass a JSONL, JSON, Parquet, CSV or TSV file, a
+            list of dicts, a pandas, Polars or Arrow table, or one split of a `datasets.Dataset`.
     """
 
     _algorithm = "dpo"
 
     def evaluate(self) -> dict[str, float]:
-        """`loss`, `accuracy` and `margin` over `eval_dataset`. A pair whose implicit rewards tie counts as wrong."""
+        """Evaluates the model on the pairs of `eval_dataset`.
+
+        Returns:
+            `loss`; `margin`, the chosen reply's mean lead in implicit reward; and `accuracy`, the fraction of pairs in
+            which the chosen reply leads. A tie counts as wrong.
+
+        Raises:
+            InvalidHyperparameter: If the trainer has no `eval_dataset`.
+        """
         pairs = self._evaluation_examples()
         sums = self._score(pairs, lambda replies: self._policy.log_probs(replies)[0], "evaluation", progress=False)
         config = self._now()

@@ -30,7 +30,7 @@ FAILURES: tuple[Ending, ...] = ("invalid_call", "raised", "timed_out")
 
 
 class Sampling(NamedTuple):
-    """Apart from the config, since each may follow a schedule. By default it takes the likeliest tokens."""
+    """The sampling settings of one step, when schedules have been applied. The defaults decode greedily."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -41,7 +41,7 @@ class Episode:
     """All that follows a prompt. `trained` marks the model's own tokens, which are kept just as they were sampled.
 
     `messages` end with the model's last turn. `results` answer that turn, and join them once the model reads them.
-    One that `forfeits` has escaped whatever its env might still have charged.
+    An episode `forfeits` if it failed or stalled, and so avoided any penalties that its env had still to give.
     """
 
     prompt: Prompt
@@ -106,7 +106,7 @@ class World:
 
 
 class Player:
-    """Plays a batch of episodes together, turn by turn. `most_at_once` keeps the envs as few as a step needs."""
+    """Runs a batch of episodes together, turn by turn. `most_at_once` caps the number of envs at what a step needs."""
 
     def __init__(self, policy: Policy, encoder: Encoder, world: World, config: GRPOConfig) -> None:
         self._policy, self._encoder, self._world, self.config = policy, encoder, world, config

@@ -45,14 +45,28 @@ class _MicroBatch:
 
 
 class GRPOTrainer(LanguageTrainer[GRPOConfig, Prompt]):
-    """Trains `model` to complete each row's `prompt` so that `reward_fn`, a function or a list of them, pays more.
+    """Group Relative Policy Optimization (GRPO) of a causal language model against reward functions.
 
-    A reward function takes `prompts`, `completions`, `completion_ids` and the dataset's other columns by keyword, each
-    a list, and returns a number or None for each completion.
+    Each step samples a group of completions for each prompt, and makes those that score above their group's mean more
+    likely. With `tools` or a text env, a completion is a multi-turn episode, and only the model's own tokens are
+    trained on. The paper is Shao et al., 2024 (arXiv:2402.03300).
 
-    `tools` are functions that the model may call between its turns. `environment_factory` makes a text env for an
-    episode, whose rewards count too. Only the model's own tokens are trained on. The other arguments are those of
-    `DPOTrainer`.
+    Args:
+        model: A causal language model: a hub name, a model object, or the folder of a model, a LoRA adapter or an
+            earlier run. An adapter is trained further. A model object is trained in place.
+        dataset: Rows with a `prompt`, and any columns that the rewards or the env read. Pass a JSONL, JSON, Parquet,
+            CSV or TSV file, a list of dicts, a pandas, Polars or Arrow table, or one split of a `datasets.Dataset`.
+        reward_fn: A reward function, a reward model (a hub name, a folder or an object), or a list of these, whose
+            rewards are summed. A function, plain or `async`, takes any of `prompts`, `completions`, `completion_ids`
+            and the dataset's other columns by keyword, each as a list. It returns a number or None for each
+            completion. `reward_fn` may be None if the env gives rewards.
+        config: Config keys that override the defaults, as a dict.
+        seed: The seed for the order of the rows, a new adapter's weights, sampling and the envs.
+        tools: Functions that the model may call, plain or `async`. Each needs type hints, and a docstring that
+            describes its arguments.
+        environment_factory: A text env's class, or a function without arguments that returns a new env. The env has
+            `reset`, and either `step` or public methods that serve as tools.
+        **options: The keyword-only arguments of `DPOTrainer`, such as `eval_dataset`, `log_dir` and `reference_model`.
     """
 
     _algorithm = "grpo"
@@ -75,7 +89,20 @@ class GRPOTrainer(LanguageTrainer[GRPOConfig, Prompt]):
         super().__init__(model, dataset, config, seed, **options)
 
     def evaluate(self, *, seed: int = 0, deterministic: bool = True) -> dict[str, float]:
-        """`mean_reward` and more, for one episode of each prompt of `eval_dataset`: greedy, or else sampled."""
+        """Generates and scores one completion for each row of `eval_dataset`, with the trainer's tools and env.
+
+        Args:
+            seed: The seed for sampling and for the envs.
+            deterministic: Whether to decode greedily. False samples with the config's `temperature` and `top_p`.
+
+        Returns:
+            `mean_reward`, `rewards/NAME` for each reward function, `mean_length`, `unfinished_fraction` and
+            `unscored_fraction`. With tools or an env, also `mean_turns` and the fraction of episodes that ended in each
+            other way, under the names that training logs.
+
+        Raises:
+            InvalidHyperparameter: If the trainer has no `eval_dataset`.
+        """
         sampling = Sampling() if deterministic else Sampling(self._now().temperature, self._now().top_p)
         rollouts = self._roll_out(self._evaluation_examples(), 1, sampling, [parse("seed", seed, Seed), 2])
         return describe(rollouts, self._world.has_turns)

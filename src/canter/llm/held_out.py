@@ -22,7 +22,7 @@ class HeldOut:
         self.evaluated_at: int | None = None
 
     def is_due(self, step: int, is_last: bool, is_watched: bool) -> bool:
-        """Nobody would see a curve that is not `is_watched`. Steps are counted, not timed, so that processes agree."""
+        """Whether to evaluate now. `is_watched` means that the curve is recorded. All processes get one answer."""
         if step == self.evaluated_at or is_last:
             return step != self.evaluated_at
         if self._every is None or (not is_watched and (self._every == "auto" or step == 0)):
@@ -50,7 +50,7 @@ class HeldOut:
         return {f"eval_{name}": value for name, value in metrics.items()} | best
 
     def _merit(self, metrics: Mapping[str, float]) -> float:
-        """A model that sees no episode to its end escapes an env's costs, and would outscore one that plays."""
+        """The score to maximize. An evaluation that finished no episode avoided the env's penalties, so it is -inf."""
         cut_short = sum(metrics.get(f"{ending}_fraction", 0) for ending in ("unfinished", *FAILURES))
         if math.isclose(cut_short, 1) and metrics.get("rewards/environment", 1) <= 0:
             return -math.inf

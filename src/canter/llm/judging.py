@@ -37,7 +37,7 @@ class Completion(NamedTuple):
 
 
 class Judges:
-    """Reward functions of TRL's call shape, and their weights. `chat` and `allow_missing` are as in the config."""
+    """Calls reward functions as TRL does, and weights their rewards. `chat` and `allow_missing` are config keys."""
 
     def __init__(
         self,

@@ -82,7 +82,7 @@ def load_model(model: Any, dtype: torch.dtype) -> Any:
             module.float()
     elif getattr(model, "peft_config", None):
         raise InvalidHyperparameter(
-            "The model already has an adapter inside it. To go on from that, give its PeftModel (trainer.model) or "
+            "The model already has an adapter inside it. To train it further, give its PeftModel (trainer.model) or "
             "the adapter's folder."
         )
     base = base_of(model)

@@ -90,7 +90,7 @@ class LanguageMember(Member):
 
     def check(self, folder: RunFolder) -> None:
         if (file := folder.path / CHECKPOINT).exists() and CHECKPOINT_FILE.read_header(file).steps > self.step:
-            raise CheckpointError(f"{file} is further on than this trainer. Go on from it with resume=True.")
+            raise CheckpointError(f"{file} has more steps than this trainer. Load it with resume=True.")
 
     def measure(self, for_row: bool) -> dict[str, float]:
         return self._latest | {"seconds": self._run.header.seconds}
@@ -147,7 +147,7 @@ class LanguageMember(Member):
             self._processes.together(lambda: self._samples.add(samples, self.step, held_out) if self._samples else None)
 
     def _interruptibly(self, work: Callable[[], T]) -> T:
-        """Only alone: a process that left its work would leave the others waiting."""
+        """Lets a signal interrupt `work`, but only in a single process: with several, the rest would hang."""
         with signals.interruptible() if self._processes.count == 1 else contextlib.nullcontext():
             return work()
 

@@ -13,7 +13,7 @@ _N_PROMPTS, _MOST_TOKENS = 4, 64
 
 
 def preview(policy: Policy, prompts: Iterable[Tokens], limit: int | None) -> list[Sample]:
-    """Of the first distinct `prompts`. Both sides are shown as the model has them, with their special tokens."""
+    """Greedy completions of the first few distinct `prompts`, decoded with their special tokens."""
     chosen = list(itertools.islice(dict.fromkeys(prompts), _N_PROMPTS))
     room = policy.context and max(1, policy.context - max(map(len, chosen)))
     n_tokens = min(filter(None, (_MOST_TOKENS, limit, room)))

@@ -21,10 +21,16 @@ from canter.llm.tool_format import teach_tools
 
 
 class RewardModel:
-    """A reward function that pays a sequence-classification model's one output for a prompt with its completion.
+    """A reward function that scores a prompt and its completion with a sequence-classification model.
 
-    `model` is a hub name, a folder or a model object, and `tokenizer` by default its own. Messages go through that
-    tokenizer's chat template. `batch_size` completions are scored in one pass.
+    `GRPOTrainer` wraps any model that is passed as `reward_fn` in this class. Construct it yourself to choose the
+    tokenizer or the batch size.
+
+    Args:
+        model: A sequence-classification model with one output: a hub name, a folder or a model object.
+        tokenizer: A tokenizer, or its hub name or folder. None loads the model's own. Messages go through its chat
+            template.
+        batch_size: How many completions are scored in one forward pass.
     """
 
     def __init__(self, model: Any, tokenizer: Any = None, batch_size: int = 8) -> None:
@@ -44,12 +50,27 @@ class RewardModel:
         self._knows_tools = False
 
     def to(self, device: torch.device) -> None:
-        """Move a model that was loaded by name. An object stays where its owner put it."""
+        """Moves the model to a device, if it was loaded by name. A model that was passed as an object is not moved.
+
+        Args:
+            device: The PyTorch device.
+        """
         if self._is_ours:
             self._model.to(device)
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float]:
+        """Scores each prompt together with its completion.
+
+        Args:
+            prompts: The prompts, each a string or a list of messages.
+            completions: A completion for each prompt, in the same form as the prompt.
+            **columns: The dataset's other columns, each a list. `tools` and `chat_template_kwargs` go to the chat
+                template, and the rest are ignored.
+
+        Returns:
+            The model's output, a raw logit, for each completion.
+        """
         rows = [
             Row({name: values[index] for name, values in columns.items()}, f"the reward model {self.__name__}")
             for index in range(len(prompts))
@@ -69,7 +90,22 @@ class RewardModel:
         return [scores[tokens] for tokens in sequences]
 
     def encode(self, row: Row, prompt: Any, completion: Any) -> Tokens:
-        """The tokens that are scored. Plain text gets what the tokenizer adds, such as BERT's [CLS], but only once."""
+        """Tokenizes a prompt and its completion as the reward model reads them.
+
+        Plain text gets the tokenizer's special tokens, such as BERT's `[CLS]`, unless it has been through the chat
+        template or already starts with BOS.
+
+        Args:
+            row: The dataset row, which supplies the chat template's arguments and is named in errors.
+            prompt: A string or a list of messages.
+            completion: The completion, in the same form as the prompt.
+
+        Returns:
+            The token ids, as a tuple.
+
+        Raises:
+            DatasetError: If there are more tokens than the model's context holds.
+        """
         if isinstance(prompt, str):
             text, bos = prompt + completion, self._tokenizer.bos_token
             is_plain = not (self._chat.made(text) or (bos and text.startswith(bos)))

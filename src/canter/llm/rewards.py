@@ -1,4 +1,4 @@
-"""The built-in reward functions. Each compares the assistant's last words with its row's `answer`."""
+"""The built-in reward functions. Each compares the assistant's last message with the row's `answer`."""
 
 import re
 from collections.abc import Sequence
@@ -12,16 +12,40 @@ _NUMBER = re.compile(r"((?<![\w)])-)?\$?((?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d
 
 
 def exact_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
-    """1 where the completion is the answer, but for white space around either, and else 0."""
+    """A reward function that gives 1 if a completion equals the row's answer, ignoring surrounding whitespace.
+
+    Args:
+        completions: The completions, each a string or a list of messages. Of messages, the assistant's last is read.
+        answer: The dataset's `answer` column: a string or a number for each completion.
+        **_: Other columns, which are ignored.
+
+    Returns:
+        1.0 or 0.0 for each completion.
+
+    Raises:
+        ValueError: If an answer is missing, or is neither text nor a number.
+    """
     return [
         float(_text(given).strip() == _text(right).strip()) for given, right in zip(completions, answer, strict=True)
     ]
 
 
 def numeric_answer(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float]:
-    """1 where the completion's last number equals the answer, and else 0.
+    """A reward function that gives 1 if the last number in a completion equals the row's answer.
 
-    An answer is a number, or text that ends in `#### number` as GSM8K's do.
+    Numbers are compared by value, so "$1,200.00" matches 1200.
+
+    Args:
+        completions: The completions, each a string or a list of messages. Of messages, the assistant's last is read.
+        answer: The dataset's `answer` column: for each completion a number, or text that ends in `#### number` as
+            GSM8K's answers do.
+        **_: Other columns, which are ignored.
+
+    Returns:
+        1.0 or 0.0 for each completion.
+
+    Raises:
+        ValueError: If an answer is not a number and does not end in `#### number`.
     """
     rights = [_answer_value(right) for right in answer]
     return [float(_last_number(_text(given)) == right) for given, right in zip(completions, rights, strict=True)]

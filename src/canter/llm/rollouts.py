@@ -1,4 +1,4 @@
-"""GRPO's experience: episodes with their rewards, from all processes, and what they say of the run."""
+"""GRPO's rollouts: scored episodes from all processes, their metrics, and warnings about failing tool calls."""
 
 import math
 import warnings
@@ -53,7 +53,7 @@ class Rewards:
             reward_fn, weights = [*given, environment], None if weights is None else (*weights, 1.0)
         elif not reward_fn:
             raise InvalidHyperparameter(
-                "Nothing pays a reward. Give reward_fn (--reward), or an env that pays its own."
+                "GRPO needs a reward. Give reward_fn (--reward), or an env that returns rewards."
             )
         self.judges = Judges(reward_fn, weights, config.chat, config.allow_missing_values)
         self._added = ["errors"] * world.has_turns + ["environments", "environment_rewards"] * bool(world.envs)
@@ -66,7 +66,7 @@ class Rewards:
         self.judges.admit([_with(row, **stand_ins, **prompt) for row, prompt in zip(rows, prompts, strict=True)])
 
     def score(self, episodes: Sequence[Episode]) -> list[Rollout]:
-        """An episode whose env could not be reset has nothing to judge."""
+        """Applies the reward functions. An episode whose env could not be reset stays unscored."""
         begun = np.array([bool(episode.tokens) for episode in episodes])
         scores = np.full((len(episodes), len(self.judges.names)), np.nan)
         scores[begun] = self.judges.scores([self._completion(episode) for episode in episodes if episode.tokens])
@@ -81,7 +81,7 @@ class Rewards:
         return rollouts
 
     def charge_forfeits(self, group: Sequence[Rollout]) -> None:
-        """They get the least that the env paid in the group. Or where moves cost reward, a model learns to fail."""
+        """Gives forfeited episodes the group's lowest env reward, or a model could learn to fail to avoid penalties."""
         name = self.judges.names[-1]
         least = float(np.fmin.reduce(np.array([rollout.sample.rewards[name] for rollout in group])))
         for sample in (rollout.sample for rollout in group if rollout.forfeits):

@@ -33,7 +33,7 @@ def stored_run(folder: RunFolder) -> tuple[Header | None, Tensors]:
 
 
 def resumed(saved: Header, new: Header) -> Header:
-    """`new`, as far on as `saved`. It is refused unless it is of the same run."""
+    """`new` with the progress of `saved`. Raises unless both have the same seed, model, data and fixed keys."""
     before, now = saved.config | {"seed": saved.seed}, new.config | {"seed": new.seed}
     for key in ("seed", *FIXED_ON_RESUME):
         if key in now and before.get(key, now[key]) != now[key]:

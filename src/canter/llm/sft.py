@@ -13,17 +13,31 @@ from canter.llm.rows import Row
 
 
 class SFTTrainer(LanguageTrainer[SFTConfig, Reply]):
-    """Trains `model` to write each row's assistant turns, `completion` or `text`.
+    """Supervised fine-tuning (SFT) of a causal language model on example replies.
 
-    The loss is the mean negative log-probability of a batch's trained tokens. Examples are packed side by side, and
-    none attends to another. The arguments are those of `DPOTrainer`, but for `reference_model`.
+    The loss is the mean negative log-probability of a batch's trained tokens: those of the assistant's messages, of the
+    completion, or of the whole text, with the token that ends each. Examples are packed, and do not attend to each
+    other.
+
+    Args:
+        dataset: Rows with `messages`, or `prompt` and `completion`, or `text`. Pass a JSONL, JSON, Parquet, CSV or TSV
+            file, a list of dicts, a pandas, Polars or Arrow table, or one split of a `datasets.Dataset`.
+        reference_model: Must be None, since SFT has no reference model.
     """
 
     _algorithm = "sft"
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, float]:
-        """`loss` over the trained tokens of `eval_dataset`, and `accuracy`: the share that were the likeliest token."""
+        """Evaluates the model on `eval_dataset`.
+
+        Returns:
+            `loss`, the mean over the trained tokens, and `accuracy`, the fraction of them that were the model's most
+            likely token.
+
+        Raises:
+            InvalidHyperparameter: If the trainer has no `eval_dataset`.
+        """
         examples = self._evaluation_examples()
         totals = torch.zeros(2, device=self._policy.device)
         for part in self._micro_batches(examples):
@@ -40,7 +54,7 @@ class SFTTrainer(LanguageTrainer[SFTConfig, Reply]):
         return encoder.demonstrations(rows)
 
     def _fix_reference(self, stored: Mapping[str, torch.Tensor]) -> None:
-        """There is none."""
+        """SFT has no reference model."""
 
     def _learn(self, batch: Sequence[int], config: SFTConfig) -> dict[str, float]:
         examples = [self._examples[index] for index in batch]

@@ -1,4 +1,4 @@
-"""Noticing that GRPO has nothing to learn from, because the completions of each prompt are all paid the same."""
+"""Warning that GRPO has nothing to learn from, because the completions of each prompt all get the same reward."""
 
 import warnings
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ _GROUPS_AT_FIRST, _GROUPS_LATER = 16, 160
 
 
 class TieWatch:
-    """It warns once. A model that `has_learned` something ties more often by chance, and is given longer."""
+    """Warns once when every group ties for many steps. A model that `has_learned` ties more often, so it gets more."""
 
     def __init__(self, groups_per_step: int, has_learned: bool) -> None:
         self._groups_per_step, self._tied_steps = groups_per_step, 0
@@ -33,7 +33,7 @@ def _advice(n_steps: int, metrics: Mapping[str, float]) -> str:
         f"prompt got the same reward (on average {metrics['mean_reward']:.3g}), so the rewards taught nothing. "
         + f"{cut:.0%} of them were cut off: raise max_completion_length. "
         * (cut >= 0.5)
-        + "Read them in samples.jsonl, in the run folder. If none is right, check the reward function on them, pay for "
+        + "Read them in samples.jsonl, in the run folder. If none is right, check the reward function on them, reward "
         "the answer's format too, or start with SFT or easier prompts. If all are right, use harder prompts. If they "
         "are all alike, raise temperature."
     )
