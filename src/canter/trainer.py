@@ -48,31 +48,73 @@ ALGORITHM_STATUS: Mapping[str, Status] = MappingProxyType(
 
 
 def algorithm_status(name: str) -> Status:
-    """Either "validated", if the algorithm's records reach every score set for it, or "experimental"."""
+    """Return whether a built-in algorithm is "validated" or "experimental".
+
+    An algorithm is validated if its convergence records, which ship with Canter, reach every score that was set for it.
+
+    Args:
+        name: The algorithm's name, such as "ppo" or "grpo", in any case.
+
+    Returns:
+        "validated" or "experimental".
+
+    Raises:
+        InvalidHyperparameter: No built-in algorithm has that name.
+    """
     return ALGORITHM_STATUS[name.lower() if name.lower() in LANGUAGE_ALGORITHMS else algorithm_named(name).name]
 
 
 class Trainer(Agent, Steerable):
-    """Trains `algorithm`, a name or an `Algorithm`, in `env`, on `dataset`, or both.
+    """Trains an RL algorithm in an env, on a dataset, or both, and holds the resulting policy.
 
-    `env` is a Gymnasium id, `"file.py:Name"`, an env or vector env, a `JaxEnv`, or a function that makes one. A JAX
-    env, or an id that has a JAX port, trains compiled unless `loop="host"`. `config` overrides the preset for the env,
-    which `preset=False` turns off. It may instead be a block of RL Zoo's hyperparameters, or a whole file of them.
-    `dataset` is a `Dataset`, or what `load_dataset` takes; an offline algorithm is only evaluated in `env`.
-    With `init_from`, a run folder, a checkpoint or a Trainer, it starts from those weights and observation statistics.
-    `teacher`, any of the same three, is the policy that "distill" learns from.
-    If `device` is a list, or "all", each batch is split among those.
+    Create a Trainer, call `train`, and then use the policy through `predict`, `evaluate` or `export`. A Trainer is a
+    context manager: leaving a `with` block calls `close`.
 
-    Each env is made with `env_kwargs`, put inside `wrappers`, and reset with `reset_options`. `info_keys` of each
-    episode's last info are logged, as is `is_success`. Evaluations play in `eval_env`, by default `env`, where
-    `eval_env_kwargs` and `eval_options` override the arguments and the reset options.
+    Args:
+        algorithm: The name of a built-in algorithm, such as "ppo", or an `Algorithm` class or object. An object is a
+            whole config, and takes no preset.
+        env: The env to train in: a Gymnasium id, `"file.py:Name"`, an env, a vector env, a `JaxEnv`, or a class or
+            function that makes one of those. An offline algorithm uses it for evaluation, and for `train(online=True)`.
+        config: Hyperparameters that override the algorithm's defaults and the env's preset. The key `total_timesteps`
+            sets the run's budget. A block of RL Zoo's hyperparameters, or a whole file of them, is accepted too.
+        seed: The seed of the weights, the exploration and the envs. On a CPU, one seed gives the same result bit for
+            bit in any process that has the same library versions and number of cores.
+        dataset: Logged episodes to learn from: a `Dataset`, or anything that `load_dataset` takes.
+        init_from: A run folder, a checkpoint file or a Trainer to fine-tune. The new run starts from its weights and
+            observation statistics, with new counters, optimizers and replay buffer.
+        teacher: A run folder, a checkpoint file or a Trainer whose policy the algorithm "distill" imitates.
+        preset: Whether to apply the preset, the hyperparameters that Canter ships for some well-known env ids. A run
+            that starts offline has no preset.
+        env_kwargs: Keyword arguments for the id, class or function that makes the env.
+        wrappers: Wrappers to put around each env, innermost first. Each is a function from an env to an env, or a name
+            such as `"TimeLimit(50)"` or `"file.py:Name"`.
+        reset_options: The `options` to pass to every `reset` of the env.
+        info_keys: Keys to read from the `info` of each episode's last step, and to log as `info/KEY`. The key
+            `is_success` is always read, and is logged as `success_rate`.
+        eval_env: The env in which evaluations run, in any form that `env` takes. By default it is `env`.
+        eval_env_kwargs: Overrides of `env_kwargs` for evaluations.
+        eval_options: Overrides of `reset_options` for evaluations.
+        callbacks: One `Callback` or several, which run during `train`.
+        trackers: Where else to send the metrics: "mlflow", "wandb", a `Sink`, or a list of those.
+        log_dir: The run folder, which receives the checkpoints, the config, the metrics and a learning curve. Without
+            it nothing is written, unless a signal or a late error interrupts training.
+        overwrite: Whether to replace a run that is already in `log_dir`. Only files that Canter wrote are deleted.
+        progress: Whether to show progress. None shows a bar in terminals and notebooks only, and True also prints plain
+            lines elsewhere.
+        device: Where to train: "cpu", "gpu", "cuda", "cuda:N" or a `jax.Device`. None chooses the device that should be
+            faster for this run. A list of devices, or "all", splits each batch among them.
+        loop: How envs are stepped. "compiled" steps a JAX env inside the compiled program, and "host" steps the env
+            from Python. "auto" is "compiled" for a JAX env or an id that has a JAX port, and otherwise "host".
+        checkpoint_seconds: The time between checkpoints in `log_dir`. A checkpoint is also written when `train` ends.
+        env_workers: The number of extra processes that step Python envs. None starts workers only for a slow env that
+            is given as one of Gymnasium's, ALE's or Shimmy's ids, and 0 never starts any.
+        n_workers: The number of Ray actors that step the envs; 0 uses no Ray. It cannot be combined with `env_workers`.
+        ray_address: The `HOST:PORT` of a Ray cluster for the actors. By default they run on this machine.
 
-    With `log_dir`, metrics and a curve are written there, and a checkpoint every `checkpoint_seconds` and at the end.
-    `progress=None` shows a bar in terminals and notebooks only. `env_workers` is the number of further processes that
-    step Python envs; by default as many as pay for one of Gymnasium's ids, and none otherwise.
-    `trackers` get the metrics too: "mlflow", "wandb" or a `Sink` of your own.
-
-    With `n_workers`, that many Ray actors step the envs: on the cluster at `ray_address`, or else on this machine.
+    Raises:
+        InvalidHyperparameter: An argument or a config key is unknown or out of range.
+        EnvError: The env cannot be made or used.
+        CheckpointError: `log_dir` already holds a run and `overwrite` is false.
     """
 
     def __init__(
@@ -178,13 +220,48 @@ class Trainer(Agent, Steerable):
         n_workers: int | None = None,
         ray_address: str | None = None,
     ) -> Self:
-        """Load a checkpoint file, or a run folder, which further training then goes on writing to.
+        """Load a saved run, to use its policy or to resume its training.
 
-        Pass `env` and `algorithm` again if they were your own, and any `dataset`; `predict` needs no env or dataset.
-        `config` may change float hyperparameters and `schedule_steps`. `n_workers` is by default as it was.
-        A run folder goes on with its tracked run, by default in the built-in `trackers` that it had.
-        With another `log_dir`, a new run starts there from these weights, on any env or dataset that fits them.
-        The env's arguments, wrappers and options are as they were, but for any that are given.
+        A checkpoint holds no code and no dataset, so pass your own env, wrappers, algorithm and dataset again.
+        `predict` needs neither the env nor the dataset. The env's arguments, wrappers and options are restored from the
+        checkpoint, and any that you give override them.
+
+        Args:
+            path: A run folder or a checkpoint file. Further training writes to a run folder that is given here. With a
+                file, it writes only to `log_dir`.
+            env: The env, as for `Trainer`. It is needed unless the run's env was a registered Gymnasium or suite id.
+            algorithm: Your own `Algorithm` class or object, if the run used one.
+            dataset: The run's dataset, to train further on it or to call `estimate`.
+            config: Hyperparameters to change. Only float hyperparameters and `schedule_steps` can change. Your own
+                encoder or optimizer is passed again here.
+            env_kwargs: Overrides of the stored arguments of the env, key by key.
+            wrappers: Wrappers to pass again. Each replaces the stored wrapper of the same name, or one that could not
+                be stored; any other is added outermost.
+            reset_options: Overrides of the stored `options` for `reset`, key by key.
+            info_keys: Keys of the env's `info` to log, in place of the stored ones.
+            eval_env: The env in which evaluations run, in place of the stored one.
+            eval_env_kwargs: Overrides of the stored arguments of the evaluation env, key by key.
+            eval_options: Overrides of the stored reset options of the evaluation env, key by key.
+            callbacks: One `Callback` or several. A checkpoint does not hold callbacks.
+            trackers: Where else to send the metrics. None continues a run folder's MLflow or W&B run, and an empty list
+                turns tracking off.
+            log_dir: Another folder, in which a new run starts from the loaded state, on any env or dataset that fits
+                the weights. Its step count and schedules continue from the checkpoint.
+            overwrite: Whether to replace a run that is already in `log_dir`. The file being loaded is never deleted.
+            progress: Whether to show progress, as for `Trainer`.
+            device: Where to run, as for `Trainer`. None takes the kind of device that the run trained on, if there is
+                one.
+            checkpoint_seconds: The time between checkpoints in the run folder.
+            env_workers: The number of extra processes that step Python envs, as for `Trainer`.
+            n_workers: The number of Ray actors. None keeps the number that the run had.
+            ray_address: The `HOST:PORT` of a Ray cluster. A checkpoint never holds the address.
+
+        Returns:
+            A Trainer in the saved state. Calling `train()` on it finishes the `train` call that was interrupted.
+
+        Raises:
+            CheckpointError: The checkpoint is missing, damaged or of a newer version, or it needs your own `algorithm`.
+            InvalidHyperparameter: `config` changes a key that cannot change in a resumed run.
         """
         setup, file = EnvSetup.of(locals()), checkpoint_path(path)
         in_place = (
@@ -232,61 +309,86 @@ class Trainer(Agent, Steerable):
 
     @property
     def num_timesteps(self) -> int:
-        """The env steps trained on so far, summed over all envs, plus the updates on a dataset alone."""
+        """The number of steps trained so far: env steps summed over all envs, plus offline updates."""
         return self._run.learner.num_timesteps
 
     @property
     def remaining_timesteps(self) -> int:
-        """What the last `train` call left undone, if it was stopped."""
+        """The number of steps that the last `train` call had left when it was stopped, or 0 if it finished."""
         return max(0, self._run.record.target_timesteps - self.num_timesteps)
 
     @property
     def config(self) -> dict[str, Any]:
-        """A copy of the resolved config, with every key."""
+        """A copy of the resolved config: every hyperparameter of the algorithm, with the value that the run uses."""
         return as_plain(self._run.learner.algorithm)
 
     @property
     def state(self) -> Any:
-        """A copy of the algorithm's state: its networks and optimizers."""
+        """A copy of the algorithm's state: a JAX pytree of its networks and optimizer states.
+
+        The networks take normalized observations, and critics give values in normalized units. Use `predict` and
+        `value` to work in the env's units.
+        """
         return self._run.learner.copy_of_agent()
 
     @property
     def reward_scale(self) -> float:
-        """What `normalize_reward` now divides rewards by. A critic in `state`, times this, is in the env's units."""
+        """The factor by which `normalize_reward` currently divides rewards, or 1 if it does not.
+
+        The output of a critic in `state`, times `reward_scale`, plus `value_offset`, is a value in the env's units.
+        """
         return float(self._run.learner.state.learning.scaling.reward_scale)
 
     @property
     def value_offset(self) -> float:
-        """What must then be added, for an offline critic, which learns values less its dataset's median."""
+        """The constant to add to a critic's output, after multiplying by `reward_scale`, to get the env's units.
+
+        An offline critic learns values relative to the median discounted return of its dataset, and this is that
+        median. It is 0 for other critics.
+        """
         return float(self._run.learner.state.learning.scaling.value_offset)
 
     @property
     def status(self) -> Status:
-        """Your own algorithm has no records, and so is "experimental"."""
+        """Whether the algorithm is "validated" or "experimental". Your own algorithm is always "experimental"."""
         record = self._run.record
         return "experimental" if record.own_algorithm else ALGORITHM_STATUS[record.algorithm]
 
     @property
     def has_env(self) -> bool:
-        """Whether `evaluate` has an env to play in without being given one."""
+        """Whether the run has an env, so that `evaluate` can be called without one."""
         return self._run.has_env
 
     @property
     def log_dir(self) -> Path | None:
-        """The run folder, if there is one."""
+        """The absolute path of the run folder, or None if the run has no folder."""
         return self._options.folder.path if self._options.folder else None
 
     def train(self, total_timesteps: int | None = None, *, online: bool | None = None) -> dict[str, float]:
-        """Train for that many more env steps, rounded up to whole iterations, and return the latest metrics.
+        """Train for a number of further steps, and return the latest metrics.
 
-        With no argument it finishes a call that was stopped, or else trains for the config's or the preset's
-        `total_timesteps`. Schedules span that budget, and are stretched if a call goes past it.
-        `mean_reward` is the mean return of the last 100 finished episodes, and NaN until one has.
+        A later call continues the same run, in the middle of its episodes. Schedules, such as the learning rate's, span
+        the run's budget, which is the `total_timesteps` of the config or the preset. Within that budget, splitting
+        training into several calls does not change the result. A call that goes past the budget stretches the schedules
+        to its own end.
 
-        Offline, a step is an update, and `mean_reward` is of 10 episodes played at the end. With no env, the metrics
-        have its `estimate` instead, as `estimate_value`, `estimate_verdict` and so on. A clone ends with its best
-        weights on held-out episodes. `online` chooses the phase.
-        By default it is as in the call before, and at first as suits the algorithm.
+        Args:
+            total_timesteps: How many more steps to train, rounded up to whole iterations. Online these are env steps
+                summed over all envs, and offline they are gradient updates. None finishes a call that was stopped;
+                otherwise it trains for the budget, or for the algorithm's usual length (100,000 steps for most).
+            online: Whether to train in the env (True) or on the dataset alone (False). None keeps the mode of the
+                previous call, and in the first call takes the algorithm's usual mode.
+
+        Returns:
+            The latest row of metrics, by name. Online, `mean_reward` is the mean return of the last 100 training
+                episodes, and is NaN until one has finished. Offline, it is the mean return of 10 evaluation episodes at
+                the end; with no env there are `estimate_value`, `estimate_verdict` and so on instead. A
+                behavior-cloning algorithm ends with the weights that did best on its held-out episodes.
+
+        Raises:
+            EnvError: The env raised an exception, or returned a value that does not fit its spaces.
+            NonFiniteError: The env returned NaN or infinity, or a loss or a gradient was not finite.
+            CheckpointError: The run folder cannot be written, or holds a checkpoint that this run must not replace.
         """
         if self._member:
             raise InvalidHyperparameter("train was called from inside a callback of the same Trainer.")
@@ -338,7 +440,20 @@ class Trainer(Agent, Steerable):
         return result
 
     def save(self, path: str | Path, replay: bool = True, *, score: float | None = None) -> None:
-        """Write a checkpoint file, atomically. Without `replay` it is smaller, but a resume is no longer exact."""
+        """Write the run to one self-contained checkpoint file, which `from_checkpoint` loads.
+
+        The write is atomic: a file that is already at `path` is replaced only once the new one is complete.
+
+        Args:
+            path: The file to write, such as "agent.safetensors".
+            replay: Whether to include the replay buffer. Without it the file is smaller, and a resumed run must collect
+                `learning_starts` steps before it learns again.
+            score: An evaluation score to record in the file's header, as `EvalCallback` does for its best policy.
+
+        Raises:
+            CheckpointError: `path` is a folder, or the file cannot be written.
+            NonFiniteError: The weights have diverged.
+        """
         path = user_path(path)
         if path.is_dir():
             raise CheckpointError(f"{path} is a folder; give a file's path, such as {path / CHECKPOINT}.")
@@ -351,7 +466,7 @@ class Trainer(Agent, Steerable):
             self._run.saver.write_file(path, header, tensors, replay)
 
     def close(self) -> None:
-        """Close the envs, worker processes and Ray actors that this Trainer made."""
+        """Close the envs, worker processes and Ray actors that this Trainer started."""
         self._run.close()
 
     def __enter__(self) -> Self:
@@ -366,7 +481,7 @@ class Trainer(Agent, Steerable):
 
 
 def read_teacher(teacher: Any, algorithm: Any) -> Teacher | None:
-    """What `teacher` names, read once. A Trainer may be given the result."""
+    """Load the run that the `teacher` argument names. A Trainer accepts the result as its `teacher`."""
     check_taught(algorithm, teacher is not None)
     if isinstance(teacher, Trainer):
         return Teacher.of(*teacher._run.snapshot(), None, teacher.log_dir)
@@ -374,7 +489,10 @@ def read_teacher(teacher: Any, algorithm: Any) -> Teacher | None:
 
 
 def warm_start(init_from: Any, algorithm: Any, config: Mapping[str, Any]) -> WarmStart | None:
-    """What `init_from` names, read once. A Trainer that is given the result takes its config as it is, in silence."""
+    """Load the run that `init_from` names.
+
+    A Trainer accepts the result as its `init_from`, and then neither adjusts its config nor prints what it took.
+    """
     if isinstance(init_from, Trainer):
         return WarmStart(*init_from._run.snapshot(), init_from._run.learner.algorithm, None, init_from.log_dir)
     is_read = init_from is None or isinstance(init_from, WarmStart)

@@ -47,10 +47,27 @@ class Agent:
         self._policies_made = itertools.count()
 
     def predict(self, obs: Tree, deterministic: bool = True, *, action_mask: Any = None) -> Tree:
-        """The action for one observation, or the actions for a batch `[n, ...]`, as NumPy in the env's own units.
+        """Return the policy's action for one observation, or its actions for a batch.
 
-        A policy that learned from a table takes a table, or a dict for one row, and gives that table's own actions.
-        If the env gives a mask in its info, pass that as `action_mask`. A recurrent policy is refused: use `policy`.
+        Observations are raw: the run's own normalization is applied for you. Several threads may call `predict` at
+        once, but not while `train` runs. In a loop, `policy()` is faster.
+
+        Args:
+            obs: One observation as the env returns it, or a batch `[n, ...]`. For several agents it is a dict by agent.
+                A policy that learned from a table also takes a table, or a dict of columns for one row.
+            deterministic: Whether to take the policy's most likely or greedy action. False samples as the policy
+                explores.
+            action_mask: The legal actions, as 1 for each legal option and 0 for each other. Pass it if the env gives
+                its mask apart from the observation, as in `info`.
+
+        Returns:
+            The action or actions as NumPy, in the env's units and within its bounds. A policy that learned from a table
+                returns the table's own action values.
+
+        Raises:
+            InvalidHyperparameter: The policy is recurrent, stacks frames or reads rewards. Use `policy()` instead.
+            DimensionMismatch: `obs` does not fit the observation space, as 300 does not fit a `uint8` Box.
+            NonFiniteError: `obs` or the action holds NaN or infinity.
         """
         if self._inference.is_recurrent or self._inference.reads_reward or self._run.learner.algorithm.frame_stack > 1:
             raise InvalidHyperparameter(
@@ -61,25 +78,81 @@ class Agent:
         return self._inference.predict_by_name(obs, bool(deterministic), self._policy_seed(), action_mask)
 
     def value(self, obs: Tree, *, action_mask: Any = None, state: Tree = None) -> Any:
-        """The discounted return that the critic expects from one raw observation or a batch, in the env's own units.
+        """Return the critic's state value V(obs): the expected discounted return, in the env's units of reward.
 
-        A team's is a dict by agent, and needs the env's global `state` if it has one.
+        Every algorithm with a critic has this method, unless its policy is recurrent. One that learns only Q-values
+        returns the Q-value of `predict(obs)`. Several critics give their mean.
+
+        The result does not depend on the scale that `normalize_reward` uses, but with `clip_reward` it sums clipped
+        rewards. The values of "sac", "crossq", "tqc" and "xqc" include the entropy bonus of later steps, and those of
+        "cql" and "calql" are lowered by their conservative penalty.
+
+        Args:
+            obs: One raw observation or a batch `[n, ...]`, as for `predict`.
+            action_mask: The legal actions, as for `predict`.
+            state: The global state of a multi-agent env, `env.state()`. It is required if the critic reads one.
+
+        Returns:
+            A number, or an array `[n]` for a batch. For several agents it is a dict of those by agent.
+
+        Raises:
+            InvalidHyperparameter: The algorithm has no critic, or its policy is recurrent.
         """
         return self._values.value(self._inference, obs, action_mask, state)
 
     def q_values(self, obs: Tree, action: Tree = None, *, action_mask: Any = None) -> Any:
-        """As `value`, after `action`, which is in the env's own units.
+        """Return the critic's action values Q(obs, action), in the env's units of reward.
 
-        With no `action`: for a Discrete space those of all actions, with -inf for a masked one; otherwise the policy's.
+        The algorithms that learn Q-values have this method: "dqn", "pqn", "self_play", "ddpg", "td3", "sac", "crossq",
+        "tqc", "xqc", "mpo", "td3_bc", "iql", "cql" and "calql". The notes on `value` apply here too.
+
+        Args:
+            obs: One raw observation or a batch `[n, ...]`, as for `predict`.
+            action: One action or a batch, in the env's units. One observation can go with a batch of actions, and one
+                action with a batch of observations.
+            action_mask: The legal actions, as for `predict`.
+
+        Returns:
+            The Q-value of `action`: a number, or `[n]` for a batch. With no `action` and a Discrete space, the Q-values
+                of all actions, `[n_actions]` or `[n, n_actions]`, with -inf for a masked one. With no `action` and any
+                other space, the Q-value of `predict(obs)`.
+
+        Raises:
+            InvalidHyperparameter: The algorithm learns no Q-values, or its policy is recurrent.
+            DimensionMismatch: `obs` or `action` does not fit its space.
         """
         return self._values.q_values(self._inference, obs, action, action_mask)
 
     def action_probabilities(self, obs: Tree, *, action_mask: Any = None) -> Any:
-        """The chance that `predict(obs, deterministic=False)` picks each option, laid out as an action mask is."""
+        """Return the probability of each discrete action, as `predict(obs, deterministic=False)` samples them.
+
+        For "dqn" and "pqn" these are the epsilon-greedy probabilities.
+
+        Args:
+            obs: One raw observation or a batch `[n, ...]`, as for `predict`.
+            action_mask: The legal actions, as for `predict`.
+
+        Returns:
+            An array `[n_options]`, or `[n, n_options]` for a batch. If an action has several discrete parts, their
+                probabilities are concatenated, as in an action mask. For several agents it is a dict by agent.
+
+        Raises:
+            InvalidHyperparameter: The actions are continuous, or the policy is recurrent or has no such probabilities.
+        """
         return self._values.action_probabilities(self._inference, obs, action_mask)
 
     def policy(self, deterministic: bool = True) -> Policy:
-        """A copy of the current policy, with `reset()` and `act(obs, reward)`. It keeps memory between calls."""
+        """Return a snapshot of the current policy, for acting step by step.
+
+        Unlike `predict`, a `Policy` keeps its recurrent state and frame stack between calls. Further training does not
+        change it, so another thread may use it while `train` runs.
+
+        Args:
+            deterministic: Whether it takes the most likely or greedy action. False samples as the policy explores.
+
+        Returns:
+            A `Policy`. Call its `reset()` at the start of each episode, and its `act(obs)` at each step.
+        """
         return Policy(self._inference, deterministic, self._policy_seed())
 
     def evaluate(
@@ -95,16 +168,38 @@ class Agent:
         opponent: Any = None,
         opening_moves: int | None = None,
     ) -> Evaluation:
-        """Play whole episodes in the run's evaluation env, or in `env`, each for at most `max_steps`.
+        """Run the policy for whole episodes, and return their undiscounted returns and statistics.
 
-        By default that is 100,000, and if the first episodes all last so long, no more are played.
-        `env_kwargs`, and `options` for `reset`, override the run's own, key by key.
-        With `teams`, `opponent` maps a team to who plays it: "random", a function, a Trainer or the path of a run.
-        Training is not affected, but an env object that cannot be copied is borrowed, and its episodes start afresh.
+        Episodes run in the real env, even if training uses its JAX port. Every episode that starts is run to its end,
+        so short episodes get no extra weight. Evaluating does not affect training, with one exception: an env object
+        that cannot be copied is borrowed, and its training episodes then restart.
 
-        A turn-based game is played from each seat in turn, and the result has `win_rate`, `draw_rate` and `loss_rate`.
-        `opponent` is "random", a Trainer, a run's path, or a function of the observation. Each game starts with
-        `opening_moves` random ones: by default 2 if both players are deterministic runs, and otherwise none.
+        A `JaxEnv` is evaluated in a compiled loop, with returns summed in float64, unless it calls back into Python. If
+        the env or the policy gives a bad value there, the episodes are repeated step by step so that the error can name
+        the step. A `JaxEnv` that is passed as `env` is traced in each call, and compiled only if it has changed.
+
+        Args:
+            n_episodes: The number of episodes. A turn-based game is played from each seat in turn.
+            seed: The seed of the episodes. In a Python env, episode `i` is reset with `seed + i`.
+            deterministic: Whether to take the policy's most likely or greedy action. False samples as the policy
+                explores.
+            env: Another env to evaluate in. Pass it unwrapped, since the run's wrappers are added. By default it is the
+                run's `eval_env`, or else its `env`.
+            env_kwargs: Overrides of the env's arguments for this evaluation, key by key.
+            options: Overrides of the `options` for `reset`, key by key.
+            max_steps: The length at which an episode is cut off, with a warning. None cuts off at 100,000 steps, and if
+                all of the first episodes last that long, takes the env to be endless and runs no more.
+            opponent: In a turn-based game, who plays the other seat: "random", a function of the observation, a Trainer
+                or the path of a run. With `teams`, a dict from a team's name to one of those.
+            opening_moves: In a turn-based game, the number of random moves that start each game. None is 2 if both
+                players are deterministic trained policies, and otherwise 0.
+
+        Returns:
+            An `Evaluation`. For a turn-based game it also has `win_rate`, `draw_rate` and `loss_rate`.
+
+        Raises:
+            EnvError: The run has no env and none was given, or the env failed.
+            NonFiniteError: A reward, an observation or an action was NaN or infinite.
         """
         n_episodes, seed = parse("n_episodes", n_episodes, Count), parse("seed", seed, Seed)
         max_steps, run = parse("max_steps", max_steps, LargeCount | None), self._run
@@ -119,17 +214,53 @@ class Agent:
             return match.evaluate(envs, limits, functools.partial(self._games.player, self._inference, source))
 
     def estimate(self) -> Estimate:
-        """What the episodes that the run holds out say its policy is worth. For other ones, use `estimate_value`."""
+        """Estimate the policy's value without an env, from the episodes of the dataset that the run held out.
+
+        The estimate is a discounted return at the run's `gamma`. To use other episodes, call `canter.estimate_value`.
+
+        Returns:
+            An `Estimate`, with its confidence interval and a comparison with the policy that made the log.
+
+        Raises:
+            DatasetError: The run has no dataset or no held-out episodes, or this policy cannot be estimated from them.
+        """
         return self._estimates.of(self._inference)
 
     def write_predictions(self, path: str | Path, *, context: int = 5, horizon: int = 25, seed: int = 0) -> Predictions:
-        """For Dreamer: a PNG of an episode beside what the model, shown `context` steps, predicts of `horizon` more."""
+        """Draw the predictions of Dreamer's world model beside a real episode, as a PNG.
+
+        The exploring policy runs one episode. The model sees its first observations, and predicts the following ones
+        from the actions alone.
+
+        Args:
+            path: The PNG file to write.
+            context: The number of real observations that the model sees.
+            horizon: The number of further observations that it predicts, unless the episode ends sooner.
+            seed: The seed of the episode.
+
+        Returns:
+            A named tuple of the `real` and the `predicted` observations, each `[time, ...]`, and the `context` used.
+
+        Raises:
+            InvalidHyperparameter: The algorithm is not "dreamer".
+        """
         counts = parse("context", context, Count), parse("horizon", horizon, Count), parse("seed", seed, Seed)
         with self._envs_to_play_in(self._run.source, 1) as envs:
             return write_predictions(self._run.learner, envs, user_path(path), *counts)
 
     def export(self, path: str | Path, *, overwrite: bool = False) -> None:
-        """Write the deterministic policy as ONNX: from `obs`, `[batch, ...]`, to `action` in the env's own units."""
+        """Write the deterministic policy as an ONNX model, which runs without Canter or JAX.
+
+        The model maps raw observations `obs`, `[batch, ...]`, to `action` in the env's units. It is compared with the
+        policy in onnxruntime before it is written. Exporting needs the `onnx` extra.
+
+        Args:
+            path: The file to write, such as "policy.onnx".
+            overwrite: Whether to replace a file that is already there.
+
+        Raises:
+            RlError: The file exists, or the policy cannot be converted, or the model acts differently from the policy.
+        """
         from canter.inference.export import export_onnx
 
         export_onnx(self._inference, user_path(path), overwrite)

@@ -24,15 +24,29 @@ MAX_STEPS = 100_000
 
 @dataclass(frozen=True, eq=False)
 class Evaluation(Mapping[str, float]):
-    """Undiscounted episode returns, in the env's own units. Read a summary figure as an attribute or as a key.
+    """The result of `Trainer.evaluate`: undiscounted episode returns in the env's units, and their statistics.
 
-    `returns`, `lengths` and each of `infos` have an entry for each episode. `infos` holds the run's `info_keys` and any
-    `is_success`, from each episode's last step; their means are the keys "info/KEY" and "success_rate".
-    `n_cut_off` counts the episodes that were stopped at `max_steps`, whose returns are those of the steps played.
+    It is also a read-only mapping of its summary numbers, so `result.mean_reward` equals `result["mean_reward"]`, and
+    `dict(result)` has them all. The mapping also has the means "success_rate", "info/KEY", "agent_return/NAME" and
+    "team_return/NAME", where they apply.
 
-    With several agents, `agent_returns` and `team_returns` have each one's, by name, and their means are the keys
-    "agent_return/NAME" and "team_return/NAME". `returns` and their figures are then those of the one team that learned.
-    If there are several, or its agents are opposed, those are NaN, and are no keys.
+    With several agents, `returns` and its statistics are those of the team that learned. If several teams learned, or
+    one team's agents have opposed rewards, those statistics are NaN and are left out of the mapping.
+
+    Attributes:
+        mean_reward: The mean return of the episodes.
+        std_reward: The standard deviation of their returns.
+        min_reward: The lowest return.
+        max_reward: The highest return.
+        mean_length: The mean number of steps in an episode.
+        n_episodes: The number of episodes that were run.
+        n_cut_off: How many of them were cut off at `max_steps`. Their returns cover only the steps that were run.
+        returns: Each episode's return, `[n_episodes]`.
+        lengths: Each episode's number of steps, `[n_episodes]`.
+        infos: For each of the run's `info_keys`, and for `is_success` if the env reports it, the value at each
+            episode's last step, `[n_episodes]`.
+        agent_returns: With several agents, each agent's returns, `[n_episodes]`, by its name.
+        team_returns: With teams, each team's returns, `[n_episodes]`, by its name.
     """
 
     mean_reward: float
@@ -50,12 +64,12 @@ class Evaluation(Mapping[str, float]):
 
     @property
     def success_rate(self) -> float | None:
-        """None if no episode's info had `is_success`."""
+        """The share of episodes whose last `info` had a true `is_success`, or None if no episode had that key."""
         return self.get("success_rate")
 
     @property
     def score(self) -> float:
-        """What the best checkpoint is chosen by."""
+        """The number by which the best policy is chosen: `mean_reward`, or in a turn-based game the Elo rating."""
         return self.mean_reward
 
     @property
@@ -63,7 +77,15 @@ class Evaluation(Mapping[str, float]):
         return Score(self.score)
 
     def as_metrics(self, *prefixes: str) -> dict[str, float]:
-        """What a run logs of it, under names such as `eval_mean_reward`."""
+        """Return the evaluation as a row of metrics, as a run logs it.
+
+        Args:
+            *prefixes: Words to put before each name, joined by underscores. "eval" gives `eval_mean_reward`.
+
+        Returns:
+            `mean_reward`, `mean_length`, the means of the infos and of the agents' and teams' returns, and `cut_off` if
+                any episode was cut off, each under its prefixed name.
+        """
         row = {name: self[name] for name in ("mean_reward", "mean_length") if name in self} | self._means()
         row |= {"cut_off": self.n_cut_off} if self.n_cut_off else {}
         return {"_".join(filter(None, (*prefixes, name))): value for name, value in row.items()}

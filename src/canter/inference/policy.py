@@ -102,7 +102,17 @@ class Inference:
 
 
 class Policy:
-    """The weights as they were when it was made, and the policy's memory between calls."""
+    """A snapshot of a trained policy that acts step by step, and keeps its recurrent state between steps.
+
+    Get one from `Trainer.policy()`, and do not construct it yourself. Call `reset` at the start of each episode, and
+    `act` at each step. Acting is fastest for a deterministic policy that is given one NumPy vector of floats.
+
+    Args:
+        inference: The Trainer's compiled acting functions, which all of its policies share.
+        deterministic: Whether to take the most likely or greedy action, or else to sample.
+        seed: The integers that seed the sampling.
+        copy: Whether to copy the weights. Without a copy, the policy is valid only until the run trains again.
+    """
 
     def __init__(self, inference: Inference, deterministic: bool, seed: tuple[int, ...], copy: bool = True) -> None:
         learner = inference.learner
@@ -114,18 +124,33 @@ class Policy:
         self.reset()
 
     def reset(self) -> None:
-        """Forget what was seen. Call it at the start of each episode."""
+        """Clear the recurrent state and the frame stack, for all envs of a batch. Call it as each episode starts."""
         self._carry: list[jax.Array] = []
         self._n_envs: int | None = None
         n_frames, self._unmasked = self._algorithm.frame_stack, self._spec.own_observation_space
         self._frames = RecentFrames(self._unmasked, n_frames) if n_frames > 1 else None
 
     def act(self, obs: Tree, reward: Any = None, *, action_mask: Any = None) -> Tree:
-        """The action for one observation, or actions for `[n, ...]`, as NumPy. `reward` is that of the step before.
+        """Return the action for the next observation of the episode, or the actions for a batch of episodes.
 
-        A return-conditioned policy needs it after an episode's first step; others ignore it.
-        If the env gives a mask in its info, pass that as `action_mask`. For a team, all of these are dicts by agent.
-        A policy that learned from a table takes its columns and gives its actions, as `Trainer.predict` does.
+        With several agents, the arguments and the result are dicts by agent. A policy that learned from a table takes
+        its columns and returns its action values, as `Trainer.predict` does.
+
+        Args:
+            obs: One raw observation, or a batch `[n, ...]`. With `frame_stack`, pass single frames: the policy stacks
+                them. A recurrent policy needs the same batch size until `reset`.
+            reward: The reward of the previous step, as a number or `[n]`. A return-conditioned policy ("dt", or "rcdtp"
+                with one target for the episode) needs it after an episode's first step. Others ignore it.
+            action_mask: The legal actions, as 1 for each legal option and 0 for each other. Pass it if the env gives
+                its mask apart from the observation, as in `info`.
+
+        Returns:
+            The action or actions as NumPy, in the env's units and within its bounds.
+
+        Raises:
+            DimensionMismatch: `obs` does not fit the observation space, or `reward` does not fit the batch.
+            InvalidHyperparameter: The policy needs `reward`, and none was given.
+            NonFiniteError: `obs` or the action holds NaN or infinity.
         """
         if (names := self._inference.names) is None:
             return self._act(obs, reward, action_mask)
@@ -159,7 +184,18 @@ class Policy:
         return self.act_on_whole(with_info_mask(self._spec, obs, action_mask), reward)
 
     def act_on_whole(self, obs: Tree, reward: Any) -> Tree:
-        """As `act`, for an observation that already holds any mask."""
+        """Return the action for an observation that is already in the form that the networks were trained on.
+
+        Canter's evaluation loops call this method. For an observation as the env returns it, use `act`.
+
+        Args:
+            obs: One observation or a batch `[n, ...]` that already includes any action mask and frame stack. For
+                several agents it is their joint observation.
+            reward: The reward of the previous step, as a number or `[n]`.
+
+        Returns:
+            The action or actions as NumPy, in the env's units. For several agents it is their joint action.
+        """
         inference = self._inference
         parts, batch = _encoded(self._spec, obs)
         n_envs = batch or 1

@@ -226,16 +226,26 @@ class Member(ABC):
 
 
 class Steerable:
-    """What callbacks may ask of any trainer. `_member` is that of the `train` call under way."""
+    """The methods that callbacks call on any trainer. `_member` is the `Member` of the `train` call under way."""
 
     _member: Member | None = None
 
     def stop(self) -> None:
-        """From a callback: end the `train` call after the current iteration."""
+        """End the running `train` call after its current iteration.
+
+        Call it from a callback. The run is saved as usual, and `train` returns normally. Outside `train` it does
+        nothing.
+        """
         if self._member:
             self._member.stopped = True
 
     def log(self, **metrics: float) -> None:
-        """From a callback: add numbers to this step's row of metrics."""
+        """Add your own metrics to the current step's row, which goes to the run folder and the trackers.
+
+        Call it from a callback. Outside `train` it does nothing.
+
+        Args:
+            **metrics: The numbers to log, by name.
+        """
         if self._member:
             self._member.logged |= {name: float(value) for name, value in metrics.items()}

@@ -15,22 +15,35 @@ _SECONDS_BETWEEN_FLUSHES = 5.0
 
 @runtime_checkable
 class Sink(Protocol):
-    """A place for a run's metrics. Each `train` call starts it, writes its rows to it, and closes it.
+    """The interface of an experiment tracker: an object that receives a run's config and its rows of metrics.
 
-    One that is given in `trackers` is called on a background thread, and what it raises is only reported.
+    Pass one in a trainer's `trackers`. Each `train` call calls `start` once, `write` for each row, and then `close`,
+    all on one background thread. An exception in a sink is printed as a warning, and does not stop training.
     """
 
     def start(self, facts: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        """`facts` are those of `run.json`, and the `step` that the call starts from.
+        """Called at the start of each `train` call.
 
-        A tracker also gets a `name`, a sweep's `group`, and an `id` that is the same whenever the run goes on.
+        Args:
+            facts: What `run.json` says of the run, such as its `algorithm`, `env` and `seed`. It also has the `step`
+                that the call starts from, the run's `name`, its sweep's name as `group` (or None), and an `id` that
+                stays the same when the run is resumed.
+            config: The run's hyperparameters, as in `config.json`.
         """
 
     def write(self, row: Mapping[str, float]) -> None:
-        """`row` has a `step`, and only finite numbers."""
+        """Called with each row of metrics.
+
+        Args:
+            row: The metrics by name. It always has `step`, and leaves out any metric that is NaN or infinite.
+        """
 
     def close(self, error: BaseException | None) -> None:
-        """`error` is what ended the call early."""
+        """Called at the end of each `train` call.
+
+        Args:
+            error: The exception that ended the call, such as `KeyboardInterrupt`, or None if it ended normally.
+        """
 
 
 class JsonLines:

@@ -49,15 +49,54 @@ def sweep(
     n_workers: int = 0,
     ray_address: str | None = None,
 ) -> list[SweepMember]:
-    """Train each of `seeds` with each combination of the values in `grid`, and return the members in that order.
+    """Train several seeds, and optionally a grid of hyperparameters, and return all the runs.
 
-    On a JAX env or a dataset, members that differ only in seed and float hyperparameters train as one program.
-    Others train one after another, or with `n_workers` as that many Ray tasks at a time. Each has a run folder in
-    `log_dir`. One that fails gives a warning, and the rest go on. With `resume`, members that are already in `log_dir`
-    go on from their checkpoints.
+    The sweep has one run, called a member, for each seed at each combination of the grid's values. On a JAX env or a
+    dataset, members that differ only in seed and float hyperparameters are vectorized into one program. Other members
+    train one after another, or in parallel with `n_workers`. A member that fails gives a warning, and the rest
+    continue.
 
-    A key "env.NAME" in `grid` varies an argument of the env. `eval_every` and `stop_at` add an `EvalCallback`. Each
-    member has a copy of `callbacks`, or calls them if they are a function. The other arguments are the Trainer's.
+    Args:
+        algorithm: The algorithm's name, class or object, as for `Trainer`.
+        env: The env to train in, as for `Trainer`.
+        config: Hyperparameters that all members share.
+        seeds: The seeds to train at each point of the grid.
+        grid: The values to try for each config key, such as `{"gamma": [0.9, 0.99]}`. A key "env.NAME" varies the env's
+            argument NAME. If that makes any member's env differ from the plain env, no member gets a preset.
+        total_timesteps: The number of steps that each member trains. None is as for `Trainer.train`.
+        dataset: Logged episodes to learn from. All members hold out the same episodes.
+        init_from: A run folder, a checkpoint file or a Trainer whose weights every member starts from.
+        teacher: A run folder, a checkpoint file or a Trainer whose policy "distill" imitates.
+        preset: Whether to apply the env's preset hyperparameters.
+        env_kwargs: Keyword arguments for making the env.
+        wrappers: Wrappers to put around each env, innermost first.
+        reset_options: The `options` to pass to every `reset` of the env.
+        info_keys: Keys of the `info` of each episode's last step to log.
+        eval_env: The env in which evaluations run. By default it is `env`.
+        eval_env_kwargs: Overrides of `env_kwargs` for evaluations.
+        eval_options: Overrides of `reset_options` for evaluations.
+        eval_every: Give each member an `EvalCallback` that evaluates at this interval of steps.
+        stop_at: Give each member an `EvalCallback` that stops it at this mean return.
+        callbacks: Callbacks, of which each member gets a deep copy; or a function that makes them, which is called for
+            each member.
+        trackers: "mlflow", "wandb", a `Sink`, or a list of those. None keeps the trackers of a sweep that is resumed.
+        log_dir: The sweep's folder, which gets a run folder for each member. With `n_workers` it is by default a new
+            folder in `runs/`.
+        overwrite: Whether to replace members that are already in `log_dir`.
+        resume: Whether to finish the sweep in `log_dir`: finished members are loaded, and the others resume or start.
+        progress: Whether to show progress, as for `Trainer`.
+        device: Where to train, as for `Trainer`. It cannot be combined with `n_workers`.
+        checkpoint_seconds: The time between each member's checkpoints.
+        n_workers: The number of Ray tasks that train at a time, each on one CPU; 0 trains in this process.
+        ray_address: The `HOST:PORT` of a Ray cluster, all of whose nodes must see `log_dir`.
+
+    Returns:
+        A `SweepMember` for each run, in the order of the grid's combinations, and within each in the order of `seeds`.
+
+    Raises:
+        InvalidHyperparameter: A key or a value is invalid, or `seeds` or `grid` repeats a value.
+        CheckpointError: `log_dir` already holds these members and neither `resume` nor `overwrite` is set, or a resumed
+            sweep was started with other settings.
     """
     setup = EnvSetup.of(locals())
     settings = sweep_settings(

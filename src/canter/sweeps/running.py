@@ -31,9 +31,19 @@ from canter.training.ray.tasks import run_as_tasks
 
 @dataclass(frozen=True, kw_only=True)
 class SweepMember:
-    """One run of a sweep. `config` is resolved, with every key. If it failed, it has an `error` and no `trainer`.
+    """One run of a sweep, as `sweep` returns it.
 
-    `callbacks` are its own copies, unless it trained in a Ray task.
+    Attributes:
+        seed: The run's seed.
+        config: Its resolved config, with every hyperparameter.
+        env_kwargs: The arguments of its env, including those that the grid set.
+        metrics: Its last row of metrics. `steps_per_second` counts its own steps only, while members that trained in
+            one program each count the whole time in `seconds`.
+        trainer: A Trainer with which to evaluate it or train it further, or None if it failed.
+        callbacks: Its own copies of the callbacks. The list is empty if it trained in a Ray task, where a callback must
+            report through `trainer.log`.
+        error: The `RlError` that ended it, or None.
+        log_dir: Its run folder, such as `gamma=0.9,seed=1` in the sweep's folder, or None if the sweep has no folder.
     """
 
     seed: int

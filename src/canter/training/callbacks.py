@@ -26,19 +26,34 @@ if TYPE_CHECKING:
 
 
 class EvalCallback(Callback):
-    """Evaluates every `every` steps, keeps the best policy, and can stop training early.
+    """A callback that evaluates the policy at regular steps, saves the best one, and can stop training early.
 
-    The best goes to `best_path`, by default `best.safetensors` in the run folder if there is one. Training stops once
-    the mean return reaches `stop_at`, or after `patience` evaluations in a row that are no better than the best.
-    In a turn-based game, the best is the latest whose rating is not clearly under an earlier one.
-    `history` lists `(step, evaluation)`.
+    It evaluates deterministic actions, and logs `eval_mean_reward`, `eval_mean_length`, any `eval_success_rate` and
+    `eval_info/KEY`, and `eval_cut_off` if episodes were cut off. The best policy has the highest mean return, and is
+    saved without its replay buffer. In a turn-based game, the best is the latest policy whose rating is not clearly
+    below an earlier one. A resumed run replaces its best policy only with a better one.
 
-    It logs `eval_mean_reward`, `eval_mean_length`, and any `eval_success_rate` and `eval_info/KEY`. With a `name`
-    those are `eval_NAME_mean_reward` and so on, and the file is `best_eval_NAME.safetensors`. Of several without one,
-    the second is named "2", the third "3".
+    If several teams learn, each is evaluated against random opponents, and is logged and saved under its own name.
+    `best_path`, `stop_at` and `patience` cannot be used then.
 
-    If several teams learn, each plays against random ones, which stay the same, and is kept and logged under its own
-    name. `by_team` then has an `EvalCallback` for each, with its `history`.
+    Args:
+        every: The number of training steps between evaluations.
+        n_episodes: The number of episodes in each evaluation.
+        seed: The seed of the episodes, which is the same in each evaluation.
+        env: The env to evaluate in. By default it is the run's `eval_env`, or else its `env`.
+        best_path: The file for the best policy. By default it is `best.safetensors` in the run folder, and a run with
+            no folder saves none. A file of another run, or one scored in another env, raises `InvalidHyperparameter`.
+        stop_at: Stop training once the mean return is at least this.
+        patience: Stop training after this many evaluations in a row without a new best.
+        max_steps: The length at which an episode is cut off, as for `Trainer.evaluate`.
+        name: A name that tells this callback from others: letters, digits, `_` and `-`. The metrics become
+            `eval_NAME_mean_reward` and so on, and the file `best_eval_NAME.safetensors`. Among several callbacks
+            without a name, the second is named "2" and the third "3".
+
+    Attributes:
+        best_reward: The best score so far, or -inf if there is none yet.
+        history: A list of `(step, Evaluation)`, one for each evaluation.
+        by_team: If several teams learn, an `EvalCallback` for each team's name, with its own `history`.
     """
 
     def __init__(
@@ -74,6 +89,11 @@ class EvalCallback(Callback):
         self.by_team: dict[str, EvalCallback] = {}
 
     def on_start(self, trainer: "Trainer") -> None:
+        """Check that the run can be evaluated, and read the score of a best policy that it has already saved.
+
+        Args:
+            trainer: The Trainer that is running.
+        """
         if self._env is None and not trainer.has_env:
             raise InvalidHyperparameter("Evaluating during training needs an env, and this run has only a dataset.")
         if self._env is None:
@@ -121,6 +141,12 @@ class EvalCallback(Callback):
             self.best_reward, self._stored_env = _stored_score(trainer, path)
 
     def on_step(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
+        """Evaluate the policy, log the result, save the policy if it is the best, and stop training if that is due.
+
+        Args:
+            trainer: The Trainer that is running.
+            metrics: The latest training metrics, which are not used.
+        """
         for each in self.by_team.values() or [self]:
             each._evaluate(trainer)
 

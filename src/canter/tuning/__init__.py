@@ -69,17 +69,58 @@ def tune(
     n_workers: int = 0,
     ray_address: str | None = None,
 ) -> Tuned:
-    """Search for a config that beats the defaults, for that many `trials` or `seconds`; by default 32 trials.
+    """Search for hyperparameters that beat the defaults, and test the best ones on seeds that the search never used.
 
-    `space` maps config keys to a range, `(low, high)`, or to a list of choices. By default it is the algorithm's own,
-    without the keys that `config` fixes. Each trial trains one seed, and is scored by `metric` over `episodes`:
-    "mean_reward", "mean_length", "success_rate" or "info/KEY". With `prune`, those that lag are stopped early.
-    The best is then compared with the defaults on `final_seeds` seeds that the search never used.
-    With a `dataset` and no env, trials are ranked by their estimate on half of the held-out episodes, and the
-    comparison is on the other half.
+    Each trial trains one config on one seed. The first trial is the defaults, with any preset and your `config`, and
+    Optuna chooses the others, so the `tune` extra is needed. The best config is then compared with the defaults by a
+    paired t-test. Repeating the call with the same `log_dir` resumes the study, however it was stopped.
 
-    `log_dir`, by default a new folder in `runs/`, gets the config and a report. The same call goes on with a study that
-    is there, however it was stopped. With `n_workers`, trials are Ray tasks. The other arguments are the Trainer's.
+    Args:
+        algorithm: The algorithm's name, class or object, as for `Trainer`.
+        env: The env to train and score in. With a `dataset` and no env, runs are scored by their estimated value.
+        config: Hyperparameters that are fixed in every trial, and so are not searched.
+        space: The keys to search. Each maps to a range `(low, high)`, to `(low, high, "log")` or
+            `(low, high, "linear")`, or to a list of choices. None searches the algorithm's main float hyperparameters.
+        trials: The total number of trials, at least 2. If `seconds` is None too, there are 32.
+        seconds: A time budget for the whole study. The search stops early enough for the final runs, judging by its
+            pace so far. The first trials and the final runs always finish, even past the budget.
+        total_timesteps: The number of steps in each run. None is as for `Trainer.train`.
+        metric: What an evaluation is scored by: "mean_reward", "mean_length", "success_rate", or "info/KEY" for a key
+            of each episode's last `info`. A missing flag counts as 0, and a missing number fails the run.
+        minimize: Whether a lower `metric` is better.
+        episodes: The number of evaluation episodes behind each score.
+        prune: Whether to stop trials that score below the median after a quarter or half of their steps.
+        final_seeds: The number of new seeds on which the best config is compared with the defaults, at least 3.
+        trials_at_once: The number of trials in a batch. On a JAX env or a dataset, a batch is in memory all at once.
+            None chooses a number that suits the env and the workers.
+        seed: The seed of the sampler, from which the seeds of all runs follow too.
+        dataset: Logged episodes to learn from.
+        init_from: A run folder, a checkpoint file or a Trainer whose weights every run starts from.
+        teacher: A run folder, a checkpoint file or a Trainer whose policy "distill" imitates.
+        preset: Whether the defaults include the env's preset hyperparameters.
+        env_kwargs: Keyword arguments for making the env.
+        wrappers: Wrappers to put around each env, innermost first.
+        reset_options: The `options` to pass to every `reset` of the env.
+        info_keys: Keys of the `info` of each episode's last step to log.
+        eval_env: The env in which runs are scored. By default it is `env`.
+        eval_env_kwargs: Overrides of `env_kwargs` for scoring.
+        eval_options: Overrides of `reset_options` for scoring.
+        trackers: Where else to send each run's metrics: "mlflow", "wandb", a `Sink`, or a list of those.
+        log_dir: The study's folder, which gets the chosen config, a report and the runs. By default it is a new folder
+            in `runs/`.
+        overwrite: Whether to delete a study that is already in `log_dir`, and start again.
+        progress: Whether to print progress. False prints neither the trials nor the summary.
+        device: Where to train, as for `Trainer`. It cannot be combined with `n_workers`.
+        checkpoint_seconds: The time between each run's checkpoints.
+        n_workers: The number of Ray tasks that train at a time; 0 trains in this process.
+        ray_address: The `HOST:PORT` of a Ray cluster, all of whose nodes must see `log_dir`.
+
+    Returns:
+        A `Tuned`, with the verdict and the config to train with.
+
+    Raises:
+        InvalidHyperparameter: Optuna is not installed, or the space, the metric or another argument is invalid.
+        CheckpointError: `log_dir` holds a study with other settings, and `overwrite` is false.
     """
     setup = EnvSetup.of(locals())
     check_optuna()

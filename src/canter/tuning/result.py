@@ -28,10 +28,23 @@ class TrialResult(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Tuned:
-    """The result of `tune`. `config` has every key, and `changes` those in which it differs from the defaults.
+    """The result of `tune`: the config to train with, and whether it beat the defaults.
 
-    `score` and `default_score` are means over seeds and episodes that played no part in choosing `config`. Unless
-    `beats_defaults`, `config` is the defaults. `importance` has each key's share, unless there were too few trials.
+    Both scores come from seeds and episodes that played no part in choosing the config.
+
+    Attributes:
+        beats_defaults: Whether the best config was significantly better than the defaults.
+        score: The mean score of `config` over the final seeds.
+        default_score: The mean score of the defaults over the same seeds.
+        changes: The tuned keys of `config` alone. It is empty if nothing beat the defaults.
+        log_dir: The study's folder.
+        summary: The verdict in words, which is also what `print` shows.
+        config: Every hyperparameter and `total_timesteps`, ready to pass to `Trainer`. It is the defaults if nothing
+            beat them.
+        importance: Each searched key's share of the influence on the score, by PED-ANOVA. It is empty if there were too
+            few trials to tell.
+        trials: A named tuple for each trial: its `number`, its `values`, its `state` ("complete", "pruned" or
+            "failed"), its last `score` and any `error`.
     """
 
     beats_defaults: bool
