@@ -33,8 +33,8 @@ test-lowest:
 	$(LOWEST)/uv pip install --python $(LOWEST)/python --resolution lowest-direct $(TORCH) \
 		--editable ".[atari,dm-control,envpool,gymnax,jumanji,llm,mlflow,mujoco,multi-agent,offline,onnx,playground,ray,torch,tune,video]"
 	$(LOWEST)/uv pip install --python $(LOWEST)/python hatchling hypothesis pytest pytest-xdist stable-baselines3 tensorboard
-	@# Gymnasium has Taxi-v4, which envs.md uses too, from 1.3, and shares float16 between processes from 1.4.
-	$(LOWEST)/pytest --numprocesses 2 --dist worksteal -k "not taxi and not envs.md and not (arrives_intact and async)" $(TESTS)
+	@# Gymnasium has Taxi-v4, which action-masks.md uses too, from 1.3, and shares float16 between processes from 1.4.
+	$(LOWEST)/pytest --numprocesses 2 --dist worksteal -k "not taxi and not action-masks.md and not (arrives_intact and async)" $(TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -42,8 +42,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.core
+docs: .venv/.docs
 	$(BIN)/python -m docs.generate
+	$(BIN)/mkdocs build
+	@echo "The site is in build/site. To read it: $(BIN)/mkdocs serve"
 
 bench: .venv/.dev .venv-peers/.peers
 	$(BIN)/python -m benchmarks $(ROWS)
@@ -64,6 +66,10 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[dev]"
 	@# gymnax works on a newer Gymnasium than it allows.
 	$(INSTALL) --no-deps gymnax
+	@touch $@ .venv/.core
+
+.venv/.docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[docs]"
 	@touch $@ .venv/.core
 
 .venv-peers/.peers: benchmarks/peers.txt

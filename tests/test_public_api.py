@@ -1,7 +1,5 @@
 """The public names and signatures, pinned. After a change made on purpose: `python -m tests.test_public_api`."""
 
-import functools
-import importlib
 import inspect
 import re
 import subprocess
@@ -12,67 +10,15 @@ import typer
 
 from canter.algorithms import Algorithm
 from canter.cli import app
+from docs.generate.public_names import everything, exported, parameters_of
+from docs.generate.reading import arguments_of, docstring_of, starred
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = (
-    "canter",
-    *(f"canter.{name}" for name in ("algorithms", "envs", "llm", "networks", "ptx_kernels", "trainer")),
-)
-# What users are handed, or are told to import from a module that is otherwise internal.
-OTHERS = {
-    "envs.vec_env": ["VecStep"],
-    "primitives.buffers.rollout": ["RolloutBatch"],
-    "primitives.buffers.transitions": ["PrioritizedBatch", "ReplayBatch"],
-    "primitives.estimators": ["Gae", "Retrace", "VTrace"],
-    "primitives.exploration": ["ornstein_uhlenbeck_step"],
-    "primitives.language_losses": ["DpoLoss", "GrpoLoss"],
-    "primitives.losses": ["PpoLoss", "TdLoss"],
-    "primitives.moments": ["Moments", "no_moments", "standardize", "update_moments"],
-    "steps": ["Seen", "Spec", "Steps"],
-    "sweeps": ["SweepMember"],
-    "inference.evaluation": ["Evaluation"],
-    "inference.policy": ["Policy"],
-}
-PROPERTIES = (property, functools.cached_property)
-
-
-def exported():
-    for module in map(importlib.import_module, MODULES):
-        for name in sorted(module.__all__):
-            yield f"{module.__name__}.{name}", getattr(module, name)
-
-
-def others():
-    for module, names in OTHERS.items():
-        yield from ((f"canter.{module}.{x}", getattr(importlib.import_module(f"canter.{module}"), x)) for x in names)
 
 
 def commands():
     for name, command in typer.main.get_command(app).commands.items():
         yield " ".join(["canter", name, *(word for x in command.params for word in (*x.opts, *x.secondary_opts))])
-
-
-def members(cls):
-    """Canter's own methods and properties. A built-in algorithm is only its config: the rest is `Algorithm`'s."""
-    if issubclass(cls, Algorithm) and not inspect.isabstract(cls):
-        return {}
-    bases = [base for base in reversed(cls.__mro__) if base.__module__.startswith("canter")]
-    names = {name for base in bases for name in vars(base) if name == "__call__" or not name.startswith("_")}
-    found = {name: inspect.getattr_static(cls, name) for name in sorted(names)}
-    found = {name: getattr(member, "__func__", member) for name, member in found.items()}
-    return {
-        name: member for name, member in found.items() if inspect.isfunction(member) or isinstance(member, PROPERTIES)
-    }
-
-
-def everything():
-    """Members are listed under the first name of their class."""
-    listed = set()
-    for name, value in (*exported(), *others()):
-        yield name, value
-        if inspect.isclass(value) and value not in listed:
-            listed.add(value)
-            yield from ((f"{name}.{key}", member) for key, member in members(value).items())
 
 
 def signature_of(value):
@@ -81,11 +27,7 @@ def signature_of(value):
         return f" < {', '.join(base.__name__ for base in value.__bases__)}"
     if not callable(value) or getattr(value, "_is_protocol", False):
         return ""
-    whole = inspect.signature(
-        value.__init__ if inspect.isclass(value) and inspect.isfunction(value.__init__) else value
-    )
-    given = [x.replace(annotation=x.empty) for x in whole.parameters.values() if x.name not in ("self", "cls")]
-    return str(inspect.Signature(given))
+    return str(inspect.Signature([x.replace(annotation=x.empty) for x in parameters_of(value)]))
 
 
 def listing():
@@ -102,10 +44,25 @@ def test_the_public_modules_are_attributes_of_the_package():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "JaxEnv\n"
 
 
-def test_every_public_class_and_function_has_a_docstring():
-    # One that a dataclass or a named tuple makes up is only its signature.
-    docs = {name: (x.__doc__ or "", x.__name__) for name, x in exported() if callable(x)}
-    assert [name for name, (doc, own) in docs.items() if not doc or doc.startswith(f"{own}(")] == []
+def test_every_public_name_has_a_docstring():
+    assert [name for name, value in everything() if not docstring_of(name, value).text] == []
+
+
+def test_every_public_docstring_describes_exactly_its_parameters():
+    wrong = {}
+    for name, value in everything():
+        # An algorithm's parameters are config keys, which are checked as their own page is generated.
+        if callable(value) and not (inspect.isclass(value) and issubclass(value, Algorithm)):
+            taken, described = {starred(x) for x in parameters_of(value)}, set(arguments_of(name, value))
+            if taken != described:
+                wrong[name] = f"lacks {sorted(taken - described)}, and has no parameter {sorted(described - taken)}"
+    assert not wrong, "\n".join(f"{name} {fault}" for name, fault in wrong.items())
+
+
+def test_every_command_and_option_has_help():
+    for name, command in typer.main.get_command(app).commands.items():
+        assert command.help, name
+        assert [x.name for x in command.params if not x.help] == [], name
 
 
 def test_every_public_function_of_arrays_gives_their_shapes():
