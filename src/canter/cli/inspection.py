@@ -1,7 +1,9 @@
 """`canter list` and `info`."""
 
+import json
 import platform
 import shutil
+import textwrap
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -11,9 +13,11 @@ import canter
 
 
 def list_algorithms(
-    algorithm: Annotated[str | None, Argument(help="Show this algorithm's config keys instead.")] = None,
+    algorithm: Annotated[
+        str | None, Argument(help="Show this algorithm's config keys, with their defaults and meanings.")
+    ] = None,
 ) -> None:
-    """List the algorithms and their presets."""
+    """List the algorithms and their presets, or one algorithm's config keys."""
     from canter.algorithms.registry import ALGORITHMS, algorithm_named, presets
     from canter.llm.config import CONFIGS
     from canter.trainer import ALGORITHM_STATUS
@@ -46,6 +50,25 @@ def info() -> None:
     _print_columns([*rows, ("compile cache", str(cache_folder() or "off"))])
     if jax.default_backend() == "cpu" and shutil.which("nvidia-smi"):
         print('\nThis machine has an NVIDIA driver, but JAX cannot use a GPU. To add that: pip install ".[cuda]"')
+
+
+def _print_keys(cls: Any, has_total_timesteps: bool) -> None:
+    """Print each key with its default, and under it its meaning, if it has one, and the values that it takes."""
+    from canter.config.descriptions import TOTAL_TIMESTEPS, described_keys
+    from canter.config.kinds import LargeCount, as_plain, describe, field_kinds
+
+    defaults, kinds = as_plain(cls()), dict(field_kinds(cls))
+    meanings = {key: described.meaning for key, described in described_keys(cls).items()}
+    if has_total_timesteps:
+        defaults["total_timesteps"] = None
+        kinds["total_timesteps"] = LargeCount | None
+        meanings["total_timesteps"] = TOTAL_TIMESTEPS
+    key_width, width = max(map(len, defaults)), min(shutil.get_terminal_size().columns, 120)
+    print(f"{'key':{key_width}}  default")
+    for key, default in defaults.items():
+        print(f"\n{key:{key_width}}  {json.dumps(default)}")
+        for text in filter(None, (meanings.get(key), f"Takes {describe(kinds[key])}.")):
+            print(textwrap.fill(text, width, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False))
 
 
 def _print_columns(rows: Sequence[tuple[str, ...]]) -> None:
