@@ -19,6 +19,7 @@ from tests.support import ROOT, TINY_PPO, TINY_REPLAY, Recorder, run_python
         ({"algorithm": 3}, InvalidHyperparameter, "algorithm must be a name"),
         ({"env": "Cartpole-v1"}, EnvError, "Did you mean 'CartPole-v1'"),
         ({"env": "NoSuchWorld-v3"}, EnvError, "Unknown env"),
+        ({"env": "Oven"}, EnvError, r"name its file too: FILE\.py:Oven\.$"),
         ({"env": "missing.py:Env"}, EnvError, "does not exist"),
         ({"env": 3}, EnvError, "env must be a Gymnasium id"),
         ({"env": lambda: 1 / 0}, EnvError, "could not be made: ZeroDivisionError"),

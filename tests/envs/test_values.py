@@ -54,6 +54,19 @@ def test_an_error_names_the_value_the_env_and_the_step(space, third, message):
         collect(VecEnv([Giving(space), Giving(space, **third)]), 4)
 
 
+@pytest.mark.parametrize(
+    ("method", "old", "advice"),
+    [
+        ("reset", lambda self: 0, r"Define it as reset\(self, \*, seed=None, options=None\)"),
+        ("step", lambda self, action: (0, 0.0, False, {}), "got 4 values. Replace the old Gym API's `done`"),
+    ],
+)
+def test_an_env_with_the_old_gym_api_is_told_what_to_change(method, old, advice):
+    old.__qualname__ = method
+    with pytest.raises(EnvError, match=advice):
+        collect(VecEnv([type("Old", (Giving,), {method: old})()]), 1)
+
+
 @pytest.mark.extended
 def test_a_workers_error_names_them_too():
     parent = os.getpid()

@@ -94,7 +94,8 @@ def env_named(name: str) -> Any:
             if known.lower().removeprefix("mpe2/").startswith(attribute.lower())
         ]
         hint = f" Did you mean {versions[-1]!r}?" if versions else ""
-        raise EnvError(f"Unknown env {name!r}.{hint or f' {error}'}") from error
+        own = f" For a class of your own, name its file too: FILE.py:{name}." if name.isidentifier() else ""
+        raise EnvError(f"Unknown env {name!r}.{hint or f' {error}{own}'}") from error
     if is_atari(spec.id) and spec.entry_point == "ale_py.env:AtariEnv" and not isinstance(name, RawId):
         _import_namespace("ALE", name)
         return functools.partial(make_atari, spec)

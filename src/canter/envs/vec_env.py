@@ -96,7 +96,9 @@ class HostEnvs(Protocol):
 def env_failure(index: object, doing: str, error: BaseException) -> EnvError:
     if isinstance(error, BadValue):
         return EnvError(f"Env {index if error.index is None else error.index} failed in {doing}: {error}")
-    return EnvError(f"Env {index} failed in {doing}: {describe_error(error)}")
+    lacks_seed = isinstance(error, TypeError) and "reset() got an unexpected keyword argument 'seed'" in str(error)
+    hint = ". Define it as reset(self, *, seed=None, options=None)." if lacks_seed else ""
+    return EnvError(f"Env {index} failed in {doing}: {describe_error(error)}{hint}")
 
 
 def say_when(error: EnvError, moment: str) -> None:
@@ -306,7 +308,11 @@ def _common_space(envs: Sequence[Env], name: str) -> Space:
     return found[0]
 
 
+_OLD_STEP = " Replace the old Gym API's `done` with two flags: `terminated` at a true end, `truncated` at a time limit."
+
+
 def _check_five(result: Any) -> None:
     if not isinstance(result, tuple | list) or len(result) != 5:
         found = f"{len(result)} values" if isinstance(result, tuple | list) else reprlib.repr(result)
-        raise BadValue(f"step must return (observation, reward, terminated, truncated, info), got {found}.")
+        hint = _OLD_STEP if found == "4 values" else ""
+        raise BadValue(f"step must return (observation, reward, terminated, truncated, info), got {found}.{hint}")

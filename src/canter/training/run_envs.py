@@ -91,7 +91,7 @@ class RunEnvs:
         if self._record.env_id is None:
             raise EnvError(
                 f"This run was trained on your own env ({self._record.env_name}), which a checkpoint does not hold. "
-                "Pass it again: env= in Python, or --env on the command line."
+                "Pass it again: env= in Python, or --env FILE.py:NAME on the command line."
             )
         return self._record.env_id
 
