@@ -178,3 +178,11 @@ def test_twenty_kills_each_leave_a_checkpoint_that_resumes_to_the_same_weights(t
     whole = Trainer("ppo", "CartPole-v1", TINY_PPO | {"schedule_steps": 1e9})
     whole.train(resumed.num_timesteps)
     assert_same_tensors(saved(resumed, tmp_path)[1], saved(whole, tmp_path)[1])
+
+
+@pytest.mark.extended
+def test_an_atari_run_ends_with_no_list_of_leaks(tmp_path):
+    sizes = ["--steps", "4", "--set", "n_envs=1", "--set", "n_steps=4", "--episodes", "0"]
+    words = ["train", "a2c", "ALE/Pong-v5", "--no-preset", *sizes]
+    done = subprocess.run([*COMMAND, *words], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "leaked" not in done.stderr

@@ -55,7 +55,9 @@ def run_as_process() -> None:
     try:
         main()
     finally:
-        gc.freeze()
+        # This spares the last search at exit. But ALE lists every emulator that is not collected as a leak.
+        if "ale_py" not in sys.modules:
+            gc.freeze()
 
 
 def main() -> None:
