@@ -14,7 +14,7 @@ from docs.generate.reading import arguments_of, docstring_of, is_constant, place
 
 
 class Page(NamedTuple):
-    """A page has the public names that are defined in its `modules`, in their order and then the source's."""
+    """A page has the public names that its `modules` define. Of each module, those that `canter` exports come first."""
 
     title: str
     introduction: str
@@ -101,8 +101,13 @@ class Entry(NamedTuple):
         return self.name.rpartition(".")[2]
 
     @property
+    def heading(self) -> str:
+        # Anchors ignore case, so a constant's could otherwise be a function's.
+        return f"`{self.short}` (constant)" if is_constant(self.value) else f"`{self.short}`"
+
+    @property
     def link(self) -> str:
-        return f"[`{self.short}`](#{slug(self.short)})"
+        return f"[`{self.short}`](#{slug(self.heading)})"
 
 
 def entries_by_page() -> dict[str, list[Entry]]:
@@ -112,11 +117,11 @@ def entries_by_page() -> dict[str, list[Entry]]:
             first_names.setdefault(id(value), Entry(name, value))
     prefixes = [(key, f"canter.{module}.") for key, about in PAGES.items() for module in about.modules.split()]
 
-    def place(entry: Entry) -> tuple[int, str, int]:
+    def place(entry: Entry) -> tuple[int, bool, str, int]:
         module, line = place_of(*entry)
         for index, (_, prefix) in enumerate(prefixes):
             if f"{module}.".startswith(prefix):
-                return index, module, line
+                return index, entry.name != f"canter.{entry.short}", module, line
         raise LookupError(f"{entry.name} is on no page: add {module} to PAGES in docs/generate/api.py.")
 
     found: dict[str, list[Entry]] = {key: [] for key in PAGES}
@@ -189,7 +194,7 @@ def member_sections(entry: Entry, entries: list[Entry], written: dict[Any, str])
 
 
 def section(entry: Entry, entries: list[Entry], written: dict[Any, str]) -> list[str]:
-    blocks, docstring = [f"## `{entry.short}`", declaration(entry)], docstring_of(*entry)
+    blocks, docstring = [f"## {entry.heading}", declaration(entry)], docstring_of(*entry)
     if is_algorithm(entry.value):
         rest = {heading: body for heading, body in docstring.sections.items() if heading != "Metrics"}
         blocks += described(docstring._replace(sections=rest), {})

@@ -25,6 +25,8 @@ def _statements(module: str) -> list[ast.stmt]:
 
 def _name_of(statement: ast.stmt) -> str | None:
     match statement:
+        case ast.FunctionDef(decorator_list=[ast.Attribute(attr="setter")]):
+            return None
         case ast.ClassDef(name=name) | ast.FunctionDef(name=name):
             return name
         case ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]):
