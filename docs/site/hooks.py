@@ -8,6 +8,8 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 _LANGUAGES = {".py": "py", "": "text"}
+# A search for a key or a metric should give its definition before the examples that use it.
+_SEARCHED_FIRST = ("docs/reference/config-keys.md", "docs/reference/metrics.md")
 
 
 class Listing(File):
@@ -29,7 +31,10 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 
 def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    if page.file.src_uri in _SEARCHED_FIRST:
+        page.meta["search"] = {"boost": 3}
     if not isinstance(page.file, Listing):
         return markdown
+    page.meta |= {"search": {"exclude": True}, "hide": ["toc"]}
     path = PurePosixPath(page.file.src_uri)
     return f"# {path}\n\n````{_LANGUAGES[path.suffix]}\n{markdown}````\n"
