@@ -1,8 +1,8 @@
-"""A turn-based game of two players as an ordinary env, whose step is one move.
+"""The format in which a two-player turn-based game becomes an ordinary env, whose step is one move.
 
-An observation is a Dict of what the player to move sees, any action mask, and that player's seat, 0 or 1, as `TURN`.
-No network reads `TURN`. Where the rest does not say which player is looking, the seat is there again, as `SEAT`.
-A reward is seat 0's, whoever moved, and seat 1's is its negative.
+An observation is a Dict of what the player to move sees, any action mask, and that player's seat, 0 or 1, as `TURN`. No
+network reads `TURN`. If the other entries do not reveal which player is moving, the seat is repeated as `SEAT`, which
+networks do read. A reward is always seat 0's, whoever moved, and seat 1's reward is its negative.
 """
 
 from collections.abc import Mapping
@@ -23,12 +23,12 @@ def game_space(entries: Mapping[str, Space]) -> spaces.Dict:
 
 
 def seen_entries(observation_space: Space) -> list[str]:
-    """Those that a player is shown."""
+    """The names of the entries that a player observes."""
     assert isinstance(observation_space, spaces.Dict)
     return [name for name in observation_space.spaces if name != TURN]
 
 
 def as_seen(obs: Mapping[str, Any]) -> Any:
-    """What a player is shown: a dict, unless the game gives one array and no mask."""
+    """The observation that a player gets: a dict, unless the game gives one array and no mask."""
     seen = {name: value for name, value in obs.items() if name != TURN}
     return seen[BOARD] if seen.keys() == {BOARD} else seen

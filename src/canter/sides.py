@@ -1,4 +1,4 @@
-"""An env's agents sorted into named teams: what each team sees, does and is paid."""
+"""Divides an env's agents into named teams, and gives each team its observations, actions and reward."""
 
 import fnmatch
 import functools
@@ -22,7 +22,7 @@ FROZEN, RANDOM, SCRIPT = "frozen", "random", "script:"
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """The agents at `places` in `whole`, as a team of their own. With `flat_bytes`, padded images stay flat."""
+    """One named team: the agents at `places` in `whole`. With `flat_bytes`, padded images stay flat."""
 
     name: str
     whole: Team
@@ -45,7 +45,7 @@ class Side:
         return Spec(self.team.observation_space, self.team.action_space, team=self.team)
 
     def observed(self, obs: Tree) -> Tree:
-        """Its own joint observation, from the encoded one of all agents. Any leading axes stay."""
+        """This team's joint observation, from the encoded observation of all agents. Leading axes are kept."""
         xp, leading, own = namespace(obs[AGENTS]), obs[ACTIVE].shape[:-1], self.team.agent_space
         rows = self.by_agent(obs[AGENTS].reshape(*leading, len(self.whole), -1), axis=-2)[..., : math.prod(own.shape)]
         rows = rows.reshape(*leading, len(self.places), *own.shape)
@@ -56,7 +56,7 @@ class Side:
         return seen | ({STATE: obs[STATE]} if STATE in obs else {})
 
     def acted(self, action: Tree) -> Tree:
-        """Its own part of the encoded joint action."""
+        """This team's part of the encoded joint action."""
         return self._spans(action[0], list(map(len, self.whole.choices))), self._spans(action[1], self.whole.n_reals)
 
     def by_agent(self, x: Array, axis: int = -1) -> Array:
@@ -70,10 +70,10 @@ class Side:
 
 @dataclass(frozen=True, eq=False)
 class Lineup:
-    """Who plays in an env of several agents. `sides` is empty if they are all one team, with no name.
+    """The teams in a multi-agent env, and which of them learn. `sides` is empty if the config names no teams.
 
-    `opponents` has the teams that do not learn, each with what the config says of it; or with a player, for one that
-    is played from Python. A team's reward is the mean over its agents: all of them, or with `of_present` those in play.
+    `opponents` maps each team that does not learn to its value in the config, or to an `Opponent` that acts from
+    Python. A team's reward is the mean over all its agents, or with `of_present`, over those that are present.
     """
 
     team: Team
@@ -100,10 +100,11 @@ class Lineup:
         return [*(f"{AGENT_RETURN}{x}" for x in self.team.names), *(f"{TEAM_RETURN}{x.name}" for x in self.sides)]
 
     def pay(self, reward: Array, active: Array, rewards: Array) -> tuple[Array, Array]:
-        """The run's reward, `[...]`, and those of `keys`, `[..., key]`, from a step's mean `reward` over all agents.
+        """The run's reward, `[...]`, and the rewards for `keys`, `[..., key]`, from the mean `reward` of all agents.
 
-        `active` marks those that acted, and `rewards` has each one's. With one team that learns, the run's is its own.
-        With several it is the mean size of theirs, which cannot cancel, and serves only to scale them.
+        `active` marks the agents that acted, and `rewards` has each agent's reward. If one team learns, the run's
+        reward is that team's. If several do, it is the mean magnitude of their rewards, which cannot cancel and only
+        sets the reward scale.
         """
         xp = namespace(rewards)
         teams = [team_reward(side.by_agent(active), side.by_agent(rewards), self.of_present) for side in self.sides]
@@ -114,7 +115,7 @@ class Lineup:
         return reward, xp.concatenate([rewards, *(x[..., None] for x in teams)], axis=-1)
 
     def joined(self, parts: Mapping[str, Array], sizes: Sequence[int]) -> Array:
-        """Each team's part, by its name, in the order of all agents. An agent has `sizes` entries of the last axis."""
+        """Merge the teams' arrays, by team name, into agent order. Agent i has `sizes[i]` entries of the last axis."""
         found: dict[int, Array] = {}
         for side in self.sides:
             ends = itertools.pairwise([0, *itertools.accumulate(sizes[place] for place in side.places)])
@@ -123,12 +124,12 @@ class Lineup:
 
 
 def is_scripted(opponent: Any) -> bool:
-    """Whether it is played from Python, and not by weights in the run's state."""
+    """Whether an opponent acts from Python, and not through weights in the run's state."""
     return not isinstance(opponent, str) or opponent == RANDOM or opponent.startswith(SCRIPT)
 
 
 def team_reward(active: Array, rewards: Array, of_present: bool) -> Array:
-    """The mean over the last axis. An agent is present if it acted, or is paid all the same."""
+    """The mean reward over the last axis. With `of_present`, only agents that acted or got a reward count."""
     if not of_present:
         return rewards.mean(axis=-1)
     xp = namespace(rewards)
@@ -137,7 +138,7 @@ def team_reward(active: Array, rewards: Array, of_present: bool) -> Array:
 
 
 def sides_of(team: Team, teams: Mapping[str, Sequence[str]], flat_bytes: bool) -> tuple[Side, ...]:
-    """In the order of their names. JAX compares the teams that networks hold by identity, so each is made once."""
+    """The teams, sorted by name. They are cached, since JAX compares the teams that networks hold by identity."""
     made, key = vars(team).setdefault("_sides", {}), (repr(sorted(teams.items())), flat_bytes)
     if key not in made:
         made[key] = tuple(Side(name, team, places, flat_bytes) for name, places in _matched(team, teams).items())

@@ -1,4 +1,4 @@
-"""Several agents as one: a team's joint observation and action, which are all that the rest of Canter sees of it."""
+"""The joint observation and action through which the rest of Canter treats several agents as one."""
 
 import math
 from collections.abc import Mapping
@@ -15,17 +15,17 @@ from canter.spaces import MASK, choice_sizes, leaves, space_from_json, space_to_
 
 AGENTS, STATE, REWARDS, ACTIVE, ALIVE = "agents", "state", "rewards", "active", "alive"
 OWN_RETURNS = TEAM_RETURN, AGENT_RETURN = "team_return/", "agent_return/"
-"""Before a team's or an agent's name. Their returns travel with what the env reports."""
+"""The prefixes of a team's and an agent's return, which are reported along with the env's info values."""
 
 
 @dataclass(frozen=True, eq=False)
 class Team:
-    """Each agent's name and spaces. The joint action is a Tuple of theirs, and the joint observation a Dict of:
+    """The names and spaces of a group of agents. The joint action is a Tuple, and the joint observation a Dict of:
 
     - "agents", `[agent, ...]`: their own, flattened and padded with zeros unless all are Boxes of one shape and dtype
     - "active", `[agent]`: who is to act. "alive" also counts one that a time limit has just cut off, and so has a value
-    - "rewards", `[agent]`: what the step before paid each
-    - "state", if the env has a global one; and "action_mask", if any agent makes a choice
+    - "rewards", `[agent]`: each agent's reward in the previous step
+    - "state", if the env has a global one; and "action_mask", if any agent has a discrete action
 
     `step_limit` is the most steps in an episode, if the env says. It only settles defaults, and is not stored.
     """
@@ -47,18 +47,18 @@ class Team:
 
     @cached_property
     def choices(self) -> list[list[int]]:
-        """For each agent, the number of options in each choice that it makes."""
+        """For each agent, the number of options in each discrete part of its action."""
         return [[n for (leaf,) in leaves(space) for n in choice_sizes(leaf)] for space in self.action_spaces]
 
     @cached_property
     def n_reals(self) -> list[int]:
-        """For each agent, the number of real numbers in its action."""
+        """For each agent, the number of continuous entries in its action."""
         boxes = ([leaf for (leaf,) in leaves(space) if isinstance(leaf, spaces.Box)] for space in self.action_spaces)
         return [sum(math.prod(box.shape) for box in own) for own in boxes]
 
     @cached_property
     def agent_space(self) -> spaces.Box:
-        """One row of "agents"."""
+        """The space of one agent's row in the "agents" entry."""
         first = self._seen_spaces[0]
         if not self._is_padded:
             assert isinstance(first, spaces.Box)
@@ -90,7 +90,7 @@ class Team:
         return spaces.Tuple(self.action_spaces)
 
     def split(self, observations: Mapping[Any, Any], masks: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
-        """The observations as their spaces declare them; and `masks`, with those that came in one undeclared."""
+        """Move undeclared action masks out of the observations. Returns the observations, and all the masks."""
         declared, masks = dict(observations), dict(masks)
         for name, space in zip(self.names, self.observation_spaces, strict=True):
             if name in declared:
@@ -161,7 +161,7 @@ class Team:
 
 
 def first_of(counts: Any) -> np.ndarray:
-    """Flags `[*counts.shape, max(counts)]`, of which each row's first `count` are set."""
+    """A bool array, `[*counts.shape, max(counts)]`, in which the first `count` entries of each row are true."""
     return np.arange(np.max(counts, initial=0)) < np.asarray(counts)[..., None]
 
 

@@ -339,7 +339,7 @@ UNFIT = {
     "not just a term": line_with(compute_reward=lambda _, a, b, info: -abs(a - b)[..., 0] * info["effort"]),
     "although compute_terminated says": line_with(compute_terminated=lambda *_: True),
     "failed on one step's goals and info, with ZeroDivisionError": line_with(compute_terminated=lambda *_: 1 / 0),
-    "changes at most steps": Moving,
+    "changes in most of its steps": Moving,
     "'observation' holds the desired_goal too": Relative,
     "arrays of one kind": line_with(
         observation_space=spaces.Dict(achieved_goal=spaces.Box(0, 1, (1,)), desired_goal=spaces.Box(0, 1, (2,)))
@@ -362,7 +362,7 @@ def test_it_is_on_by_default_in_goal_envs_only():
     vector = gymnasium.vector.SyncVectorEnv([Line] * 2)
     assert [goals(Line), goals(vector), goals(JaxTrail, "dqn"), goals(Line, "dreamer")] == [4] * 4
     assert goals("Pendulum-v1") == goals("Pendulum-v1", "dreamer") == goals(Line, hindsight_goals=0) == 0
-    with pytest.warns(UserWarning, match="real goals alone.*changes at most steps"):
+    with pytest.warns(UserWarning, match="real goals alone.*changes in most of its steps"):
         assert goals(Moving) == 0
     with pytest.warns(UserWarning, match="real goals alone.*action_repeat=1"):
         assert goals(Line, "dreamer", action_repeat=2) == 0

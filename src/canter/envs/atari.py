@@ -24,14 +24,17 @@ def is_atari(env_id: str) -> bool:
 
 
 def make_atari(spec: EnvSpec, /, **arguments: Any) -> gymnasium.Env:
-    """Observations are the last four frames, `[4, 84, 84]` grey bytes. Rewards and episodes are the game's own."""
+    """Make a preprocessed game, whose observations are the last four frames as `[4, 84, 84]` grayscale bytes.
+
+    Rewards are not clipped, and an episode is a whole game.
+    """
     # AtariPreprocessing skips the frames, and reads the screen itself: the game need not colour each one.
     game: Any = gymnasium.make(spec, frameskip=1, obs_type="grayscale", **arguments)
     return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(game), 4)
 
 
 def end_game(env: Any) -> None:
-    """While lives are left, `EpisodicLifeEnv` would answer a reset by playing on."""
+    """Make the next reset start a new game. While lives are left, `EpisodicLifeEnv` would continue the old one."""
     for layer in layers(env):
         if "was_real_done" in getattr(layer, "__dict__", ()):
             layer.was_real_done = True
@@ -50,7 +53,7 @@ def rules_of(env_id: str) -> dict[str, Any]:
 
 
 def as_trained(env: Any, observation_space: spaces.Space) -> Any:
-    """`env`, for a policy with this space. Ids outside `ALE/` once gave RGB screens, which stored runs need."""
+    """`env`, or its `RawId` if the policy was trained on raw RGB screens, as ids outside `ALE/` once gave."""
     is_screen = isinstance(observation_space, spaces.Box) and observation_space.shape[1:] == (160, 3)
     is_older = isinstance(env, str) and OLDER_ID.fullmatch(env.rpartition(":")[2])
     return RawId(env) if is_screen and is_older else env

@@ -1,4 +1,4 @@
-"""From an env's name, a Gymnasium id, a suite's `suite/Name` or `file.py:Name`, to a function that makes it."""
+"""Resolves an env's name (a Gymnasium id, `library/Name` or `file.py:Name`) to a function that makes the env."""
 
 import dataclasses
 import functools
@@ -43,7 +43,7 @@ def is_maker(env: Any) -> bool:
 
 
 def is_packaged(env_id: str) -> bool:
-    """Whether the id is Gymnasium's, ALE's, PettingZoo's or Shimmy's. Another may rely on what a script set up."""
+    """Whether the id is Gymnasium's, ALE's, PettingZoo's or Shimmy's, and so works in a fresh process too."""
     if env_id.startswith(("mpe2/", "pettingzoo/")):
         return True
     return str(gymnasium.spec(env_id).entry_point).partition(".")[0] in ("gymnasium", "ale_py", "shimmy")
@@ -112,7 +112,7 @@ def maker_named(name: str) -> Any:
 
 
 def _import_for_older_atari_id(name: str) -> None:
-    """Such an id has no namespace to tell it by: `Pong-v4` looks like any other."""
+    """Import ALE if the name looks like an old Atari id such as `Pong-v4`, which has no namespace."""
     older = OLDER_ID.fullmatch(name)
     if not older or not (older[2] or importlib.util.find_spec("ale_py")):
         return
@@ -142,7 +142,7 @@ def _gymnax_named(name: str) -> Any:
 
 
 def _make_gymnax(name: str, /, **arguments: Any) -> Any:
-    """An argument is one of the env's params, or else of its class."""
+    """Make a gymnax env and its params. Each argument sets a param, or else goes to the env's class."""
     import gymnax
 
     names = {field.name for field in dataclasses.fields(gymnax.make(name)[1])} if arguments else set()
@@ -175,7 +175,7 @@ def _from_file(path: Path, attribute: str) -> Any:
 
 
 def _make_from_file(path: Path, attribute: str, /, **arguments: Any) -> Any:
-    """By path and name, which a worker can follow."""
+    """Make an env from a file's path and a name in it, both of which can be sent to a worker process."""
     return look_up(path, attribute)(**arguments)
 
 

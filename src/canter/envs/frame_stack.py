@@ -31,7 +31,7 @@ def stacked_space(space: spaces.Space, n_frames: int) -> spaces.Space:
 
 
 def map_frames(work: Callable[..., Any], space: spaces.Space, frame: Tree, *others: Tree) -> Tree:
-    """`work(leaf, *arrays)` for each part of an observation but its action mask, which says what is legal now."""
+    """Apply `work(leaf, *arrays)` to each part of an observation except the action mask, which is never stacked."""
     if isinstance(space, spaces.Dict):
         return {
             key: frame[key] if key == MASK else map_frames(work, part, frame[key], *(x[key] for x in others))
@@ -43,7 +43,7 @@ def map_frames(work: Callable[..., Any], space: spaces.Space, frame: Tree, *othe
 
 
 def first_stack(space: spaces.Space, frames: Tree, n_frames: int) -> Tree:
-    """From a batch of frames, `[n, ...]`, to `[n, n_frames, ...]`."""
+    """An episode's first stack: a batch of frames, `[n, ...]`, repeated to `[n, n_frames, ...]`."""
     return map_frames(lambda _, x: np.repeat(np.asarray(x)[:, None], n_frames, axis=1), space, frames)
 
 
@@ -54,7 +54,7 @@ def next_stack(space: spaces.Space, frames: Tree, stack: Tree) -> Tree:
 
 
 class RecentFrames:
-    """The stack of a policy that is given one observation at a time, or one batch. `space` is the stack's."""
+    """Stacks frames for a policy that is given one observation, or one batch, at a time. `space` is the stack's."""
 
     def __init__(self, space: spaces.Space, n_frames: int) -> None:
         self._space, self._frames = space, deque[Tree](maxlen=n_frames)
@@ -78,6 +78,8 @@ class RecentFrames:
 
 
 class StackedEnvs(Guard):
+    """Wraps a batch of Python envs to stack their last `n_frames` observations."""
+
     def __init__(self, envs: HostEnvs, n_frames: int) -> None:
         super().__init__(envs)
         self._n_frames, self.observation_space = n_frames, stacked_space(envs.observation_space, n_frames)

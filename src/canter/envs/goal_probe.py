@@ -1,4 +1,4 @@
-"""A little random play in a goal env, to check its goal functions against."""
+"""Takes random steps in a goal env, against which its `compute_reward` and `compute_terminated` are checked."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ _MOST_PAIRS = 100_000
 
 
 class Played(NamedTuple):
-    """Real steps, with goals in the env's own form."""
+    """The random steps that were taken, with goals as the env gives them."""
 
     achieved: np.ndarray
     desired: np.ndarray
@@ -25,7 +25,7 @@ class Played(NamedTuple):
 
 
 class WithInfo:
-    """A JAX env as one Python env, with its whole info."""
+    """Wraps a JAX env as one Python env whose `step` returns the whole info."""
 
     def __init__(self, env: JaxEnv) -> None:
         self.observation_space, self.action_space = env.observation_space, env.action_space
@@ -47,7 +47,7 @@ class WithInfo:
 
 
 def play(envs: HostEnvs, spec: Spec) -> Played:
-    """Random legal actions, the same ones each time. A step that changes its goal says nothing certain."""
+    """Take random legal actions, the same ones on every call. Steps in which the env changes the goal are dropped."""
     rng, kept, n_steps = np.random.default_rng(0), [], 0
     for episode in range(-(-EPISODES // envs.n_envs)):
         obs = envs.reset_all(episode * envs.n_envs)
@@ -61,7 +61,7 @@ def play(envs: HostEnvs, spec: Spec) -> Played:
                 if np.array_equal(goals[i], entries[DESIRED]):
                     kept.append((entries, step.rewards[i], step.terminated[i], step.infos[i] if step.infos else {}))
     if len(kept) < n_steps / 2:
-        raise EnvError("its desired_goal changes at most steps, so no one goal could stand in for it")
+        raise EnvError("its desired_goal changes in most of its steps, so no one goal could replace it")
     *rows, infos = zip(*kept[: EPISODES * STEPS], strict=True)
     entries, reward, terminated = (jax.tree.map(lambda *x: np.array(x), *column) for column in rows)
     achieved, desired = entries.pop(ACHIEVED), entries.pop(DESIRED)
@@ -70,7 +70,7 @@ def play(envs: HostEnvs, spec: Spec) -> Played:
 
 
 def _check_goal_is_apart(others: dict[str, Tree], achieved: np.ndarray, desired: np.ndarray) -> None:
-    """A copy of the real goal elsewhere in the observation would contradict a relabelled one."""
+    """Raise if another entry holds a copy of the real goal, which would contradict a relabeled goal."""
     varies = [len(np.unique(column)) > 2 for column in desired.T]  # Bits may agree by chance.
     signs = np.concatenate([x[:, varies] for x in (desired, desired - achieved, achieved - desired)], axis=1)
     signs = signs[:, np.ptp(signs, axis=0) > 0]

@@ -1,6 +1,6 @@
-"""Goal envs: finding an env's `compute_reward`, checking it against real steps, and calling it from a program.
+"""Goal envs: finds an env's `compute_reward`, checks it against real steps, and calls it from compiled code.
 
-Replay keeps no `info`, so the env's functions always get that of one ordinary step.
+The replay buffer stores no `info`, so the env's functions always receive the info of one ordinary step.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _found: weakref.WeakKeyDictionary[EnvSource, "Goals"] = weakref.WeakKeyDictionar
 
 
 class Scores(NamedTuple):
-    """What the env says of pairs of goals. A reward is NaN if the env failed to say."""
+    """The rewards and terminations that the env computes for pairs of goals. A reward is NaN if the env raised."""
 
     reward: Array
     terminated: Array
@@ -54,7 +54,7 @@ class _Info(dict[str, Any]):
 
 
 class _GoalFunction:
-    """`compute_reward` or `compute_terminated`, for batches. It is called once a row unless it proves vectorised."""
+    """Calls `compute_reward` or `compute_terminated` on batches: row by row, unless it proves to be vectorized."""
 
     def __init__(self, function: Callable[..., Any], played: Played, achieved: np.ndarray, desired: np.ndarray) -> None:
         self._function, self._info = function, played.infos[played.terminated.argmin()]
@@ -85,7 +85,7 @@ class _GoalFunction:
 
 
 class Goals:
-    """An env's goal functions, checked against steps of random play. What cannot be relabelled rightly is refused.
+    """An env's goal functions, checked against random steps. Raises `EnvError` if relabeling would be wrong.
 
     `best` is the reward for a goal that is met exactly. If `reads_info`, a real reward may differ from the computed
     one; with `adds_info`, by a term that is the same for every goal. `failure` is what a function raised in training.
@@ -136,7 +136,7 @@ class Goals:
         return terminated & (reward < computed) & ~self.alike(computed, self.best)
 
     def score(self, spec: Spec, achieved: jax.Array, desired: jax.Array) -> Scores:
-        """In a program, for encoded goals with any leading axes."""
+        """Compute rewards and terminations inside compiled code, for encoded goals with any leading axes."""
         space, offsets = goal_entries(spec.observation_space), spec.goal_offsets
         shape = space[ACHIEVED].shape
 
@@ -176,7 +176,7 @@ class Goals:
             )
 
     def _check_wrappers(self, wrappers: Sequence[Any], rewards: np.ndarray) -> None:
-        """Random play may never earn the one reward that a wrapper changes."""
+        """Test each `RewardWrapper` directly, since random steps may never earn the reward that it changes."""
         for wrapper in (x for x in wrappers if isinstance(x, gymnasium.RewardWrapper)):
             if not all(self.alike(wrapper.reward(reward), reward) for reward in rewards):
                 raise EnvError(
@@ -207,7 +207,7 @@ def has_goals(spec: Spec) -> bool:
 
 
 def goals_of(source: EnvSource) -> Goals:
-    """The env's goal functions. An `EnvError` gives the reason that they cannot serve, as part of a sentence."""
+    """The env's goal functions. If they are unusable, the `EnvError` gives the reason as part of a sentence."""
     if source in _found:
         return _found[source]
     if not has_goals(source.spec):
@@ -254,5 +254,5 @@ def _inward(env: Any) -> list[Any]:
 
 
 def _place_of(method: str, chain: Sequence[Any]) -> int:
-    """The outermost layer that has it, and does not merely pass it on from inside; or else the chain's length."""
+    """The index of the outermost layer that defines `method` itself, or the chain's length if none does."""
     return [*(callable(inspect.getattr_static(layer, method, None)) for layer in chain), True].index(True)

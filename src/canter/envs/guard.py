@@ -1,4 +1,4 @@
-"""The layer between any batch of Python envs and whatever Canter does with it."""
+"""The base wrapper around every batch of Python envs that a run uses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,10 @@ from canter.steps import Tree
 
 
 class Guard:
-    """A seeded reset also seeds `np.random` and `random`, so step it only inside `GlobalStreams.in_use`."""
+    """Forwards calls to a batch of envs, and makes `reset_all` start new Atari games.
+
+    A seeded reset also seeds `np.random` and `random`, so use it only inside `GlobalStreams.in_use`.
+    """
 
     def __init__(self, envs: HostEnvs) -> None:
         self._inner, self.envs, self.n_envs = envs, envs.envs, envs.n_envs

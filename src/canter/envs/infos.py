@@ -17,7 +17,7 @@ _ENDS_BEFORE_DOUBT = 10
 
 
 class InfoReader:
-    """Reads `keys`, and `is_success`. With `warns`, it says so if the first episodes all lack one of `keys`."""
+    """Reads `keys` and `is_success` from infos. With `warns`, it warns if the first episodes all lack a key."""
 
     def __init__(self, keys: Sequence[str] = (), warns: bool = False) -> None:
         self.keys = tuple(keys)
@@ -47,7 +47,7 @@ class InfoReader:
 
 
 def entry_of(info: Any, key: str) -> Any:
-    """None if there is none. A dot leads into a nested dict."""
+    """The value of `key` in `info`, or None. A dot in the key leads into a nested dict."""
     if not isinstance(info, Mapping):
         return None
     outer, dot, inner = key.partition(".")
@@ -55,7 +55,7 @@ def entry_of(info: Any, key: str) -> Any:
 
 
 def column_of(episodes: Sequence[Mapping[str, float]], key: str) -> np.ndarray:
-    """Each episode's value, or NaN. Envs often set a flag only when it is true, so one that is absent is 0."""
+    """Each episode's value, or NaN. A missing flag counts as 0, since envs often set one only when it is true."""
     values = np.array([episode.get(key, math.nan) for episode in episodes])
     given = values[~np.isnan(values)]
     is_flag = given.size and not key.startswith(OWN_RETURNS) and ((given == 0) | (given == 1)).all()
@@ -63,12 +63,12 @@ def column_of(episodes: Sequence[Mapping[str, float]], key: str) -> np.ndarray:
 
 
 def means_of(columns: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """As metrics, over the episodes that have a value."""
+    """Each column's mean over the episodes that have a value, by metric name."""
     names = {key: key if key.startswith(OWN_RETURNS) else f"info/{key}" for key in columns} | {SUCCESS: "success_rate"}
     return {names[key]: float(np.nanmean(x)) for key, x in columns.items() if not np.isnan(x).all()}
 
 
 def reported_at(ended: np.ndarray, infos: Mapping[str, np.ndarray]) -> dict[int, dict[str, float]]:
-    """The finite numbers of each env that has `ended`, by its index. `infos` has one for every env."""
+    """The finite info values of each env that has `ended`, by env index. Each array of `infos` is `[n_envs]`."""
     indices = np.flatnonzero(ended).tolist() if infos else ()
     return {index: {key: float(x[index]) for key, x in infos.items() if np.isfinite(x[index])} for index in indices}

@@ -1,4 +1,4 @@
-"""Batches of a JAX env, in which each is reset in the step that ends its episode."""
+"""Batches a JAX env, and resets each copy in the step that ends its episode."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -41,7 +41,7 @@ def gives_undeclared_mask(env: JaxEnv) -> bool:
 
 @stored_as("key", "envs", "elapsed", "pool")
 class BatchState(NamedTuple):
-    """An episode whose `elapsed` steps start below 0 is truncated as they reach it."""
+    """The state of a batch of JAX envs. An episode whose `elapsed` starts below 0 is truncated on reaching 0."""
 
     key: jax.Array
     envs: Tree
@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class JaxEnvBatch:
-    """`n_envs` copies of `env`, each reset in the step that ends its episode. Each call also gives any `Flaw`.
+    """`n_envs` copies of `env`, each reset in the step that ends its episode. Each call also returns any `Flaw`.
 
     Without `restarts`, an env that does not reset itself stays in its episode's last state.
     """
@@ -77,7 +77,7 @@ class JaxEnvBatch:
         return Spec(self.env.observation_space, self.env.action_space)
 
     def reported_keys(self, state: BatchState) -> list[str]:
-        """Those of an `Outcome`'s `infos`. Only the shapes of `state` are read."""
+        """The keys that an `Outcome`'s `infos` will have. Only the shapes of `state` are read."""
 
         def infos(state: BatchState) -> dict[str, jax.Array]:
             dtype, space = jax.dtypes.canonicalize_dtype, self.env.action_space
@@ -108,7 +108,7 @@ class JaxEnvBatch:
         return BatchState(keys[0], envs, jnp.zeros(self.n_envs, jnp.int32), pool), obs, flaw
 
     def refilled(self, state: BatchState) -> BatchState:
-        """With a new start in its pool for every env, if it has a pool."""
+        """`state` with its pool of start states topped up, if it has a pool."""
         return state if state.pool is None else state._replace(pool=state.pool.refilled(self._reset_one))
 
     def step(self, state: BatchState, actions: Tree) -> tuple[BatchState, Outcome, Flaw | None]:

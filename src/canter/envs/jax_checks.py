@@ -1,4 +1,4 @@
-"""Checking a JAX env's values inside a compiled program, which cannot raise, and so returns what it found."""
+"""Checks a JAX env's values inside compiled code, which cannot raise and so returns a `Flaw` instead."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ _TERMINATED, _TRUNCATED, _MASK_VALUE, _STUCK, _FIRST_LEAF = range(1, 6)
 
 
 class Flaw(NamedTuple):
-    """`code` says which check failed, and is 0 if none did. `value` is the offending one."""
+    """The result of a compiled check: `code` says which check failed, or is 0, and `value` is the offending value."""
 
     code: Any
     value: Any
@@ -29,7 +29,7 @@ class Flaw(NamedTuple):
 
 
 def first_flaw(*flaws: Flaw | None) -> Flaw | None:
-    """None stands for checks that types alone have passed, which cost nothing."""
+    """The first of `flaws` that failed. None stands for a check that the dtypes settle, which costs nothing."""
     first = None
     for flaw in reversed([flaw for flaw in flaws if flaw is not None]):
         first = flaw if first is None else Flaw(*(jnp.where(flaw.code > 0, *x) for x in zip(flaw, first, strict=True)))
@@ -37,7 +37,7 @@ def first_flaw(*flaws: Flaw | None) -> Flaw | None:
 
 
 def checked_observation(spec: Spec, obs: Tree) -> tuple[Tree, Flaw | None]:
-    """In its space's dtypes."""
+    """`obs` cast to its space's dtypes, and any flaw in its values."""
     flaws: list[Flaw | None] = []
 
     def cast(leaf: Any, value: Any) -> jax.Array:
@@ -78,7 +78,7 @@ def without_legal_action(spec: Spec, obs: Tree) -> Flaw | None:
 
 
 def refusal(spec: Spec, code: int, value: float, env: int, doing: str) -> EnvError:
-    """The error that a Python env would have met."""
+    """The `EnvError` for a flaw, worded as it would be for a Python env."""
     if code in (_MASK_VALUE, _STUCK):
         return mask_fault(env, NO_LEGAL_ACTION if code == _STUCK else f"{NOT_BITS} {value:g}")
     if code in (_TERMINATED, _TRUNCATED):
@@ -89,7 +89,7 @@ def refusal(spec: Spec, code: int, value: float, env: int, doing: str) -> EnvErr
 
 
 def raise_any(spec: Spec, flaw: Flaw | None, doing: str, first_index: int = 0) -> None:
-    """`flaw` has an entry for each env."""
+    """Raise the error of the first env that failed a check. `flaw` has an entry for each env."""
     if flaw is not None and (codes := np.asarray(flaw.code)).any():
         env = int(codes.nonzero()[0][0])
         raise refusal(spec, int(codes[env]), float(flaw.value[env]), first_index + env, doing)
@@ -105,7 +105,7 @@ def _as_array(name: str, value: Any) -> jax.Array:
 
 
 def _outside(code: int, x: jax.Array, low: Any, high: Any) -> Flaw | None:
-    """Unless all of `x` is whole numbers from `low` to `high`."""
+    """A flaw with this `code`, unless all of `x` is integers from `low` to `high`."""
     if x.dtype == bool and np.all((np.asarray(low) <= 0) & (np.asarray(high) >= 1)):
         return None
     if is_real := jnp.issubdtype(x.dtype, jnp.floating):

@@ -1,4 +1,4 @@
-"""A JAX env as a run uses it: with its undeclared action mask, reset options, or stacked frames."""
+"""Wrappers that a run puts around a JAX env: for an undeclared action mask, reset options, and frame stacking."""
 
 import inspect
 from collections.abc import Mapping
@@ -35,6 +35,8 @@ class _Wrapper(JaxEnv):
 
 
 class WithOptions(_Wrapper):
+    """Passes `options` to every `reset`."""
+
     def __init__(self, env: JaxEnv, options: Mapping[str, Any]) -> None:
         super().__init__(env, "it gets no reset options. Give them to its class, with env_kwargs")
         self._options = options
@@ -46,7 +48,7 @@ class WithOptions(_Wrapper):
 
 
 class MaskDeclared(_Wrapper):
-    """With the observations that a Python env has when its mask comes in its info."""
+    """Declares an undeclared action mask, so observations match those of a Python env with a mask in its info."""
 
     def __init__(self, env: JaxEnv) -> None:
         super().__init__(env, f"its observation space must be a Dict that declares its {MASK!r}")
@@ -70,6 +72,8 @@ class MaskDeclared(_Wrapper):
 
 
 class StackedFrames(_Wrapper):
+    """Stacks the last `n_frames` observations. The state is the inner env's state and the stack."""
+
     def __init__(self, env: JaxEnv, n_frames: int) -> None:
         super().__init__(env, "it must stack its own frames. Leave out frame_stack")
         self._n_frames, self.observation_space = n_frames, stacked_space(env.observation_space, n_frames)

@@ -1,4 +1,4 @@
-"""Making Python envs, in this process or in another. It imports no JAX, which would slow a worker's start."""
+"""Makes Python envs, in this process or in a worker. It imports no JAX, which would slow a worker's start."""
 
 import dis
 import inspect
@@ -31,9 +31,9 @@ def make_single(make: Callable[[], Any], as_single: Callable[[Any], Env]) -> Env
 
 
 class Reading(NamedTuple):
-    """How a run reads its envs.
+    """What a run applies to a batch of Python envs: mask handling, info keys, reset options and frame stacking.
 
-    One that is `as_given` leaves normalising wrappers running, and does not mind a mask that its policy cannot take.
+    With `as_given`, normalization wrappers stay active, and a mask that the policy cannot take is ignored.
     """
 
     mask_in_info: bool
@@ -43,13 +43,13 @@ class Reading(NamedTuple):
     frame_stack: int = 1
 
     def guard(self, envs: HostEnvs, first_index: int = 0) -> HostEnvs:
-        """`envs` as Canter uses them."""
+        """`envs` with all of these settings applied."""
         if not self.as_given:
             envs = taken_over(envs)[0]
         return guard_masks(self.adjusted(envs, first_index), self.mask_in_info, first_index, self.as_given)
 
     def adjusted(self, envs: Any, first_index: int = 0) -> HostEnvs:
-        """All but what concerns masks and normalising wrappers."""
+        """`envs` with the info keys, reset options and frame stacking, but no handling of masks or normalization."""
         if type(envs) is VecEnv and (self.info_keys or self.reset_options):  # The user's own is left as it is.
             envs = VecEnv(envs.envs, first_index=first_index)
             envs._reset_options = self.reset_options
@@ -69,7 +69,7 @@ class Reading(NamedTuple):
 
 
 def open_share(make: Callable[[], Env], reading: Reading, seed: tuple[int, ...], indices: range) -> HostEnvs:
-    """The envs with these indices in a larger batch."""
+    """Make the envs that have these indices in a larger batch."""
     made = []
     for index in indices:
         with seeded_globals(*seed, index):
@@ -81,7 +81,10 @@ def open_share(make: Callable[[], Env], reading: Reading, seed: tuple[int, ...],
 
 
 def _ignores_options(env: Any) -> bool:
-    """Most envs take `options` because Gymnasium asks it. A held-out set that was ignored would be the training set."""
+    """Whether no layer's `reset` reads `options`, which most envs accept only because Gymnasium requires it.
+
+    A held-out set that was chosen by ignored options would silently be the training set.
+    """
     for layer in layers(env):
         reset = inspect.unwrap(layer.reset)
         if str(getattr(reset, "__module__", "")).startswith(("gymnasium.core", "gymnasium.wrappers")):

@@ -1,4 +1,4 @@
-"""Action masks from envs that run in Python: one in `info` moves into the observation, and every one is checked."""
+"""Action masks of Python envs: moves a mask from `info` into the observation, and checks every mask."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ def mask_fault(env: int, fault: str) -> EnvError:
 
 
 def gives_mask_in_info(envs: HostEnvs) -> bool:
-    """No space declares such a mask, so the envs are reset to find out, unless they could not use one."""
+    """Whether the envs give a mask that their space does not declare. It may reset them to find out."""
     if not _could_use_mask_in_info(Spec(envs.observation_space, envs.action_space)):
         return False
     for batch in envs.envs:
@@ -38,7 +38,7 @@ def gives_mask_in_info(envs: HostEnvs) -> bool:
 
 
 def spec_of(envs: Any, mask_in_info: bool) -> Spec:
-    """What Canter sees of envs with these two spaces."""
+    """The `Spec` of these envs. With `mask_in_info`, its observation space includes the mask."""
     spec = Spec(envs.observation_space, envs.action_space)
     if not (mask_in_info and _could_use_mask_in_info(spec)):
         return spec
@@ -47,7 +47,7 @@ def spec_of(envs: Any, mask_in_info: bool) -> Spec:
 
 
 def guard_masks(envs: HostEnvs, mask_in_info: bool, first_index: int = 0, as_given: bool = False) -> HostEnvs:
-    """`envs`, with the observations of `spec_of`. Errors count the envs from `first_index`."""
+    """Wrap `envs` to check masks and give the observations of `spec_of`. Errors number envs from `first_index`."""
     spec = spec_of(envs, mask_in_info)
     if not spec.action_choices or (as_given and not spec.mask_in_info and _could_use_mask_in_info(spec)):
         return Guard(envs)
@@ -56,7 +56,7 @@ def guard_masks(envs: HostEnvs, mask_in_info: bool, first_index: int = 0, as_giv
 
 
 def stack_masks(masks: Sequence[Any], size: int, refuse: Callable[[int, str], Exception]) -> np.ndarray:
-    """`[len(masks), size]`. A mask is flat, or has a part for each choice, as Gymnasium's `Space.sample` takes it."""
+    """Check masks and stack them as `[len(masks), size]`. Each is flat, or nested as `Space.sample` takes it."""
     rows = np.empty((len(masks), size))
     for index, mask in enumerate(masks):
         flat = _flattened(mask)
@@ -73,7 +73,7 @@ def stack_masks(masks: Sequence[Any], size: int, refuse: Callable[[int, str], Ex
 
 
 def leaves_no_action(masks: np.ndarray, choices: Sequence[int]) -> Array:
-    """For each row, whether it rules out every option of some choice."""
+    """For each row, whether the mask forbids every option of some discrete part of the action."""
     if len(choices) == 1:
         return ~masks.any(axis=1)
     return ~np.logical_or.reduceat(masks != 0, np.cumsum([0, *choices[:-1]]), axis=1).all(axis=1)
@@ -102,6 +102,8 @@ def _could_use_mask_in_info(spec: Spec) -> bool:
 
 
 class _MaskGuard(Guard):
+    """The base of the wrappers that check action masks."""
+
     def __init__(self, envs: HostEnvs, spec: Spec, first_index: int) -> None:
         super().__init__(envs)
         self._choices, self._first_index = spec.action_choices, first_index
@@ -118,6 +120,8 @@ class _MaskGuard(Guard):
 
 
 class _Unmasked(_MaskGuard):
+    """For envs that have no mask: raises if one appears."""
+
     def reset_all(self, seed: int | None = None) -> Tree:
         obs = super().reset_all(seed)
         self._check(self._inner.reset_infos)
@@ -141,6 +145,8 @@ class _Unmasked(_MaskGuard):
 
 
 class _InObservation(_MaskGuard):
+    """For envs whose observation space declares the mask."""
+
     def __init__(self, envs: HostEnvs, spec: Spec, first_index: int) -> None:
         super().__init__(envs, spec, first_index)
         spec.action_mask(spec.blank_observation())  # It refuses a space that declares the wrong size.
@@ -155,13 +161,15 @@ class _InObservation(_MaskGuard):
         return step
 
     def _bits(self, obs: Tree) -> Tree:
-        """A Box can hold a mask that is meant to be added to logits, which has 0 for a legal action."""
+        """Check that a Box mask holds only 0 and 1. A mask meant to be added to logits has 0 for legal."""
         if isinstance(self.observation_space[MASK], spaces.Box):  # type: ignore[index]
             stack_masks(obs[MASK], sum(self._choices), self._refuse)
         return obs
 
 
 class _InInfo(_MaskGuard):
+    """For envs that give the mask in their info: moves it into the observation."""
+
     def reset_all(self, seed: int | None = None) -> Tree:
         obs = super().reset_all(seed)
         return self._playable(with_mask(obs, self._masks(self._inner.reset_infos, np.zeros(self.n_envs, bool))))

@@ -17,7 +17,7 @@ def is_sb3(envs: Any, class_name: str = "VecEnv") -> bool:
 
 
 def on_members(envs: Any, function: Callable[[Any], Any]) -> list[Any]:
-    """`function(env)` for each member of an unwrapped vector env; nothing for one that is natively vectorised."""
+    """`function(env)` for each member of an unwrapped vector env, or `[]` if it is natively vectorized."""
     if isinstance(envs, AsyncVectorEnv):
         envs.set_attr(_HOOK, _in_worker)
         return list(envs.call(_HOOK, function))

@@ -1,4 +1,4 @@
-"""CartPole with its speeds hidden, which only a recurrent policy can balance. Importing this registers its id.
+"""CartPole with its velocities hidden, which a policy needs memory to balance. Importing this registers its id.
 
 Recorded Minari datasets name this module as their env's entry point, so it must not move.
 """

@@ -1,7 +1,6 @@
-"""Taking over from Gymnasium's normalising wrappers.
+"""Bypasses Gymnasium's normalization wrappers, so that the Trainer's own normalization replaces them.
 
-Their statistics live in each env object, so a new env, a checkpoint and an export would all lack them. They are
-bypassed, and the Trainer's own normalisation does their job.
+Their statistics live in each env object, so a new env, a checkpoint and an export would all lack them.
 """
 
 import contextlib
@@ -30,13 +29,16 @@ _WIDE_CLIP = 5  # In standard deviations. The Trainer clips at 10.
 
 
 def taken_over(envs: HostEnvs) -> tuple[HostEnvs, set[str]]:
-    """`envs` after `take_over`, which may have changed their space, and the keys."""
+    """Apply `take_over` to each env. Returns the batch, whose space may have changed, and the config keys."""
     keys = {key for env in envs.envs for key in take_over(env)}
     return VecEnv(envs.envs) if keys and type(envs) is VecEnv else envs, keys
 
 
 def take_over(env: Any) -> set[str]:
-    """Bypass them in `env` itself, and return the config keys that take their place. A frozen one has no state."""
+    """Bypass the normalization wrappers of `env` in place, and return the config keys that replace them.
+
+    A wrapper whose statistics are frozen stays active.
+    """
     chain, found = list(layers(env, held=True)), []
     for place, wrapper in enumerate(chain):
         keys = [key for key, kinds in _KEYS.items() if isinstance(wrapper, kinds) and wrapper.update_running_mean]
@@ -63,7 +65,7 @@ def _take_over_member(env: Any) -> set[str] | EnvError:
 
 
 def _goes_with(wrapper: Any, key: str) -> bool:
-    """Whether it normalises, or only clips normalised values. One that might do more with those is refused."""
+    """Whether to bypass `wrapper`: it normalizes, or only clips the result. Raises if it might do more."""
     is_obs = key == "normalize_obs"
     if isinstance(wrapper, _KEYS[key]):
         return True
@@ -79,7 +81,7 @@ def _goes_with(wrapper: Any, key: str) -> bool:
 
 
 def _only_clips(wrapper: Any, is_obs: bool) -> bool:
-    """Another class may have state, and so change nothing at one moment and much at the next."""
+    """Whether `wrapper` is only a wide clip. Only Gymnasium's stateless classes can be tested by calling them."""
     if type(wrapper) not in _MAY_CLIP:
         return False
     name, is_batch = "observation" if is_obs else "reward", hasattr(wrapper, "num_envs")

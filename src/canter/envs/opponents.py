@@ -1,4 +1,4 @@
-"""Envs of several agents as a run plays them: with scripted teams, and a return for each agent and team."""
+"""Adds random and scripted teams to multi-agent envs, and tracks the return of each agent and team."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -16,17 +16,17 @@ from canter.team import ACTIVE, AGENTS, REWARDS
 
 
 class Opponent(Protocol):
-    """Plays one team in a batch of envs."""
+    """Chooses the actions of one team that does not learn, in a batch of envs."""
 
     def start(self, rng: np.random.Generator) -> None:
-        """Every env has been reset."""
+        """Called after every env has been reset."""
 
     def play(self, obs: Tree, actions: list[Any]) -> None:
         """Put its agents' actions, `[env, ...]`, in their places in the joint action."""
 
 
 class RandomPlay:
-    """Any legal choice is as likely as another. Real numbers are uniform between their bounds, or else -1 and 1."""
+    """A team that acts uniformly at random: among legal discrete actions, and within bounds or else [-1, 1]."""
 
     def __init__(self, side: Side) -> None:
         self._side = side
@@ -47,14 +47,14 @@ class RandomPlay:
 
 
 class Script:
-    """Calls `function` with the observation of each agent that is to act."""
+    """A team controlled by the user's `function`, which is called with the observation of each active agent."""
 
     def __init__(self, side: Side, function: Callable[[Any], Any]) -> None:
         self._side, self._function = side, function
         self._specs = {place: Spec(spaces.Discrete(1), side.whole.action_spaces[place]) for place in side.places}
 
     def start(self, rng: np.random.Generator) -> None:
-        """It may hold anything, and draws its own random numbers."""
+        """Do nothing: the function keeps its own state, and draws its own random numbers."""
 
     def play(self, obs: Tree, actions: list[Any]) -> None:
         whole = self._side.whole
@@ -68,7 +68,7 @@ class Script:
                     into[env] = value[0]
 
     def _action(self, place: int, row: np.ndarray, mask: np.ndarray | None) -> Tree:
-        """With a batch axis of one."""
+        """The function's checked action for the agent at `place`, with a batch axis of one."""
         whole, spec = self._side.whole, self._specs[place]
         who, seen = f"The script of {self._side.name}, for {whole.names[place]!r},", whole.own(place, row, mask)
         if whole.mask_in_info and mask is not None and not (isinstance(seen, dict) and MASK in seen):
@@ -111,9 +111,9 @@ def scripted_opponents(lineup: Lineup) -> list[Opponent]:
 
 
 class LinedUp:
-    """`envs`, in which scripted teams choose their own actions. Its rewards and returns are those of `Lineup.pay`.
+    """Wraps multi-agent envs so that scripted teams choose their own actions, and rewards follow `Lineup.pay`.
 
-    Returns are reported as an episode ends; or with `always_reports`, as they stand after every step.
+    Returns are reported when an episode ends, or with `always_reports`, after every step.
     """
 
     def __init__(self, envs: HostEnvs, lineup: Lineup, always_reports: bool = False) -> None:

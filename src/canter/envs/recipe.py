@@ -26,15 +26,16 @@ class Made(NamedTuple):
 
     @property
     def doubled(self) -> list[str]:
-        """The wrappers that were added though it had them. A second time limit does no harm."""
+        """The wrappers that the run added although the env already had them, except for a harmless `TimeLimit`."""
         own, whole = ([type(x).__name__ for x in layers(env)] for env in self)
         return [name for name in own[:-1] if whole.count(name) > own.count(name) and name != "TimeLimit"]
 
 
 class Recipe:
-    """`given` is what the user passed as an env. `make` is None if that is an object, of which there is only the one.
+    """Makes envs from `given`, which is what the user passed as `env`, with arguments and wrappers.
 
-    `inherited` arguments were meant for another env, so this one gets those that it has a parameter for.
+    `make` is None if `given` is an env object, since no more can be made. `inherited` arguments were meant for another
+    env, so this env gets only those that it has a parameter for.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Recipe:
         return Made(bare, wrapped(bare, self._wrappers))
 
     def variant(self, made: Made) -> str:
-        """Arguments and wrappers that leave no trace on the object are named too."""
+        """How the env differs from the standard one, including arguments and wrappers that leave no trace on it."""
         maker = self._given
         if self.kwargs and self._own_maker is not None:
             maker = functools.partial(self._own_maker, **self.kwargs)
@@ -98,6 +99,6 @@ class Recipe:
 
 
 def _make(make: Callable[..., Any], kwargs: Mapping[str, Any], wrappers: Sequence[Any]) -> Any:
-    """Each env gets lists and dicts of its own, since it may edit them. Larger objects are shared."""
+    """Make and wrap an env. It gets copies of list, dict and set arguments, since it may edit them."""
     own = {key: copy.copy(value) if type(value) in (list, dict, set) else value for key, value in kwargs.items()}
     return wrapped(make(**own), wrappers)

@@ -1,4 +1,4 @@
-"""An episode's true return: the one that the env records, where wrappers may have changed its rewards or its end."""
+"""Reads an episode's true return from the env's recorder, since outer wrappers may change its rewards or its end."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ Recorded: TypeAlias = Mapping[int, float | None]
 
 
 def return_in(info: Any) -> float | None:
-    """As Gymnasium's `RecordEpisodeStatistics` and Stable-Baselines3's `Monitor` write it."""
+    """The return in `info["episode"]["r"]`, where `RecordEpisodeStatistics` and `Monitor` write it, or None."""
     record = info.get(EPISODE) if isinstance(info, Mapping) else None
     with contextlib.suppress(BadValue):  # Then the env means something else by it.
         return as_reward(record["r"]) if isinstance(record, Mapping) and "r" in record else None
@@ -33,7 +33,7 @@ def is_recorder(layer: Any) -> bool:
 
 
 def return_so_far(env: Any) -> float | None:
-    """That on record for its current episode, if wrappers may have changed its rewards."""
+    """The recorded return of the env's current episode, or None if no wrapper may have changed its rewards."""
     return ReturnReader(env).total
 
 
@@ -71,7 +71,7 @@ class ReturnReader:
 
 
 def true_ends(recorded: Recorded, ended: np.ndarray, returns: np.ndarray) -> np.ndarray:
-    """Which of the episodes that `ended` are over. Where one has a return on record, that is put in `returns`."""
+    """Which of the episodes that `ended` ended a whole game, not a life. Writes recorded returns into `returns`."""
     if recorded:
         ended = ended.copy()
     for index, total in recorded.items():

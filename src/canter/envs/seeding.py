@@ -45,7 +45,7 @@ def seeded_globals(*entropy: int) -> Iterator[None]:
 
 
 def position() -> bytes:
-    """It changes whenever either generator is drawn from."""
+    """A snapshot of both global generators, which changes whenever either is drawn from."""
     return pickle.dumps(_states())
 
 

@@ -1,4 +1,4 @@
-"""What a run is told about its envs beside the env itself, and the form in which that is stored."""
+"""A run's env settings (arguments, wrappers, reset options, info keys, evaluation env), and how they are stored."""
 
 import ast
 import contextlib
@@ -31,14 +31,14 @@ _MOST_CHARS = 4000
 
 @dataclass(frozen=True)
 class NotStored:
-    """Stands for code, a large object or a secret, which no file holds. `label` says what it was."""
+    """A placeholder for code, a large object or a secret, which is never stored. `label` says what it was."""
 
     label: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvSetup:
-    """The Trainer's keywords of these names. None stands for an empty one."""
+    """The Trainer's keyword arguments that configure its envs. None is treated as empty."""
 
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     wrappers: Sequence[Any] = ()
@@ -66,16 +66,16 @@ class EnvSetup:
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
-        """From all the arguments of a call that has these keywords."""
+        """Pick these settings out of all the arguments of a call."""
         return cls(**{name: arguments[name] for name in FLAGS})
 
     def arguments(self) -> dict[str, Any]:
-        """Those that are set, as keywords."""
+        """The settings that are not empty, as keyword arguments."""
         given = {x.name: getattr(self, x.name) for x in dataclasses.fields(self)}
         return {name: x for name, x in given.items() if (x is not None if name == "eval_env" else x)}
 
     def updated(self, given: "EnvSetup") -> Self:
-        """With what is set in `given`. Arguments and options are replaced key by key, and wrappers one by one."""
+        """A copy overridden by `given`. Arguments and options are replaced key by key, and wrappers one by one."""
         changes: Any = {k: {**getattr(self, k), **x} if k in _MAPPINGS else x for k, x in given.arguments().items()}
         return dataclasses.replace(self, **changes | {"wrappers": _merged(self.wrappers, given.wrappers)})
 
@@ -84,7 +84,7 @@ class EnvSetup:
         return self.eval_env is not None or bool(self.eval_env_kwargs or self.eval_options)
 
     def stored(self) -> dict[str, Any]:
-        """As JSON, from which each value comes back with its own type, or else as `NotStored`."""
+        """The settings as JSON. Each value loads again with its own type, or else as `NotStored`."""
         stored = self.arguments()
         for name in stored.keys() & _MAPPINGS:
             stored[name] = {key: _stored_value(key, value) for key, value in stored[name].items()}
@@ -98,7 +98,7 @@ class EnvSetup:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        """It names no code, whatever the file says."""
+        """Load the result of `stored`. Anything in the file that names code becomes `NotStored`."""
         try:
             found = dict(stored)
             for name in found.keys() & _MAPPINGS:
@@ -118,7 +118,7 @@ class EnvSetup:
         return {name: labels for name, labels in found.items() if labels}
 
     def require(self, *names: str) -> None:
-        """Refuse to make an env that lacks something which it had."""
+        """Raise `EnvError` if one of these settings has a value that was not stored and was not passed again."""
         for name, labels in self.missing().items():
             if name in names:
                 raise EnvError(
@@ -128,7 +128,7 @@ class EnvSetup:
 
 
 def _merged(had: Sequence[Any], given: Sequence[Any]) -> list[Any]:
-    """Each that is given stands for the one of its name, or else for one that was not stored, or else goes outside."""
+    """Merge wrappers: each given one replaces its namesake, or else one that was not stored, or else goes outermost."""
     merged, left = list(had), list(given)
     for by_name in (True, False):
         for place, old in enumerate(had):
@@ -182,7 +182,7 @@ def _read_value(stored: Any) -> Any:
 
 
 class _Floats(ast.NodeTransformer):
-    """`repr` writes two floats as names."""
+    """Turns `inf` and `nan`, which `repr` writes as names, into constants."""
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(float(node.id))

@@ -1,4 +1,4 @@
-"""Whatever the user passed as `env`, as one thing that can be trained in and evaluated in."""
+"""`EnvSource`, which opens envs for training and evaluation from whatever the user passed as `env`."""
 
 import contextlib
 import copy
@@ -39,26 +39,36 @@ from canter.runs import signals
 from canter.spaces import leaves, text_entries
 from canter.steps import Spec, Tree
 
-# A worker pays for its messages once its share of a step takes about this long.
+# A worker is worth the cost of its messages once its share of a step takes about this long.
 _SECONDS_WORTH_A_WORKER = 200e-6
 _TRAINING, _EVALUATION = 6, 7  # These keep apart the streams that envs are made with.
 _LARGE = 1e4  # Below it, float32 still tells thousandths apart.
 
 
 class EnvSource:
-    """An id, `file.py:Name`, an object that one of the adapters recognises, or a function that makes such an object.
+    """Describes a run's env, and opens batches of it for training and evaluation.
 
-    `name` is for display and presets. `id` is set only if the env can be made again from it alone, safely.
-    `variant` says how it differs from the env that its name stands for, and is "" if it does not. `bare_variant` is
-    what the object shows of that without the function that made it. `code` is a fingerprint of the user's own classes.
-    `fixed_n_envs` is set if the user's object decides the number of envs. `frame_stack` is the number of frames in
-    each observation, `[frame_stack, ...]`, where an episode's first stack repeats its first frame; otherwise 1.
-    `config` has the keys that stand in for normalising wrappers, and `roles` the suite's own `actor_obs` and
-    `critic_obs`. `simulator` is set for one that steps batches of tensors, and `device` is where those are.
+    Args:
+        env: An id, `file.py:Name`, an object that an adapter recognizes, or a function that makes such an object.
+        seed: Seeds `np.random` and `random` while an env is made.
+        trained: The spec of an existing policy. Without it, an env with discrete actions is reset to look for a mask.
+        setup: The env's arguments, wrappers, reset options and info keys.
+        n_frames: The number of observations to stack.
+        inherited: Arguments that were meant for another env; see `Recipe`.
 
-    `trained` is the spec of a policy that exists. Without it, an env with choices to make is reset to look for a mask.
-    `setup` has its arguments, wrappers, reset options and info keys; for `inherited`, see `Recipe`. `n_frames` of its
-    observations are stacked. While an env is made, `np.random` and `random` are seeded from `seed`.
+    Attributes:
+        name: The name for display and presets.
+        id: The env's id, if the env can safely be made again from that alone.
+        variant: How the env differs from the standard env of its name, or "" if it does not.
+        bare_variant: The part of `variant` that the env object shows without the function that made it.
+        code: A fingerprint of the user's own classes.
+        fixed_n_envs: The number of envs, if the user's object decides it.
+        frame_stack: The number of frames in each observation, `[frame_stack, ...]`, if an episode's first stack
+            repeats its first frame; otherwise 1.
+        config: The config keys that replace normalization wrappers.
+        roles: The env library's own `actor_obs` and `critic_obs`.
+        simulator: The env as a `Simulator`, if it steps batches of tensors.
+        device: The device of those tensors.
     """
 
     def __init__(
@@ -128,7 +138,7 @@ class EnvSource:
         _tell_of_changes(self.config, [] if trained else text_entries(_declared_space(made)))
 
     def spec_for(self, normalize_obs: bool) -> Spec:
-        """With origins, if normalised values are so large that float32 would round their changes away."""
+        """The spec, with origins to subtract if observations are so large that float32 would lose their changes."""
         space = self.spec.observation_space
         if not normalize_obs or self.jax_env or self.simulator or not any(_is_wide(leaf) for (leaf,) in leaves(space)):
             return self.spec
@@ -140,7 +150,7 @@ class EnvSource:
             return with_origins(self.spec, envs.reset_all(0))
 
     def open(self, n_envs: int, workers: int | None = 0, seed: int = 0) -> HostEnvs:
-        """Envs to train in, to be handed to `release`. `workers=None` starts as many processes as will pay."""
+        """Open envs to train in, to be closed by `release`. `workers=None` starts as many processes as help."""
         if self._fixed:
             return self.guard(self._fixed)
         if self._is_jax_only:
@@ -151,7 +161,7 @@ class EnvSource:
         return open_share(self._take_single, self._reading, (seed, _TRAINING), range(n_envs))
 
     def guard(self, envs: HostEnvs) -> HostEnvs:
-        """Such envs, as the run reads them."""
+        """`envs` with the run's masks, info keys, reset options and frame stacking applied."""
         return self._reading.guard(envs)
 
     @property
@@ -161,11 +171,11 @@ class EnvSource:
 
     @property
     def is_registered_here(self) -> bool:
-        """Whether its id may mean nothing to another process."""
+        """Whether the id may be registered only in this process."""
         return bool(self.id and not self.jax_env and not is_packaged(self.id))
 
     def recipe(self) -> Any:
-        """What another process can make any number of these envs from."""
+        """A JAX env or a picklable function, from which another process can make any number of these envs."""
         if self.simulator:
             raise EnvError(f"{self.name} is a simulator, which steps all of its envs here. Leave out n_workers.")
         if self._fixed:
@@ -199,7 +209,7 @@ class EnvSource:
 
     @contextlib.contextmanager
     def for_evaluation(self, n_envs: int, training: HostEnvs | None) -> Iterator[HostEnvs]:
-        """Up to `n_envs` real envs, apart from the training ones wherever others can be had."""
+        """Open up to `n_envs` real envs, never ports. The training envs are borrowed only as a last resort."""
         with seeded_globals(self._seed, _EVALUATION), contextlib.ExitStack() as stack:
             envs, is_new = self._other_envs(n_envs)
             if self.simulator:
@@ -209,7 +219,7 @@ class EnvSource:
             yield envs
 
     def _other_envs(self, n_envs: int) -> tuple[HostEnvs, bool]:
-        """The envs, and whether they were made for this."""
+        """Envs to evaluate in, and whether they are new and must be closed afterward."""
         if self._is_jax_only:
             if n_envs not in self._compiled_for_evaluation:
                 self._compiled_for_evaluation[n_envs] = self.open(n_envs)
@@ -224,7 +234,7 @@ class EnvSource:
         return self.guard(_copy_if_possible(self._fixed) if self._is_copyable else self._fixed), False
 
     def _find_mask(self, batch: HostEnvs | None, trained: Spec | None) -> bool:
-        """Whether there is one that the observation space does not declare."""
+        """Whether the env gives an action mask that its observation space does not declare."""
         if not self.jax_env:
             assert batch
             return trained.mask_in_info if trained else gives_mask_in_info(batch)
@@ -239,7 +249,7 @@ class EnvSource:
         return self.recipe()() if spare is None else spare
 
     def _useful_workers(self, n_envs: int) -> int:
-        """Only a package's id is shared out unasked: a user's own env may rely on running in this process."""
+        """How many workers to start by default. None for a user's own env, which may need this process."""
         cores = usable_cores()
         if not self.id or not is_packaged(self.id) or self._has_own_wrappers or min(cores, n_envs) < 2:
             return 0
@@ -253,7 +263,7 @@ class EnvSource:
 
 
 def with_origins(spec: Spec, observations: Tree) -> Spec:
-    """From the first of a batch, in the entries that are large and more precise than float32."""
+    """`spec` with the first observation as the origin of each entry that is large and wider than float32."""
     first = [np.float64(x[0]) * _is_wide(leaf) for leaf, x in leaves(spec.observation_space, observations)]
     origins = [np.where(np.isfinite(x) & (np.abs(x) >= _LARGE), x, 0) for x in first]
     if not any(x.any() for x in origins):

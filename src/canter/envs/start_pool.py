@@ -13,15 +13,15 @@ _STEPS_BETWEEN_REFILLS = (*range(16, 49), *range(15, 0, -1))  # The best first. 
 
 
 def steps_between_refills(n_steps: int) -> int:
-    """A divisor of a rollout's length. On a GPU, asking whether to refill makes the host wait, so it is done seldom."""
+    """How often to refill: a divisor of `n_steps`. On a GPU, each check makes the host wait."""
     return next(n for n in _STEPS_BETWEEN_REFILLS if n_steps % n == 0)
 
 
 @stored_as("key", "starts", "taken")
 class StartPool(NamedTuple):
-    """A queue of two starts for each env, of which the first `taken` have been used.
+    """A queue of two start states for each env, of which the first `taken` have been used.
 
-    A refill leaves a new one for every env. If more episodes than that end before the next, it wraps round.
+    A refill leaves an unused start for every env. If more episodes end before the next refill, the queue wraps around.
     """
 
     key: jax.Array
@@ -30,7 +30,7 @@ class StartPool(NamedTuple):
 
     @classmethod
     def spent(cls, key: jax.Array, starts: Tree) -> "StartPool":
-        """From starts that are in use already. Evaluation counts no second episode, and so never pays for more."""
+        """A pool of starts that are all used. Evaluation needs no second episode, so it never computes more."""
         pool = cls(key, _joined(starts, starts), jnp.int32(0))
         return pool._replace(taken=jnp.int32(pool.size))
 
@@ -47,7 +47,7 @@ class StartPool(NamedTuple):
         return self._replace(taken=self.taken + ended.sum(dtype=jnp.int32))
 
     def refilled(self, reset: Callable[[jax.Array], Tree]) -> "StartPool":
-        """Once its first half is used, that makes way for new starts. So each episode costs one `reset`."""
+        """Replace the first half with new starts once it is used up, so that each episode costs one `reset`."""
         half = self.size // 2
 
         def refill(_: jax.Array, pool: StartPool) -> StartPool:

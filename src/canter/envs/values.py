@@ -1,4 +1,4 @@
-"""Checking what an env gives: a value means the same in any container or dtype, and no cast ever changes it."""
+"""Checks and converts what a Python env returns. Any container or dtype is accepted, if a cast keeps the value."""
 
 import reprlib
 import sys
@@ -15,7 +15,7 @@ from canter.steps import Tree
 
 
 class BadValue(ValueError):
-    """`index` is the env that gave it, if it came in a batch and one env is to blame."""
+    """An env returned an invalid value. `index` is the env's place in its batch, if one env is to blame."""
 
     def __init__(self, message: str, index: int | None = None) -> None:
         super().__init__(message)
@@ -23,7 +23,7 @@ class BadValue(ValueError):
 
 
 def as_numbers(name: str, value: Any) -> np.ndarray:
-    """From a number, nested lists, or any framework's array."""
+    """A real NumPy array from a number, nested lists, or any framework's array."""
     if framework_of(value) == "torch":
         value = (value.float() if value.dtype == sys.modules["torch"].bfloat16 else value).numpy(force=True)
     try:
@@ -40,7 +40,7 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
 
 
 def without_tensors(value: Any) -> Any:
-    """With NumPy arrays for PyTorch's, also in dicts and tuples."""
+    """`value` with PyTorch tensors converted to NumPy arrays, also inside dicts and tuples."""
     if type(value) is np.ndarray or (torch := sys.modules.get("torch")) is None:
         return value
     if isinstance(value, Mapping):
@@ -66,14 +66,14 @@ def as_leaf(leaf: Any, value: Any, leading: tuple[int, ...] = (), name: str = "i
 
 
 def misfit(leaf: Space, found: float, name: str = "its observation") -> str:
-    """What is wrong with a number that a space of whole numbers cannot hold."""
+    """The error message for a number that an integer space cannot hold."""
     if not float(found).is_integer():
         return f"{name} holds {found:.7g}, but must hold whole numbers for {leaf}. Scaled values need a float Box."
     return f"{name} holds {int(found)}, which is outside its space, {leaf}."
 
 
 def as_observations(space: Space, obs: Tree, n_envs: int) -> Tree:
-    """A batch, as a copy."""
+    """A checked copy of a batch of observations."""
     return map_space(lambda leaf, x: as_leaf(leaf, x, (n_envs,)).copy(), space, obs)
 
 
@@ -82,7 +82,7 @@ def as_reward(value: Any) -> float:
 
 
 def as_flag(name: str, value: Any) -> bool:
-    """`name` is "terminated" or "truncated"."""
+    """A checked bool. `name` is "terminated" or "truncated"."""
     if value is None or isinstance(value, str) or (flag := _single(name, value)) not in (0, 1):
         raise BadValue(not_a_flag(name, reprlib.repr(value)))
     return bool(flag)

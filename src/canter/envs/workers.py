@@ -1,4 +1,4 @@
-"""Envs shared out between this process and worker processes.
+"""Steps a batch of envs in parallel, in this process and in worker processes.
 
 A worker is a fresh interpreter: never a fork, which JAX's threads would not survive, and never a second import of the
 user's script. It closes its envs and ends when its input closes. If it hangs, its supervisor kills it.
@@ -44,7 +44,7 @@ def _send(pipe: IO[bytes], message: Any) -> None:
 
 
 def _receive(pipe: IO[bytes], wake: bool = False) -> Any:
-    """It polls briefly before it blocks: waking a core that has gone to sleep takes as long as a step of an env.
+    """Read a message. It polls briefly before it blocks, since waking a core takes as long as an env's step.
 
     With `wake` it blocks in short spells, so that the handler of a signal that reached another thread can run. That
     suits only a pipe that holds one message at a time, since polling does not see what has been read ahead.
@@ -60,12 +60,12 @@ def _receive(pipe: IO[bytes], wake: bool = False) -> Any:
 
 
 def _to_bytes(space: Space, batch: Tree) -> list[bytes]:
-    """Arrays travel as their bytes, since pickling one takes ten times as long."""
+    """Each array of a batch as raw bytes, which is much faster than pickling it."""
     return [np.asarray(x, leaf.dtype).tobytes() for leaf, x in leaves(space, batch)]
 
 
 def _from_bytes(space: Space, *shares: list[bytes]) -> Tree:
-    """The batches that `_to_bytes` made these of, joined."""
+    """Decode batches from `_to_bytes`, and concatenate them."""
     parts = zip(*shares, strict=True)
     return map_space(lambda leaf: _joined(next(parts), leaf.dtype).reshape(-1, *leaf.shape), space)
 
@@ -81,7 +81,7 @@ def _encode_step(space: Space, step: VecStep, first_index: int) -> tuple[Any, ..
 
 
 def serve() -> None:
-    """A worker's life: make the envs, then answer calls to them."""
+    """A worker's main loop: make the envs, then answer calls to them."""
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What an env prints must stay out of the replies.
     envs = None
@@ -105,6 +105,8 @@ def serve() -> None:
 
 
 class _Worker:
+    """The training process's handle on one worker, which steps the envs at `indices`."""
+
     def __init__(self, indices: range) -> None:
         self.indices = indices
         # Its own session keeps the terminal's Ctrl-C from it, so that the parent can finish the step and save.
@@ -158,10 +160,10 @@ def _wait_for(workers: list[_Worker]) -> None:
 
 
 class WorkerEnvs:
-    """`n_envs` envs, in equal shares over this process and `n_workers` others. Results equal `VecEnv`'s.
+    """`n_envs` envs, divided equally among this process and `n_workers` others. Results equal `VecEnv`'s.
 
-    Whole infos do not travel, so `open_share` must deal with its envs' masks. After an exception in a call the workers
-    may be out of step, and it must be closed.
+    Whole infos are not sent back, so `open_share` must handle its envs' masks. After a call raises, the workers may be
+    out of step, and the batch must be closed.
     """
 
     resetting, reset_infos = None, ()

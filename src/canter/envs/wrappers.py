@@ -1,4 +1,4 @@
-"""What the wrappers around a Gymnasium env do to its observations and rewards."""
+"""Inspects the wrappers around a Gymnasium env, to tell which may change its observations or rewards."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -37,9 +37,9 @@ _CHANGES_OBSERVATIONS = (
 
 
 def layers(env: Any, held: bool = False) -> Iterator[Any]:
-    """`env`, and then each env inside it. Wrappers keep that as `env`, also those that are not Gymnasium's.
+    """Yield `env` and then each env that it wraps, following the attribute `env`.
 
-    An env that is no wrapper may hold another, as its simulator. That one comes only with `held`.
+    An env that is not a wrapper may hold another env, such as its simulator. That one is yielded only with `held`.
     """
     seen = set()
     while hasattr(env, "step") and hasattr(env, "reset") and id(env) not in seen:

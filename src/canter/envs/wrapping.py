@@ -1,4 +1,4 @@
-"""Wrappers that a run puts round its envs: functions, or names such as `TimeLimit(50)` and `file.py:Noise(std=0.1)`."""
+"""Applies a run's wrappers, which are functions or names such as `TimeLimit(50)` and `file.py:Noise(std=0.1)`."""
 
 import ast
 import re
@@ -20,13 +20,13 @@ _WITH_EFFECTS = ("RecordVideo", "HumanRendering")
 
 
 def is_gymnasiums(wrapper: Any) -> bool:
-    """Whether it names one of Gymnasium's that only computes. No other is ever taken from a stored file."""
+    """Whether this names a Gymnasium wrapper without side effects. No other is ever loaded from a file."""
     found = _CALL.fullmatch(wrapper.strip()) if isinstance(wrapper, str) else None
     return bool(found and not found["file"] and found["name"] in _GYMNASIUMS and found["name"] not in _WITH_EFFECTS)
 
 
 def wrapped(env: Any, wrappers: Sequence[Any]) -> Any:
-    """The first is innermost."""
+    """`env` inside `wrappers`, of which the first is innermost."""
     for wrapper in wrappers:
         name = wrapper_name(wrapper)
         try:
@@ -47,7 +47,7 @@ def wrapper_name(wrapper: Any) -> str:
 
 
 def wrapper_label(wrapper: Any) -> str:
-    """With its arguments, but for any secret."""
+    """The wrapper's name and arguments as text, without any secret."""
     if not isinstance(wrapper, str):
         return value_text(wrapper)
     file, name, args, keywords = _parsed(wrapper)

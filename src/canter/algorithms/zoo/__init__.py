@@ -1,1 +1,1 @@
-"""RL Baselines3 Zoo's hyperparameters as a config that means what they mean to Stable-Baselines3."""
+"""Translates RL Baselines3 Zoo's hyperparameters into a Canter config with the same meaning."""

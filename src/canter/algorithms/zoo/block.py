@@ -1,4 +1,4 @@
-"""One block of RL Zoo's hyperparameters, key by key."""
+"""Translates one block of RL Zoo's hyperparameters, key by key."""
 
 import contextlib
 import math
@@ -42,7 +42,7 @@ _NEAREST = {
 
 
 class Block:
-    """Reads the keys of `block` in turn, and notes every one that has no equivalent."""
+    """Translates the keys of `block`, and collects an error for every key that has no equivalent."""
 
     def __init__(self, cls: type[Algorithm], block: Mapping[str, Any], spec: Spec, n_envs: int | None) -> None:
         self._name, self._kinds, self._spec = cls.name, field_kinds(cls), spec
@@ -51,7 +51,7 @@ class Block:
         self._is_on_policy = "gae_lambda" in self._keys
 
     def config(self) -> dict[str, Any]:
-        """It has every key that decides what is learned, so neither a preset nor Canter's defaults come into it."""
+        """The translated config. It sets every key that affects learning, so no preset or Canter default applies."""
         steps = [self._length, self._schedules, self._normalize, self._gsde, self._policy]
         steps += [self._rms_prop] if self._name == "a2c" else []
         steps += [] if self._is_on_policy else [self._rounds, self._target_interval, self._noise, self._hindsight]
@@ -83,7 +83,7 @@ class Block:
         return self._keys[key]
 
     def _plain_key(self, key: str, value: Any) -> None:
-        """One that means the same to both, or that only Canter has. It wins over what other keys imply."""
+        """Copy a key that means the same in both libraries, or that only Canter has. It overrides derived keys."""
         if key in _NEAREST:
             if value is not None:
                 self._refuse(key, value, _NEAREST[key])
@@ -120,7 +120,7 @@ class Block:
         self._only(options, fixed, "normalize")
 
     def _only(self, options: Mapping[Any, Any], fixed: Mapping[str, Any], owner: str) -> None:
-        """Refuse each of `options` but for those that ask for what Canter does anyway."""
+        """Note an error for each of `options`, except those that ask for what Canter always does."""
         for key, value in options.items():
             if key not in fixed or value != fixed[key]:
                 nearest = f"Canter's is always {fixed[key]}." if key in fixed else "Leave it out."

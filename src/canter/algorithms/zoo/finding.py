@@ -12,7 +12,7 @@ from canter.errors import InvalidHyperparameter, unknown_name
 
 
 def is_zoo(algorithm: Any, config: Any) -> bool:
-    """Every block has a `policy`, which is no key of Canter's. A file maps env ids to blocks."""
+    """Whether `config` is a Zoo block, which has the key `policy`, or a Zoo file, which maps env ids to blocks."""
     keys = field_kinds(algorithm_class(algorithm))
     if not isinstance(config, Mapping) or "policy" in keys:
         return False
@@ -20,7 +20,7 @@ def is_zoo(algorithm: Any, config: Any) -> bool:
 
 
 def check_not_half_zoo(cls: type[Algorithm], config: Any) -> None:
-    """Without its `policy`, a block could as well be a Canter config with a wrong key, and their defaults differ."""
+    """Raise for `n_timesteps` without `policy`: it could be a block or a Canter config, whose defaults differ."""
     if cls.name in SB3_DEFAULTS and isinstance(config, Mapping) and "n_timesteps" in config.keys() - field_kinds(cls):
         raise InvalidHyperparameter(
             f"Unknown {cls.name} key 'n_timesteps'. Did you mean 'total_timesteps'? If this is a block of RL Zoo's, "

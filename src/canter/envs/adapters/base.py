@@ -1,4 +1,4 @@
-"""The common interface that every adapter gives."""
+"""The result that every env adapter returns."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,5 +31,5 @@ class Adapted(NamedTuple):
 
 
 def name_of(env: Any) -> str:
-    """Its Gymnasium id, or else the name of its class."""
+    """The env's Gymnasium id, or else the name of its class."""
     return getattr(getattr(env, "spec", None), "id", None) or type(getattr(env, "unwrapped", env)).__name__

@@ -16,7 +16,7 @@ from canter.steps import MASK, Tree
 
 
 def adapt_pool(env: Any) -> Adapted | None:
-    """A pool of any flavour, and under any of Gymnasium's vector wrappers."""
+    """Adapt an EnvPool, also one inside Gymnasium's vector wrappers."""
     kind = type(env.unwrapped if isinstance(env, VectorEnv) else env)
     if not (hasattr(kind, "all_env_ids") and hasattr(kind, "is_async")):
         return None
@@ -25,10 +25,10 @@ def adapt_pool(env: Any) -> Adapted | None:
 
 
 class Pool(GymnasiumVector):
-    """A pool would spend its next step on a reset. Unless it is wrapped, the envs that ended are reset at once.
+    """Steps an EnvPool. Unless the pool is wrapped, finished envs are reset at once, and not on the next step.
 
-    A pool is seeded once and for all when it is made. So if it `is_plain`, and its config says all about it, a seeded
-    reset makes a new one.
+    A pool cannot be seeded after it is made. So if it `is_plain`, meaning that its config describes it fully, a seeded
+    reset makes a new pool.
     """
 
     def __init__(self, pool: Any) -> None:
@@ -52,7 +52,7 @@ class Pool(GymnasiumVector):
         self._scores = np.zeros(self.n_envs)
 
     def __deepcopy__(self, memo: Any) -> "Pool":
-        """It gets a pool of its own when it is reset."""
+        """A copy that makes a pool of its own at its first reset."""
         other = copy.copy(self)
         other.envs, other._is_copy = [], True
         return other
@@ -64,7 +64,7 @@ class Pool(GymnasiumVector):
         return super().reset_all(None)
 
     def _seeded(self, seed: int) -> Any:
-        """Env i has a seed i higher than env 0's. Both the pool's own seed and this one decide that."""
+        """A new pool, seeded from both the original pool's seed and `seed`. Env i gets env 0's seed plus i."""
         config = self._spec.config
         own = np.random.SeedSequence([abs(x) for x in (config.seed, *config.env_seed)]).generate_state(1).item()
         config = config._replace(seed=(own + seed) % (2**31 - self.n_envs), env_seed=[])
@@ -72,7 +72,7 @@ class Pool(GymnasiumVector):
         return kind(type(self._spec)(config))
 
     def _recorded(self, info: Any, ended: np.ndarray, truncated: np.ndarray) -> Recorded:
-        """An Atari pool's info has the game's own reward, and says whether the game is over."""
+        """Whole games' scores, from the unclipped reward and the game-over flag in an Atari pool's info."""
         if not self._is_scored:
             return super()._recorded(info, ended, truncated)
         rewards, game_over = (

@@ -1,4 +1,4 @@
-"""Random games in a PettingZoo turn-based env, which show what none of its spaces declares."""
+"""Plays random games in a PettingZoo turn-based env, to find properties that its spaces do not declare."""
 
 import itertools
 import math
@@ -26,9 +26,10 @@ _REPEATS = 10  # Chance pays one reward so often, and then another as often, twi
 
 
 class _Turn(NamedTuple):
-    """`board` is what the mover saw, and `waiting` what the other did, if anything. `position` includes the mask.
+    """One move of a trial game.
 
-    `reward` is the mover's. `after` stands for what followed: None if the game was over.
+    `board` is what the mover saw, and `waiting` what the other player saw, if anything. `position` is a hash of the
+    board and the mask. `reward` is the mover's. `after` identifies the next position, and is None if the game was over.
     """
 
     seat: int
@@ -42,7 +43,7 @@ class _Turn(NamedTuple):
 
 
 class Trial:
-    """Making it refuses a game that is not zero-sum, that pays in two ways, or that is found to hide something."""
+    """Random games in `env`. Raises if the game is not zero-sum, has inconsistent rewards or hides information."""
 
     def __init__(self, env: "GameEnv") -> None:
         self._env, self._rng = env, np.random.default_rng(0)
@@ -58,7 +59,7 @@ class Trial:
             raise EnvError(f"In {env.name}, a reward depends on a move that no observation showed, so {HIDDEN}")
 
     def needs_seat(self) -> bool:
-        """Whether a player could not tell from its observation what a move does for it."""
+        """Whether a player must be told its seat, because its observation does not show which side it is on."""
         outcomes: dict[Any, tuple[set[Any], set[Any]]] = defaultdict(lambda: (set(), set()))
         for turn in self._turns:
             if not turn.is_cut:
@@ -91,7 +92,11 @@ class Trial:
         return differing
 
     def _waiting_sees_more(self) -> bool:
-        """Whether its view ever varied among games that were alike up to its own last move, and to the mover since."""
+        """Whether the waiting player has private information.
+
+        That is so if its view differs between games that were the same up to its own last move, and have looked the
+        same to the mover since.
+        """
         views: dict[int, bytes] = {}
         for game in self._games:
             past = 0
@@ -104,7 +109,7 @@ class Trial:
         return False
 
     def _hides_moves(self) -> bool:
-        """Whether a move in one position always paid one thing after some move of the other's, and else another."""
+        """Whether the reward for a move in one position depends on the opponent's previous, unseen move."""
         paid: dict[Any, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for game in self._games:
             for before, turn in itertools.pairwise(game):
@@ -132,14 +137,17 @@ class Trial:
         return turns
 
     def _check_payment(self, at_last_move: list[float]) -> None:
-        """Training reads `rewards`. It does no harm if `last()` never adds those up, or never starts its sum again."""
+        """Check that `last()` agrees with `rewards`, which training reads.
+
+        It is harmless if `last()` never accumulates the rewards, or never restarts its sum.
+        """
         seat, told = self._env.told()
         total = self._env.totals[seat]
         due, rounding = total - at_last_move[seat], 1e-5 * self._env.paid
         if told and not any(math.isclose(told, x, abs_tol=rounding) for x in (due, total)):
             raise BadValue(
                 f"last() gave a player {told:g}, but its `rewards` since it last moved came to {due:g}. In each step, "
-                "clear self.rewards, put that step's payments there, and call self._accumulate_rewards()."
+                "clear self.rewards, put that step's rewards there, and call self._accumulate_rewards()."
             )
 
     def _numbers(self, obs: Mapping[str, Any]) -> np.ndarray:

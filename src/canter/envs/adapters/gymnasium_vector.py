@@ -76,7 +76,7 @@ def _final_info(info: Any) -> Any:
 
 
 def _batch_masker(envs: VectorEnv) -> Callable[[], Any] | None:
-    """Gives the masks of all envs, if they have an `action_masks` method."""
+    """A function that gives the masks of all envs, if they have an `action_masks` method."""
     inner = envs.unwrapped
     if not has_choices(envs.single_action_space):
         return None
@@ -87,9 +87,10 @@ def _batch_masker(envs: VectorEnv) -> Callable[[], Any] | None:
 
 
 class GymnasiumVector:
-    """An env that resets on its next step, and cannot be reset alone, spends that step idle.
+    """Steps a Gymnasium vector env, and recovers final observations in every autoreset mode.
 
-    `resetting` marks those envs beforehand, so that the collector can leave the step out.
+    A member that resets on its next step, and cannot be reset alone, spends that step idle. `resetting` marks such
+    members beforehand, so that the collector can drop the step.
     """
 
     _info_reader = InfoReader()

@@ -71,7 +71,7 @@ def _copy_with(env: Any, **attributes: Any) -> Any:
 
 
 class JumanjiEnv(JaxEnv):
-    """One policy acts for all the agents of an env that has several."""
+    """A Jumanji env as a `JaxEnv`. If the env has several agents, one policy acts for all of them."""
 
     costly_reset = True
     render_fps = 5
@@ -96,7 +96,7 @@ class JumanjiEnv(JaxEnv):
         self._given_longer = _copy_with(env, time_limit=limit + 1) if limit else None
 
     def _read_mask(self, name: str, shape: tuple[int, ...]) -> None:
-        """It has a row for each part of an action, or else an entry for each combination of them."""
+        """Set the action space from the mask's shape: a row for each part, or an entry for each combination."""
         space: Any = self.action_space
         sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         is_joint = sizes.ndim == 1 and shape == tuple(sizes)
@@ -132,7 +132,7 @@ class JumanjiEnv(JaxEnv):
         return after, obs, reward, terminated, timestep.last() & ~terminated, timestep.extras or {}
 
     def carry_over(self, key: jax.Array, last: Tree, state: Tree, obs: Tree) -> tuple[Tree, Tree]:
-        """Episodes that share a start must not share their later draws."""
+        """Give the state a new key, so that episodes that share a start do not share their later draws."""
         own: Any = getattr(state, "key", None)
         return jax.tree.map(lambda x: key_like(x, key) if x is own else x, state), obs
 
@@ -198,7 +198,7 @@ def _action_space(name: str, spec: Any) -> spaces.Space:
 
 
 def _box(spec: Any) -> spaces.Box:
-    """Bytes stay bytes, which may be pixels. Other whole numbers are read as quantities."""
+    """The Box for a Jumanji spec. Bytes stay bytes, since they may be pixels, and other integers become floats."""
     dtype: Any = np.uint8 if spec.dtype == np.uint8 else np.float32
     limits = (0, 255) if dtype is np.uint8 else (0, 1) if spec.dtype == bool else (-np.inf, np.inf)
     bounds = (getattr(spec, side, limit) for side, limit in zip(("minimum", "maximum"), limits, strict=True))

@@ -1,4 +1,4 @@
-"""A Playground env on another physics model: MJX's JAX one in place of Warp's, or a random one in each episode."""
+"""Swaps a Playground env's physics model: MJX's JAX model for Warp's, or a randomized model in each episode."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""A Playground env's reset and step as compiled functions, on no more of its state than they need."""
+"""Compiles a Playground env's `reset` and `step`, keeping only the parts of its state that they need."""
 
 import functools
 import itertools
@@ -18,12 +18,13 @@ PHYSICS = "physics"
 
 
 class Stepping:
-    """`reset(rng)` gives `(state, sums)`, where `sums` are those of the state's metrics over the episode so far.
+    """A Playground env's compiled `reset` and `step`, on a pruned state.
 
+    `reset(rng)` gives `(state, sums)`, where `sums` are the totals of the state's metrics over the episode so far.
     `step((state, sums), action)` gives the next such pair, and the reward of all `action_repeat` steps.
 
-    Most of MJX's `Data` is computed anew in each step. So `state.data` is only a dict of the arrays that a later step
-    reads, or a picture does, and the rest is never stored, copied at a reset, or computed where nothing needs it.
+    Most of MJX's `Data` is recomputed in each step. So `state.data` is only a dict of the arrays that a later step or a
+    renderer reads. The rest is never stored, copied at a reset, or computed where nothing needs it.
     """
 
     def __init__(self, env: Any, action_repeat: int) -> None:
@@ -110,6 +111,6 @@ def _jitted(fn: Callable[..., Any], *given: Any) -> Any:
 
 
 def _name_in_data(path: tuple[Any, ...]) -> str | None:
-    """For a leaf of `(state, sums)`; None if it is outside `state.data`."""
+    """The name within `state.data` of a leaf of `(state, sums)`, or None if the leaf is elsewhere."""
     name = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
     return name(path[2:]) if name(path[:2]) == "0.data" else None

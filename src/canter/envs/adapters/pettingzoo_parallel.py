@@ -1,4 +1,4 @@
-"""A PettingZoo parallel env as one Gymnasium-style env, played by a `Team`."""
+"""Adapts a PettingZoo parallel env to one Gymnasium-style env, with a `Team`'s joint observation and action."""
 
 import contextlib
 import reprlib
@@ -36,7 +36,10 @@ def _as_team_env(env: Any) -> Any:
 
 
 class TeamEnv:
-    """Its reward is the mean over all possible agents. It ends once none is left: truncated, if one of the last was."""
+    """A PettingZoo parallel env as a single env, whose reward is the mean over all possible agents.
+
+    An episode ends when no agent is left. It is truncated if one of the last agents was truncated.
+    """
 
     def __init__(self, env: Any) -> None:
         self._env, names = env, tuple(getattr(env, "possible_agents", ()))
@@ -114,7 +117,7 @@ def _blamed(name: Any, check: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _team_info(infos: Any) -> dict[str, Any]:
-    """Each agent's under its name, and the mean of each number over the agents that give it."""
+    """One info for all agents: each agent's info under its name, and each number's mean over the agents."""
     own = {str(name): info for name, info in infos.items() if isinstance(info, Mapping)}
     numbers: dict[str, list[float]] = {}
     for key, value in (pair for info in own.values() for pair in info.items() if pair[0] != MASK):
@@ -128,7 +131,7 @@ def _masks(infos: Any) -> dict[Any, Any]:
 
 
 def _step_limit(env: Any) -> int | None:
-    """Under PettingZoo's name for it, or Gymnasium's."""
+    """The env's time limit, under PettingZoo's name for it or Gymnasium's, or None."""
     given = (getattr(env, name, None) for name in ("max_cycles", "max_episode_steps"))
     return next((int(x) for x in given if isinstance(x, int | np.integer) and x > 0), None)
 

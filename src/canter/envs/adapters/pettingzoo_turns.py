@@ -29,7 +29,7 @@ def adapt_turns(given: Any) -> Adapted | None:
 
 
 def _as_game(env: Any, shows_seat: bool | None) -> "GameEnv":
-    """If it is not known whether the policy must be shown its seat, some random games are played to find out."""
+    """Wrap `env` as a `GameEnv`. If `shows_seat` is None, random games decide whether to add the seat entry."""
     try:
         if shows_seat is None:
             with seeded_globals(0):
@@ -44,9 +44,10 @@ def _as_game(env: Any, shows_seat: bool | None) -> "GameEnv":
 
 
 class GameEnv:
-    """Seats are in the order of `possible_agents`. The game ends once neither player is left.
+    """A PettingZoo turn-based env as a single env, whose step is one move. It ends once neither player is left.
 
-    `totals` are the seats' returns so far, and `paid` is the sum of the sizes of their rewards.
+    Seats are in the order of `possible_agents`. `totals` are the seats' returns so far, and `paid` is the sum of the
+    absolute values of their rewards.
     """
 
     observation_space: spaces.Space
@@ -101,7 +102,7 @@ class GameEnv:
         if abs(sum(self.totals)) > 1e-5 * self.paid:
             raise BadValue(
                 f"self_play needs a zero-sum game, but one ended with the returns {self.totals[0]:g} and "
-                f"{self.totals[1]:g}. Pay each player its own reward less the other's."
+                f"{self.totals[1]:g}. Give each player its own reward minus the other's."
             )
         is_cut = any(not terminations[name] for name in env.agents)
         return self._observed(has_ended=True), reward, not is_cut, is_cut, dict(env.infos.get(self._names[0]) or {})
@@ -129,7 +130,7 @@ class GameEnv:
         return self._names.index(name), as_reward(self._env.last(observe=False)[1])
 
     def _observed(self, has_ended: bool = False) -> dict[str, Any]:
-        """An env need not show anything once its game is over."""
+        """The observation of the player to move. After the game ends, missing entries keep their last values."""
         name = self._env.agent_selection
         shown = self.shown(name) if name in self._env.agents else {}
         seat = self._names.index(name) if shown else self._last[TURN]

@@ -42,7 +42,7 @@ def _make(name: str) -> Any:
 
 
 class PgxGame(JaxEnv):
-    """Pgx draws which player id starts, so the state is its own and that id. Whoever starts has seat 0."""
+    """A Pgx game as a `JaxEnv`. The state is Pgx's state and the id of the player who started, who has seat 0."""
 
     key_impl = "philox4x32"
 

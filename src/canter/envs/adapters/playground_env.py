@@ -81,7 +81,7 @@ def adapt_playground(env: Any) -> Adapted | None:
 
 
 def _without_training_wrappers(env: Any) -> tuple[Any, int, int]:
-    """The env, its `episode_length` and its `action_repeat`."""
+    """Remove Brax's training wrappers. Returns the env, `episode_length` and `action_repeat`."""
     name, timed, randomizing = name_of(env), None, None
     while _is_librarys(env) and type(env).__name__ in _FOR_TRAINING:
         timed = env if type(env).__name__ == "EpisodeWrapper" else timed
@@ -111,7 +111,7 @@ def _is_librarys(env: Any) -> bool:
 
 
 class PlaygroundEnv(JaxEnv):
-    """Its state is that of a `Stepping`."""
+    """A Playground or Brax env as a `JaxEnv`. Its state is the `(state, sums)` pair of `Stepping`."""
 
     costly_reset = True
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's vector envs, behind the interface of `VecEnv`. It is never imported."""
+"""Stable-Baselines3's vector envs, behind the interface of `VecEnv`. The library itself is never imported."""
 
 import contextlib
 import copy
@@ -44,6 +44,8 @@ def adapt_sb3(envs: Any) -> Adapted | None:
 
 
 class Sb3Envs(GymnasiumVector):
+    """Steps a Stable-Baselines3 vector env, and reads returns from its monitors."""
+
     def __init__(self, envs: Any) -> None:
         view: Any = _AsGymnasium(envs)
         super().__init__(view)
@@ -96,7 +98,7 @@ class Sb3Envs(GymnasiumVector):
 
 
 class _AsGymnasium:
-    """With the calls and infos of a Gymnasium vector env that resets in the same step."""
+    """A Stable-Baselines3 vector env with the interface of a Gymnasium one that resets in the same step."""
 
     metadata: ClassVar = {"autoreset_mode": AutoresetMode.SAME_STEP}
 
@@ -134,7 +136,7 @@ class _AsGymnasium:
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
-        """See what the members give before the wrappers do, and leave the user's object as it was."""
+        """Intercept the members' results before the wrappers change them, then restore the user's object."""
         step_wait, own = self._base.step_wait, vars(self._base)
 
         def noting_returns() -> Any:
@@ -155,7 +157,10 @@ class _AsGymnasium:
 
 
 class _Checked:
-    """A member of a `DummyVecEnv`, which casts values unchecked, and lets a reset edit the final observation."""
+    """Checks and copies the values of a `DummyVecEnv`'s member.
+
+    `DummyVecEnv` itself casts values without checking them, and lets a reset overwrite the final observation.
+    """
 
     def __init__(self, env: Any, index: int) -> None:
         self._env, self._index = env, index

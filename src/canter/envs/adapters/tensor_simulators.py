@@ -68,7 +68,7 @@ def _is(env: Any, package: str, *names: str) -> bool:
 
 
 def _gives_numpy(layer: Any) -> bool:
-    """ManiSkill's wrappers of this kind make it an ordinary env."""
+    """Whether this is one of ManiSkill's wrappers that turn the simulator into an ordinary NumPy env."""
     return _is(layer, "mani_skill", "CPUGymWrapper", "ManiSkillSB3VectorEnv")
 
 

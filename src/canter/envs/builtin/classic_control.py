@@ -28,7 +28,7 @@ class _Port(JaxEnv):
 
 
 class CartPole(_Port):
-    """State: position, speed, pole angle, pole spin."""
+    """The port of `CartPole-v1`. The state is the cart's position and velocity, and the pole's angle and velocity."""
 
     MAX_POSITION, MAX_ANGLE = 2.4, math.radians(12)
     observation_space = _symmetric(2 * MAX_POSITION, math.inf, 2 * MAX_ANGLE, math.inf)
@@ -52,7 +52,7 @@ class CartPole(_Port):
 
 
 class CartPoleNoVelocity(CartPole):
-    """Shows the position and the pole angle alone."""
+    """CartPole that observes only the cart's position and the pole's angle."""
 
     POSITIONS = slice(None, None, 2)
     observation_space = _symmetric(2 * CartPole.MAX_POSITION, 2 * CartPole.MAX_ANGLE)
@@ -67,7 +67,10 @@ class CartPoleNoVelocity(CartPole):
 
 
 class Acrobot(_Port):
-    """State: the two joint angles, then their speeds. Both links have unit mass, length and inertia."""
+    """The port of `Acrobot-v1`. The state is the two joint angles, then their velocities.
+
+    Both links have unit mass, length and inertia.
+    """
 
     MAX_SPEEDS = (4 * math.pi, 9 * math.pi)
     observation_space = _symmetric(1, 1, 1, 1, *MAX_SPEEDS)
@@ -110,7 +113,7 @@ class Acrobot(_Port):
 
 
 class _Valley(_Port):
-    """State: position, speed."""
+    """The dynamics of both mountain cars. The state is the position and the velocity."""
 
     LEFT, RIGHT, MAX_SPEED = -1.2, 0.6, 0.07
     observation_space = _box([LEFT, -MAX_SPEED], [RIGHT, MAX_SPEED])
@@ -127,6 +130,8 @@ class _Valley(_Port):
 
 
 class MountainCar(_Valley):
+    """The port of `MountainCar-v0`."""
+
     action_space = spaces.Discrete(3)
     max_episode_steps = 200
 
@@ -136,6 +141,8 @@ class MountainCar(_Valley):
 
 
 class MountainCarContinuous(_Valley):
+    """The port of `MountainCarContinuous-v0`."""
+
     action_space = _symmetric(1)
     max_episode_steps = 999
 
@@ -145,7 +152,7 @@ class MountainCarContinuous(_Valley):
 
 
 class Pendulum(_Port):
-    """State: angle from upright, speed."""
+    """The port of `Pendulum-v1`. The state is the angle from upright and the angular velocity."""
 
     MAX_SPEED, MAX_TORQUE = 8.0, 2.0
     observation_space = _symmetric(1, 1, MAX_SPEED)

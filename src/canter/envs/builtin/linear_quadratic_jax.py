@@ -10,7 +10,7 @@ from canter.envs.jax_env import JaxEnv
 
 
 class LinearQuadraticJaxEnv(JaxEnv):
-    """Has the spaces and the time limit of `original`. The state is the observation, `[dim]`."""
+    """A `JaxEnv` with the spaces and the time limit of `original`. The state is the observation, `[dim]`."""
 
     def __init__(self, original: LinearQuadraticEnv) -> None:
         self.observation_space, self.action_space = original.observation_space, original.action_space

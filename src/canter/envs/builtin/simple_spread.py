@@ -23,7 +23,7 @@ _STIFFNESS, _MARGIN = 100.0, 1e-3
 
 @stored_as("positions", "velocities", "landmarks")
 class World(NamedTuple):
-    """Each `[n, 2]`."""
+    """The state of an MPE world. Each array is `[n, 2]`."""
 
     positions: jax.Array
     velocities: jax.Array
@@ -62,7 +62,7 @@ def seen_from(positions: jax.Array, places: jax.Array) -> jax.Array:
 
 
 def contact_forces(positions: jax.Array, places: jax.Array, reach: Any) -> jax.Array:
-    """On each agent, from the bodies at `places`, `[agent, body, 2]`, which it touches within `reach`."""
+    """The force on each agent from the bodies at `places`, `[agent, body, 2]`, which it touches within `reach`."""
     away = -seen_from(positions, places)
     distances = jnp.linalg.norm(away, axis=-1, keepdims=True)
     overlaps = _MARGIN * jax.nn.softplus((reach - distances) / _MARGIN)

@@ -1,1 +1,1 @@
-"""What tells an env apart from others of the same name."""
+"""Describes how an env differs from others of the same name: its arguments, its wrappers and its code."""

@@ -13,7 +13,10 @@ from canter.envs.wrappers import layers
 
 
 def code_of(made: Any) -> str | None:
-    """None if all of it comes from installed packages. Comments, docstrings and the files' places do not count."""
+    """A hash of the user's code in an env and its wrappers, or None if all of it is from installed packages.
+
+    Comments, docstrings and file paths do not count.
+    """
     try:
         words = _words_of(made)
     except Exception:  # As for a variant.

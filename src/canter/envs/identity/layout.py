@@ -1,4 +1,4 @@
-"""Where a class keeps what it was built with.
+"""Finds the attributes in which a class keeps its constructor's arguments.
 
 Python keeps no record of a constructor's arguments, and an env's attributes also hold its episode and whatever it drew
 at random. So the class's code is read, to find the attributes that hold an argument or a constant and that no method
@@ -23,6 +23,8 @@ _CONVERSIONS |= {"np", "jnp", "array", "asarray", "float32", "float64"}
 
 @dataclass
 class Layout:
+    """What a class's code shows about its constructor's parameters and its attributes."""
+
     parameters: set[str]  # Those of the class itself, and not of a base.
     defaults: dict[str, Any] = field(default_factory=dict)  # By parameter.
     holders: dict[str, str] = field(default_factory=dict)  # The attribute that holds a parameter.
@@ -92,7 +94,7 @@ def _add_parameters(layout: Layout, cls: type, init: types.FunctionType, stores:
 
 
 def _is_repeatable(names: set[str], cls: type, init: types.FunctionType) -> bool:
-    """Whether what a user's class fills in for None, by way of these names, is known to be drawn by none of them."""
+    """Whether a default that the user's class computes from these names is known to involve no randomness."""
     named = [init.__globals__.get(name, getattr(cls, name, None)) for name in names]
     is_known = all(isinstance(x, (*PLAIN, tuple, list, dict, type, types.FunctionType)) for x in named)
     return is_own(init) and is_known and not any(map(UNSTABLE.search, names | words_reached(named)))

@@ -1,4 +1,4 @@
-"""What the function that makes an env passes to its class, and sets on it."""
+"""Finds the arguments that an env's factory function passes to the env's class, and the attributes that it sets."""
 
 import ast
 import functools
@@ -21,7 +21,7 @@ def assigned_by(maker: Any) -> set[str]:
 
 
 def arguments_from(maker: Any, cls: type) -> dict[str, Any] | None:
-    """By parameter; None unless the maker is the class, or calls it in one place."""
+    """The arguments that `maker` gives `cls`, by parameter. None unless it is `cls`, or calls it in one place."""
     args, keywords = (maker.args, maker.keywords) if isinstance(maker, functools.partial) else ((), {})
     function = maker.func if isinstance(maker, functools.partial) else maker
     if function is cls:

@@ -1,4 +1,4 @@
-"""What the ids of Gymnasium, ALE and Canter stand for, whatever has been registered under them since."""
+"""The original registrations of Gymnasium's, ALE's and Canter's ids, even if an id has been registered again."""
 
 import ast
 import contextlib
@@ -13,6 +13,8 @@ from canter.envs.identity.text import value_text
 
 
 class Original(NamedTuple):
+    """The entry point, arguments, time limit and wrappers of an id's standard env."""
+
     entry_point: Any
     kwargs: dict[str, Any]
     max_episode_steps: int | None
@@ -55,7 +57,7 @@ def _constants(cls: type) -> dict[str, Any]:
 
 @functools.cache
 def _gymnasiums() -> dict[str, Original]:
-    """Read from its source, since anyone may have overwritten or edited an entry of the registry."""
+    """Gymnasium's registrations, read from its source, since anyone may have edited the registry."""
     found = {}
     for node in ast.walk(ast.parse(inspect.getsource(gymnasium.envs))):
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "register":

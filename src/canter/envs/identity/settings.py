@@ -14,7 +14,7 @@ _READS_ALL = {"asdict", "astuple", "_asdict", "vars", "getattr", "__dict__", "it
 
 
 def settings_of(made: Any, maker: Any = None, recorded: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Those that differ from the class's defaults. `recorded` has all its arguments, if its library kept them."""
+    """The settings that differ from the class's defaults. `recorded` has all arguments, if a library kept them."""
     cls: type = type(made)
     own, layout = getattr(made, "__dict__", {}), layout_of(cls)
     if recorded is None and "_ezpickle_args" in own:
@@ -38,7 +38,7 @@ def settings_of(made: Any, maker: Any = None, recorded: dict[str, Any] | None = 
 
 
 def _arguments(own: dict[str, Any], layout: Layout, given: dict[str, Any] | None, is_recorded: bool) -> dict[str, Any]:
-    """An attribute counts before what was `given`, since it may have been set later, and an object has nothing else."""
+    """The constructor's arguments. An attribute overrides what was `given`, since it may have been set later."""
     found = dict(given or {})
     for name, attribute in layout.holders.items():
         if attribute not in own or found.get(name) is DRAWN:
@@ -54,7 +54,7 @@ def _arguments(own: dict[str, Any], layout: Layout, given: dict[str, Any] | None
 
 
 def _opened(value: Any, owner: type, layout: Layout) -> Any:
-    """Of an object among the settings, the part that bears on the env."""
+    """The parts of a setting that affect the env, if the setting is an object or a dict of options."""
     options = vars(value) if isinstance(value, argparse.Namespace) else fields_of(value) or value
     if isinstance(options, dict):
         # Where the env picks some out by name, the rest are the script's other options.

@@ -21,12 +21,12 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def record_arguments(env: Any, arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    """For an env that was made from an id. Its attributes cannot tell what the id set from what the user did."""
+    """Note on an env made from an id which arguments the user changed, since its attributes cannot show that."""
     setattr(env, _ARGUMENTS, _changed(arguments, defaults))
 
 
 def suite_settings(env: Any, maker: Any) -> dict[str, Any] | None:
-    """Those that are not its defaults; None for an env that is not from such an id and has no Playground config."""
+    """The env's non-default settings, or None if it has neither recorded arguments nor a Playground config."""
     own = getattr(env, "__dict__", {})
     if _ARGUMENTS in own:
         return own[_ARGUMENTS]

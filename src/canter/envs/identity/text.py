@@ -44,13 +44,13 @@ def settings_text(settings: Mapping[Any, Any], depth: int = 0) -> list[str]:
 
 
 def value_text(value: Any, depth: int = 0) -> str:
-    """Equal numbers read alike, as do a list, a tuple and an array. Any other object shows only its class."""
+    """A value as short text. Equal numbers match, as do lists, tuples and arrays. Other objects show their class."""
     text = _full_text(value, depth + 1) if depth < _MOST_DEPTH else type(value).__name__
     return shortened(text, _MOST_VALUE_CHARS)
 
 
 def holds_a_secret(name: str, value: Any, depth: int = 0) -> bool:
-    """By its name or its look, at any depth."""
+    """Whether a setting, or anything nested in it, looks like a secret by its name or its value."""
     if _is_named_secret(name, value) or depth > 2 * _MOST_DEPTH:
         return True
     if isinstance(value, Mapping | list | tuple):
@@ -60,7 +60,7 @@ def holds_a_secret(name: str, value: Any, depth: int = 0) -> bool:
 
 
 def argument_text(name: str, value: Any) -> str | None:
-    """`name=value` for one that the user gave by name. Unlike what is read off an object, seeds and folders count."""
+    """`name=value` for an argument that the user passed. Unlike in `settings_text`, seeds and whole paths count."""
     if not (_bears_on_task(name, value) or (_SEED.search(name) and not _is_named_secret(name, value))):
         return None
     if _is_path(value) and not _looks_secret(str(value)):
@@ -91,7 +91,7 @@ def shortened(text: str, most: int) -> str:
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """Those of a dataclass, a named tuple or a namespace."""
+    """The fields of a dataclass, a named tuple or a namespace, or None for any other value."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -100,7 +100,7 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 
 
 def cells_of(function: types.FunctionType) -> dict[str, Any]:
-    """What a function takes from the function round it, as far as that is set."""
+    """The variables that a function closes over, except those that are not yet set."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
 
@@ -162,7 +162,7 @@ def _string_text(value: str | PurePath) -> str:
 
 
 def _function_text(function: types.FunctionType) -> str:
-    """A lambda has no name, so its constants, the names that it reads and its operators stand for it."""
+    """A function as text. A lambda has no name, so it is a hash of its constants, names and operators."""
     settings = settings_text(closed_over(function))
     if function.__name__ != "<lambda>":
         return f"{function.__name__}({', '.join(settings)})" if settings else function.__name__

@@ -13,7 +13,10 @@ from canter.steps import Tree
 
 
 class HostedSimulator:
-    """A seeded reset shuffles the envs, since the first few are those that count, and neighbours share a terrain."""
+    """Steps a simulator with NumPy arrays, in the manner of a `VecEnv`.
+
+    A seeded reset shuffles the envs, since evaluation counts only the first few, and neighbors share a terrain.
+    """
 
     resetting, reset_infos = None, ()
 

@@ -1,7 +1,7 @@
 """Isaac Lab's `ManagerBasedRLEnv` and `DirectRLEnv`, which reset inside `step` and lose the final observation.
 
-Their own `compute_final_obs` leaves an observation's history a step behind, and moves on whatever state observing has,
-in every env. So the observation is taken here, just before the reset, on scratch copies of that state.
+Their own `compute_final_obs` leaves an observation's history a step behind, and advances the state of filters and noise
+models in every env. So the observation is taken here, just before the reset, on scratch copies of that state.
 """
 
 import contextlib
@@ -33,6 +33,8 @@ _BY_MASK = "_reset_envs_from_buffer"
 
 
 class IsaacLab(Simulator):
+    """Steps an Isaac Lab env, and hooks its reset to capture final observations."""
+
     def __init__(self, layers: Sequence[Any], has_managers: bool) -> None:
         super().__init__(layers, layers[-1].max_episode_length)
         base, self._has_managers = self.base, has_managers
@@ -48,7 +50,7 @@ class IsaacLab(Simulator):
         return [getattr(self.base, name, None) for name in ("obs_buf", "reset_buf")]
 
     def cut_episodes(self, limits: np.ndarray) -> bool:
-        """A direct task may step all the physics as it resets, as Factory's do, so its envs must end together."""
+        """Only for a manager-based env. A direct task may step all the physics as it resets, as Factory's do."""
         return self._has_managers and super().cut_episodes(limits)
 
     def explain_fault(self) -> None:
@@ -112,7 +114,7 @@ class IsaacLab(Simulator):
         return obs
 
     def _is_stateful(self, held: Any) -> bool:
-        """One of those classes, or a plain helper of the task's own."""
+        """Whether `held` is of a `_STATEFUL` class, or is a plain helper object from the task's own package."""
         classes = type(held).__mro__[:-1]
         if any(cls.__name__ in _STATEFUL for cls in classes):
             return True

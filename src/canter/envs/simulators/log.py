@@ -10,9 +10,9 @@ from canter.envs.simulators.simulator import TensorStep
 
 
 class SimulatorLog:
-    """Their means over finished episodes, each of which counts what was logged as it ended.
+    """Averages the numbers in `extras["log"]` over finished episodes, taking each at the episode's last step.
 
-    Most are means over the envs that a step resets, and stay in the log until the next reset.
+    Most of the numbers are means over the envs that a step resets, and stay in the log until the next reset.
     """
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class SimulatorLog:
                     self._sums[key][1] += count
 
     def metrics(self, for_row: bool) -> dict[str, float]:
-        """Since the last row, or else as they were then."""
+        """The means since the last row of metrics. A key with no new episodes keeps its previous mean."""
         self._means |= {f"log/{key}": total / count for key, (total, count) in self._sums.items()}
         if for_row:
             self._sums.clear()

@@ -8,6 +8,8 @@ from canter.steps import Tree
 
 
 class ManiSkill(Simulator):
+    """Steps a ManiSkill env, with or without `ManiSkillVectorEnv`."""
+
     success_key = "success"
 
     def __init__(self, layers: Sequence[Any]) -> None:

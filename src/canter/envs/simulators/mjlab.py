@@ -13,6 +13,8 @@ from canter.steps import Tree
 
 
 class Mjlab(Simulator):
+    """Steps an mjlab env with `auto_reset` off, and then resets the envs that ended."""
+
     def __init__(self, layers: Sequence[Any]) -> None:
         super().__init__(layers, layers[-1].max_episode_length)
         resets_alone = "env_ids" in inspect.signature(self.base.observation_manager.compute).parameters
@@ -34,12 +36,12 @@ class Mjlab(Simulator):
         return step._replace(obs=self._own(obs), log=step.log | self._log(info), infos=self._with_reset(step, info))
 
     def _with_reset(self, step: TensorStep, info: Any) -> dict[str, Any]:
-        """The reset starts a new log, with the episodes' totals."""
+        """The step's infos, filled in from the reset's info, which has the totals of the finished episodes."""
         later = self._infos(info)
         return {key: x.where(~x.isnan(), later[key]) for key, x in step.infos.items()}
 
     def _as_gymnasium(self, space: Any) -> spaces.Space:
-        """It has spaces of its own."""
+        """Convert one of mjlab's own space classes to Gymnasium's."""
         if isinstance(space, spaces.Space):
             return space
         if hasattr(space, "spaces"):

@@ -1,4 +1,4 @@
-"""What all tensor simulators share: copying each step out of their buffers, without reading it on the host."""
+"""The base class of PyTorch simulators, which copies each step out of their buffers without reading it on the host."""
 
 import contextlib
 import reprlib
@@ -42,9 +42,10 @@ class TensorStep(NamedTuple):
 
 
 class Simulator(ABC):
-    """`layers` are the wrappers, the outermost first, and then the simulator's own env. The spaces are one env's.
+    """A batch of envs in a PyTorch simulator. Each env is reset in the step that ends its episode.
 
-    It resets an env in the step that ends its episode, and is stepped on the caller's thread.
+    `layers` are the wrappers, outermost first, and then the simulator's own env. The spaces are those of one env. It is
+    stepped on the caller's thread.
     """
 
     success_key = SUCCESS
@@ -63,14 +64,14 @@ class Simulator(ABC):
 
     @abstractmethod
     def _step(self, actions: Tree) -> TensorStep:
-        """`final_obs` need be right only where an episode has ended."""
+        """Step every env. `final_obs` needs to be correct only where an episode has ended."""
 
     @abstractmethod
     def trace(self) -> list[Any]:
-        """Objects of which one is replaced whenever anybody steps the simulator."""
+        """Objects of which at least one is replaced at every step, so that steps by other code can be detected."""
 
     def reset(self, seed: int | None, whole_episodes: bool = False) -> Tree:
-        """Some tasks start a fresh batch partway to the time limit, unless `whole_episodes` are asked for."""
+        """Reset every env. Some tasks start episodes partway to the time limit, which `whole_episodes` prevents."""
         with self._doing("reset"):
             if seed is not None:
                 torch.manual_seed(seed)  # ManiSkill seeds this one reset, and not those that follow.
@@ -105,17 +106,21 @@ class Simulator(ABC):
             return step._replace(final_obs=map_space(successor, self.observation_space, step.final_obs, step.obs))
 
     def explain_fault(self) -> None:  # noqa: B027
-        """A reward was NaN. Raise the cause, if this made it so."""
+        """Called after a NaN reward. If this adapter wrote the NaN to mark an error, raise that error."""
 
     def warn_of_unseen_keys(self) -> None:
-        """Once episodes have ended. It warns once."""
+        """Warn once about info keys that have never appeared. Call it after episodes have ended."""
         if unseen := sorted({*self.info_keys} - self._seen_keys):
             self._seen_keys.update(unseen)
             message = f"No episode has yet ended with {unseen} in its info. The last had {self._last_info_keys}."
             warnings.warn(message, stacklevel=1)
 
     def clip_actions(self, bound: float) -> None:
-        """As rsl_rl does. A wide bound is no scale: to stretch a policy's output over ±100 would wreck a robot."""
+        """Clip actions to ±`bound`, as rsl_rl does.
+
+        A bound above 1 is left out of the action space, since stretching a policy's output over ±100 would wreck a
+        robot.
+        """
         self._clip, limit = bound, bound if bound <= 1 else np.inf
         self.action_space = spaces.Box(-limit, limit, self.action_space.shape, np.float32)
 
@@ -131,7 +136,7 @@ class Simulator(ABC):
 
     @contextlib.contextmanager
     def curriculum_paused(self) -> Iterator[None]:
-        """For steps that are not training. A curriculum would take their resets for failures, and demote robots."""
+        """Pause the curriculum, which would take resets outside training for failures and demote robots."""
         count, manager = self.curriculum_step, getattr(self.base, "curriculum_manager", None)
         with replaced(manager, "compute", lambda *_, **__: None) if manager is not None else contextlib.nullcontext():
             try:
@@ -141,7 +146,10 @@ class Simulator(ABC):
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """For an evaluation, whose seed would otherwise make training draw the same starts after each."""
+        """Lend the simulator to an evaluation, and then restore PyTorch's random state and the curriculum.
+
+        The evaluation's seed would otherwise make training draw the same starts after each evaluation.
+        """
         cards = [self.device] if self.device.type == "cuda" else []
         with torch.random.fork_rng(cards), self.curriculum_paused():
             yield
@@ -170,7 +178,7 @@ class Simulator(ABC):
         return map_space(copied, self.observation_space, obs)
 
     def _own_action(self, leaf: Any, action: torch.Tensor) -> torch.Tensor:
-        """A copy, since the simulator may keep it or edit it."""
+        """A copy of the action on the simulator's device, since the simulator may keep it or edit it."""
         is_real = leaf.dtype.kind == "f"
         action = action.to(self.device, torch.float32 if is_real else torch.int64, copy=True)
         return action if self._clip is None else action.clamp_(-self._clip, self._clip)
@@ -200,7 +208,7 @@ class Simulator(ABC):
         return found
 
     def _log(self, info: Any) -> dict[str, Any]:
-        """Its tensors are copied together, since there are dozens in every step."""
+        """The numbers in `info["log"]`. Tensors are copied together, since there are dozens in every step."""
         given = info.get("log")
         log = {key: x for key, x in given.items() if _is_number(x)} if isinstance(given, Mapping) else {}
         tensors = {key: x.detach().reshape(()).to(self.device) for key, x in log.items() if torch.is_tensor(x)}
