@@ -134,7 +134,7 @@ def is_readable(x: Any) -> bool:
 
 
 def default_device() -> Any:
-    """JAX's, which `jax.default_device` changes. A run's programs are traced with their own device as the default."""
+    """JAX's default device, which `jax.default_device` changes. A run's programs are traced with the run's own."""
     jax = sys.modules["jax"]
     chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]

@@ -14,10 +14,22 @@ from canter.saved_arrays import savable
 
 
 class RlHandle:
-    """A device, a backend and a random stream.
+    """A backend, a device and a seeded random stream, for buffers and for sampling actions.
 
-    `device` is "cpu", "cuda" or "cuda:N". `backend` is "numpy" or "torch"; by default NumPy on the CPU and PyTorch on
-    CUDA. `rng` is that backend's generator, and `sm_version` the GPU's compute capability (90 for 9.0) or None.
+    Pass it to a buffer as `handle`, and to a distribution as `rng`. Estimators and losses need no handle: they run
+    wherever their arrays are.
+
+    Args:
+        device: "cpu", "cuda" or "cuda:N". A `torch.device` works too.
+        seed: The seed of the random stream, from 0 to 2**64 - 1.
+        backend: "numpy" or "torch". None is NumPy on the CPU, and PyTorch on CUDA.
+
+    Attributes:
+        device: The device, as a string.
+        backend: "numpy" or "torch".
+        rng: The backend's own generator, a `numpy.random.Generator` or a `torch.Generator`.
+        device_name: The name of the processor or of the GPU.
+        sm_version: The GPU's compute capability, such as 90 for 9.0, or None on a CPU.
     """
 
     def __init__(self, device: Any = "cpu", seed: int = 0, backend: str | None = None) -> None:
@@ -49,14 +61,19 @@ class RlHandle:
         return torch.Generator(self.device).manual_seed(seed)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of the random stream, as one uint8 array of the backend."""
+        """Returns the position of the random stream, as a dict with one uint8 array."""
         if self.backend == "torch":
             return {self._state_key: self.rng.get_state()}
         text = json.dumps(self.rng.bit_generator.state).encode()
         return {self._state_key: savable(np.array(list(text), np.uint8))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position. Each kind of generator has its own stream, so another kind's is ignored."""
+        """Restores the position of the random stream.
+
+        Args:
+            state: The `state_dict()` of a handle. One from another backend, or from another type of device, is ignored,
+                because its generator has a different stream.
+        """
         if self._state_key not in state:
             return
         try:

@@ -20,15 +20,25 @@ KERNELS = (
     "retrace",
     "rollout_append",
 )
-"""The names that `ptx` takes."""
+"""The names of the Triton kernels that `ptx` can compile."""
 
 _ARCHITECTURES = (75, 80, 86, 87, 89, 90, 100)
 
 
 def ptx(name: str, sm: int = 90) -> str:
-    """The PTX text of the kernel `name` for compute capability `sm`, from 75 to 100 (90 is 9.0).
+    """Compiles one of Canter's Triton kernels to PTX, NVIDIA's assembly language, without needing a GPU.
 
-    It is specialised as for float32 tensors of 4,096 envs, and its entry point is `<name>_kernel`.
+    The kernel is specialized for float32 tensors of 4,096 envs.
+
+    Args:
+        name: The kernel's name, one of `KERNELS`.
+        sm: The compute capability to compile for: 75, 80, 86, 87, 89, 90 or 100, where 90 means 9.0.
+
+    Returns:
+        The PTX text, whose entry point is `<name>_kernel`.
+
+    Raises:
+        RlError: If PyTorch or Triton is not installed.
     """
     if name not in KERNELS:
         raise unknown_name("kernel", name, KERNELS)

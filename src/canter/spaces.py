@@ -79,7 +79,7 @@ def has_choices(space: Space) -> bool:
 
 
 def whole_range(leaf: Any) -> tuple[Any, Any]:
-    """The least and the greatest number that a leaf of whole numbers can hold. A Box's bounds are only advice."""
+    """The least and the greatest value of an integer space. For a Box that is the dtype's range, not its bounds."""
     if isinstance(leaf, spaces.Discrete):
         return int(leaf.start), int(leaf.start) + int(leaf.n) - 1
     if isinstance(leaf, spaces.MultiDiscrete):
@@ -96,7 +96,7 @@ def text_entries(space: Space) -> list[str]:
 
 
 def without_text(space: Space) -> Space:
-    """A policy reads no text, so such entries of a Dict are left out, as long as something else is left."""
+    """The space without the text entries of a Dict, which a policy cannot read, unless nothing else would be left."""
     if not text_entries(space) or _is_text(space):
         return space
     assert isinstance(space, spaces.Dict)

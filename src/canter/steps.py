@@ -1,8 +1,9 @@
-"""What envs, replay and algorithms exchange.
+"""The data that envs, replay buffers and algorithms exchange.
 
-Inside Canter an observation keeps its space's structure, with compact leaves: float32, uint8 for pixels, and int32
-counted from 0 for choices. An action is counted from 0, or scaled so that its bounds are -1 and 1. `Spec` translates
-at the edge, for NumPy and JAX alike.
+Algorithms work on encoded observations and actions. An encoded observation keeps the structure of its space, and its
+arrays are float32, uint8 for pixels, or int32 counted from 0 for discrete values. An encoded action is counted from 0
+if it is discrete, and scaled so that its bounds are -1 and 1 if it is continuous. `Spec` converts to and from the env's
+own form, in NumPy or JAX.
 """
 
 import itertools
@@ -34,7 +35,13 @@ _FEW = 4096
 
 @stored_as("obs", "first", "reward")
 class Seen(NamedTuple):
-    """What a policy is shown, `[env, ...]`. `reward` is that of the step before, and 0 where `first`."""
+    """The input of `Algorithm.act`: what the policy sees of each env at one step.
+
+    Attributes:
+        obs: The current observations, encoded and normalized as configured, `[env, ...]`.
+        first: Whether this is the first step of an episode, `[env]`. A recurrent policy resets its state here.
+        reward: The reward of the previous step, `[env]`, or 0 where `first`.
+    """
 
     obs: Tree
     first: Array
@@ -42,10 +49,21 @@ class Seen(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Experience, `[time, env, ...]`.
+    """A sequence of transitions, as an algorithm's `update` gets them in `Batch.steps`.
 
-    `next_obs` is the true successor, so at an episode's end it is the final observation. `first` marks the step that
-    starts an episode. `extras` is whatever the policy recorded as it acted.
+    The leading axes of every field are `[time, env]` for a rollout, and `[window, batch]` for a sample from a replay
+    buffer or a dataset.
+
+    Attributes:
+        obs: The encoded observation that each step acted on.
+        action: The encoded action taken.
+        reward: The reward received.
+        terminated: Whether the step reached a terminal state.
+        truncated: Whether a time limit cut the episode off at this step.
+        next_obs: The observation that the step led to. At the end of an episode it is the final observation, not the
+            first one after the reset.
+        first: Whether the step is the first of its episode.
+        extras: What `Algorithm.act` returned as its extras, such as log-probabilities.
     """
 
     obs: Tree
@@ -59,22 +77,34 @@ class Steps(NamedTuple):
 
     @property
     def ended(self) -> Array:
+        """Whether the episode ended at each step for either reason, `terminated | truncated`."""
         return self.terminated | self.truncated
 
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """An env's two spaces.
+    """An env's observation and action spaces, and the conversion between the env's values and an algorithm's.
 
-    An action is an int32 if the kind is "discrete", and a float32 vector of `action_size` if "continuous". If
-    "composite", it is a pair: an int32 vector with an entry for each of `action_choices`, and such a float32 vector.
+    The Trainer makes it and passes it to `Algorithm.init`, where it gives the sizes of the networks.
 
-    If `mask_in_info`, the env gives an action mask in its info, and `observation_space` is a Dict of that mask and the
-    env's own observation, as `with_mask` joins them. With a `team`, the two spaces are its joint ones.
+    An encoded observation keeps the structure of its space. Its arrays are float32, uint8 for bytes and bits, or int32
+    counted from 0 for discrete values. An encoded action depends on `action_kind`. A "discrete" action is an int32
+    counted from 0. A "continuous" action is a float32 vector of `action_size`, scaled so that its bounds are -1 and 1.
+    A "composite" action is a pair: an int32 vector with an entry for each of `action_choices`, and such a float32
+    vector.
 
-    `origins` is empty, or has for each leaf of an observation None or what is subtracted before it is rounded to
-    float32. A choice among more than `max_one_hot` values is embedded. With `env_as_given`, which a stored run may
-    have, the env's normalising wrappers keep running.
+    Args:
+        observation_space: The Gymnasium space of one observation.
+        action_space: The Gymnasium space of one action.
+        mask_in_info: Whether the env gives an action mask in its info. `observation_space` is then a Dict with the
+            entries "action_mask" and "observation".
+        team: For a multi-agent env, the layout of its agents. The two spaces are then the joint ones of all agents.
+        origins: For each array of an observation, None or an offset that is subtracted before rounding to float32, so
+            that large values keep their precision. Empty means no offsets.
+        max_one_hot: The most values that a discrete observation may have and still be one-hot encoded. A larger one
+            gets a learned embedding. None never embeds.
+        env_as_given: Whether the env's own normalizing wrappers keep running, as a run from an older checkpoint may
+            need.
     """
 
     observation_space: Space
@@ -90,33 +120,35 @@ class Spec:
 
     @cached_property
     def action_kind(self) -> ActionKind:
+        """The kind of action: "discrete" for a Discrete space, "continuous" for a Box, and otherwise "composite"."""
         if isinstance(self.action_space, spaces.Discrete):
             return "discrete"
         return "continuous" if isinstance(self.action_space, spaces.Box) else "composite"
 
     @cached_property
     def action_choices(self) -> tuple[int, ...]:
-        """The number of options in each choice that an action makes."""
+        """The number of options in each discrete part of an action: `(n,)` for `Discrete(n)`, and `()` for a Box."""
         return tuple(n for (leaf,) in leaves(self.action_space) for n in choice_sizes(leaf))
 
     @cached_property
     def action_size(self) -> int:
-        """The number of real numbers in an action."""
+        """The number of continuous dimensions in an action."""
         return sum(math.prod(leaf.shape) for (leaf,) in leaves(self.action_space) if isinstance(leaf, spaces.Box))
 
     @property
     def n_action_features(self) -> int:
-        """The length of an action as a network's input or output: an entry for each option and each real number."""
+        """The width of an action as a network's input or output, `sum(action_choices) + action_size`."""
         return sum(self.action_choices) + self.action_size
 
     @property
     def has_bounded_actions(self) -> bool:
+        """Whether every continuous dimension of an action has a finite lower and upper bound."""
         boxes = (leaf for (leaf,) in leaves(self.action_space) if isinstance(leaf, spaces.Box))
         return all(_bounded(box).all() for box in boxes)
 
     @cached_property
     def goal_offsets(self) -> dict[str, np.ndarray]:
-        """What encoding takes from each of a goal env's two goals, in float64."""
+        """The float64 offsets that encoding subtracts from a goal env's "achieved_goal" and "desired_goal"."""
         encoders = iter(self._encoders)
         offsets = goal_entries(
             map_space(lambda leaf: np.zeros(leaf.shape) + next(encoders).offset, self.observation_space)
@@ -125,14 +157,23 @@ class Spec:
 
     @property
     def own_observation_space(self) -> Space:
-        """The env's own, without any mask from its info."""
+        """The observation space that the env itself declares, without any action mask from its info."""
         return self.observation_space[UNMASKED] if self.mask_in_info else self.observation_space  # type: ignore[index]
 
     def reading(self, entries: Sequence[str] | None, key: str = "observation") -> "Spec":
-        """For a network that reads only those `entries` of a Dict observation, and any action mask. None is all.
+        """Makes the spec for a network that reads only some entries of a Dict observation.
 
-        A nested entry is named as "outer.inner". Errors name the config `key`. A network that is made for the result
-        may still be given whole observations.
+        Any action mask is kept. A network that is made for the result can still be given whole observations.
+
+        Args:
+            entries: The names of the entries, with a nested one written as "outer.inner". None keeps all.
+            key: The config key that error messages name.
+
+        Returns:
+            A `Spec` whose observation space has only those entries.
+
+        Raises:
+            InvalidHyperparameter: If the observation is not a Dict, or lacks one of the entries.
         """
         if entries is None:
             return self
@@ -158,19 +199,49 @@ class Spec:
         return self._readings[paths] or self
 
     def places_of(self, part: Space) -> tuple[int, ...]:
-        """Where the leaves of `part`, which has some of the observation's entries, lie among those of the whole."""
+        """Finds where the arrays of a part of the observation lie among the arrays of the whole.
+
+        Args:
+            part: A space with some of the entries of `observation_space`.
+
+        Returns:
+            For each array of `part`, its index in the flattened observation, where Dict keys are in sorted order.
+        """
         count = itertools.count()
         return tuple(place for _, place in leaves(part, map_space(lambda _: next(count), self.observation_space)))
 
     def picked(self, obs: Tree) -> Tree:
-        """`obs` without the entries that this observation space lacks."""
+        """Drops the entries of a Dict observation that this spec's observation space does not have.
+
+        Args:
+            obs: An observation that has at least the entries of `observation_space`.
+
+        Returns:
+            The observation with only those entries.
+        """
         return map_space(lambda _, x: x, self.observation_space, obs)
 
     def embeds(self, n_values: int) -> bool:
+        """Tells whether a discrete observation gets a learned embedding instead of a one-hot vector.
+
+        Args:
+            n_values: The number of values that the observation can take.
+
+        Returns:
+            Whether `n_values` exceeds `max_one_hot`.
+        """
         return self.max_one_hot is not None and n_values > self.max_one_hot
 
     def action_mask(self, obs: Tree) -> Array | None:
-        """Which options are legal, `[..., sum(action_choices)]`, if the observation has an "action_mask" entry."""
+        """Reads the action mask from an observation's "action_mask" entry.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            True for each legal option, `[..., sum(action_choices)]`. None if there is no such entry, or if the action
+            has no discrete part.
+        """
         if not isinstance(obs, dict) or MASK not in obs or not self.action_choices:
             return None
         mask, needed = obs[MASK], (sum(self.action_choices),)
@@ -180,17 +251,39 @@ class Spec:
         return mask != 0
 
     def blank_observation(self, *leading: int) -> Tree:
+        """Makes an encoded observation of zeros, for example to find a network's output shape.
+
+        Args:
+            *leading: The sizes of any leading axes.
+
+        Returns:
+            NumPy arrays `[*leading, ...]`, in the structure of the observation space.
+        """
         return map_space(lambda leaf: np.zeros(leading + leaf.shape, _inner_dtype(leaf)), self.observation_space)
 
     def encode_observation(self, obs: Tree) -> Tree:
-        """From the env's own form, with any leading axes."""
+        """Converts observations from the env's form to the encoded form. It does not normalize them.
+
+        Args:
+            obs: The env's observations, in NumPy or JAX, with any leading axes.
+
+        Returns:
+            The encoded observations, with the same structure and shapes.
+        """
         if self._is_one_leaf:
             return self._encoders[0](obs)
         encoders = iter(self._encoders)
         return map_space(lambda _, x: next(encoders)(x), self.observation_space, obs)
 
     def decode_action(self, action: Tree) -> Tree:
-        """To the env's own form, always inside its bounds, with any leading axes."""
+        """Converts encoded actions to the env's form, and clips continuous ones to the bounds of the action space.
+
+        Args:
+            action: Encoded actions, in NumPy or JAX, with any leading axes.
+
+        Returns:
+            The actions to pass to the env, with the same leading axes.
+        """
         if self.action_kind != "composite":
             return self._decoders[0](action)
         (choices, reals), parts = action, zip(self._decoders, self._spans, strict=True)
@@ -204,7 +297,14 @@ class Spec:
         return map_space(decode, self.action_space)
 
     def encode_action(self, action: Tree) -> Tree:
-        """The inverse of `decode_action`, for NumPy arrays with one leading axis."""
+        """Converts actions from the env's form to the encoded form, which is the inverse of `decode_action`.
+
+        Args:
+            action: The env's actions, as NumPy arrays with exactly one leading axis.
+
+        Returns:
+            The encoded actions, with the same leading axis.
+        """
         pairs = zip(self._decoders, leaves(self.action_space, action), strict=True)
         parts = [decoder.undo(rows) for decoder, (_, rows) in pairs]
         if self.action_kind != "composite":
@@ -231,7 +331,7 @@ class Spec:
 
     @cached_property
     def _spans(self) -> list[slice]:
-        """Where each leaf of a composite action lies, among the choices or among the real numbers."""
+        """The slice that each leaf of a composite action takes, of the discrete or of the continuous vector."""
         spans, used = [], {True: 0, False: 0}
         for (leaf,) in leaves(self.action_space):
             is_real = isinstance(leaf, spaces.Box)
@@ -247,7 +347,7 @@ class Spec:
 
 
 class Roles(NamedTuple):
-    """What an algorithm's policy reads of an observation, and what its critic does."""
+    """The specs of what an algorithm's actor and its critic each read of an observation."""
 
     actor: Spec
     critic: Spec

@@ -31,26 +31,57 @@ _NUMBERS, _FLAGS, _BOOL = (float, int, np.floating), (bool, np.bool_), np.dtype(
 
 @runtime_checkable
 class Env(Protocol):
-    """What Canter needs of an env: Gymnasium's `reset` and `step`, and the two spaces."""
+    """The protocol of a Python env: Gymnasium's `reset` and `step`, and two spaces. Every Gymnasium env meets it.
+
+    An env need not inherit from this class. A space may be a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or
+    Tuple of them. Text entries of a Dict observation are left out.
+
+    Attributes:
+        observation_space: The Gymnasium space of one observation.
+        action_space: The Gymnasium space of one action.
+    """
 
     observation_space: Space
     action_space: Space
 
     def reset(self, *, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
-        """Return `(observation, info)`."""
+        """Starts a new episode.
+
+        Args:
+            seed: A seed for the env's random numbers. None continues their current stream.
+
+        Returns:
+            `(observation, info)`.
+        """
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        """Return `(observation, reward, terminated, truncated, info)`."""
+        """Takes one action.
+
+        Args:
+            action: An element of `action_space`.
+
+        Returns:
+            `(observation, reward, terminated, truncated, info)`.
+        """
 
 
 @dataclass(eq=False, slots=True)
 class VecStep:
-    """One step of every env, `[n_envs, ...]`, in arrays that no later step changes.
+    """The result of `VecEnv.step`: one step of every env, in NumPy arrays that no later step changes.
 
-    `obs` is what to act on next. `final_obs` is what the step led to, so the two differ only for an env that has ended
-    and been reset. `infos` holds a shallow copy of each env's info from this step. For an episode that ends,
-    `recorded` has the return that the env itself has on record, if any, or None if only a life is lost,
-    and `reported` the numbers that were read from its info.
+    Attributes:
+        obs: The observations to act on next, `[n_envs, ...]`. Where an episode ended, this is the first observation of
+            the next episode.
+        rewards: The rewards, `[n_envs]`.
+        terminated: Whether each env reached a terminal state, `[n_envs]`.
+        truncated: Whether a time limit cut each episode off, `[n_envs]`.
+        final_obs: The observations that the step led to, before any reset, `[n_envs, ...]`. Store these as next
+            observations, and bootstrap from them. They equal `obs` wherever no episode ended.
+        infos: A shallow copy of each env's info from this step, which belongs with `final_obs`. An episode's last
+            "action_mask" is a deep copy, because the reset may edit it in place.
+        recorded: By env index, the return that the env itself recorded for an episode that ended, where that may differ
+            from the sum of the rewards. It is None if the env only lost a life.
+        reported: By env index, the metrics that were read from the info of an episode that ended.
     """
 
     obs: Tree
@@ -64,6 +95,7 @@ class VecStep:
 
     @property
     def dones(self) -> np.ndarray:
+        """Whether each episode ended for either reason, `terminated | truncated`, as `[n_envs]`."""
         return self.terminated | self.truncated
 
 
@@ -102,13 +134,13 @@ def env_failure(index: object, doing: str, error: BaseException) -> EnvError:
 
 
 def say_when(error: EnvError, moment: str) -> None:
-    """Envs do not know the step of a run, so whoever steps them adds it."""
+    """Adds the moment of the run to an env's error message, since the env itself does not know it."""
     first, newline, rest = str(error).partition("\n")
     error.args = (f"{first.removesuffix('.')}. This was at {moment}.{newline}{rest}",)
 
 
 def describe_error(error: BaseException) -> str:
-    """With the line that raised, since neither the command line nor a worker shows a traceback."""
+    """An error's type and message, with the line that raised it, since a worker or a command shows no traceback."""
     frames = traceback.extract_tb(error.__traceback__)
     outside = [frame for frame in frames if not Path(frame.filename).is_relative_to(Path(__file__).parents[1])]
     place = f" ({outside[-1].filename}, line {outside[-1].lineno})" if outside else ""
@@ -116,10 +148,26 @@ def describe_error(error: BaseException) -> str:
 
 
 class VecEnv:
-    """Steps `envs` one after another, and resets an env in the same step that ends its episode.
+    """A vector env that steps several envs one after another, and resets each in the step that ends its episode.
 
-    `observation_space` and `action_space` are those of one env. Errors count the envs from `first_index`.
-    `reset_infos` holds a shallow copy of the info from each env's latest reset.
+    An action mask that comes from an env's `action_masks()` method, or from an observation entry that the space does
+    not declare, is put in the env's info as "action_mask".
+
+    Args:
+        envs: The envs, each a separate object that meets the `Env` protocol. All must have the same spaces.
+        first_index: The number that error messages give the first env, for when these envs are part of a larger set.
+
+    Attributes:
+        envs: The list of envs.
+        n_envs: The number of envs.
+        observation_space: The observation space of one env.
+        action_space: The action space of one env.
+        reset_infos: A shallow copy of the info from each env's latest reset, which belongs with the first observation
+            of its episode.
+
+    Raises:
+        DimensionMismatch: If there are no envs, or their spaces differ.
+        InvalidHyperparameter: If two of the envs are the same object, or wrap the same object.
     """
 
     resetting = None
@@ -146,14 +194,34 @@ class VecEnv:
         self._maskers: list[Callable[[], Any] | None] = [None] * self.n_envs
 
     def reset_all(self, seed: int | None = None) -> Tree:
-        """Reset env i with `seed + i`, and return the observations, `[n_envs, ...]`."""
+        """Resets every env.
+
+        Args:
+            seed: If given, env i is reset with `seed + i`.
+
+        Returns:
+            The first observations, `[n_envs, ...]`.
+        """
         obs = self._blank()
         for index in range(self.n_envs):
             self._reset(obs, index, None if seed is None else int(seed) + index)
         return obs
 
     def step(self, actions: Tree) -> VecStep:
-        """Take `actions`, given as `[n_envs, ...]` or flat."""
+        """Steps every env once, and resets those whose episode ends.
+
+        Args:
+            actions: One action for each env, `[n_envs, ...]` or flattened, as an array, a list or a tensor. A CUDA
+                tensor is copied to the host. For a Dict or Tuple space, pass a dict or tuple of such arrays.
+
+        Returns:
+            A `VecStep`.
+
+        Raises:
+            DimensionMismatch: If `actions` has the wrong shape.
+            InvalidHyperparameter: If an action is not a number, or an integer space cannot hold it.
+            EnvError: If an env raises, or returns a malformed result. The message gives the env's index.
+        """
         n, final_obs, infos, ended = self.n_envs, self._blank(), [], []
         rewards, terminated, truncated = np.empty(n), np.empty(n, _BOOL), np.empty(n, _BOOL)
         actions = self._each(actions)  # Indexed, since to iterate over an array ends in a costly exception.
@@ -188,7 +256,7 @@ class VecEnv:
         return VecStep(obs, rewards, terminated, truncated, final_obs, infos, recorded, reported)
 
     def close(self) -> None:
-        """Close each env that can be. The first failure is raised once all have been tried."""
+        """Closes every env that has a `close` method. If any fails, the first error is raised after all are tried."""
         failures = []
         with signals.interruptible():
             for env in self.envs:
@@ -272,7 +340,7 @@ def check_distinct(envs: Sequence[Any]) -> None:
 
 
 def masker_of(env: Any) -> Callable[[], Any] | None:
-    """Its `action_masks` method, which is how sb3-contrib's MaskablePPO gets a mask."""
+    """The env's `action_masks` method, which sb3-contrib's MaskablePPO also calls, or None if it has none."""
     for layer in layers(env):
         # A property is not run, and is not that method.
         found = getattr(layer, "__dict__", {}).get("action_masks", getattr(type(layer), "action_masks", None))
@@ -286,7 +354,7 @@ def has_masker(env: Any) -> bool:
 
 
 def _gives_an_answer(method: Any) -> bool:
-    """Not if it needs an argument, or is a base class's stub."""
+    """Whether a method can be called with no arguments, and is not a base class's stub."""
     if not inspect.isfunction(getattr(method, "__func__", method)):
         return True
     required = method.__code__.co_argcount - len(method.__defaults__ or ()) - inspect.ismethod(method)

@@ -28,7 +28,7 @@ _ELEMENT_TYPES = {
 
 
 def compile_launch(launch: Launch, sm: int) -> Any:
-    """Triton's compiled kernel for compute capability `sm`, specialised as a launch would specialise it."""
+    """Triton's compiled kernel for compute capability `sm`, specialized as a launch would specialize it."""
     constants = dict(launch.constants)
     options = {"num_warps": constants.pop("num_warps", 4)}
     fixed: dict[tuple[int, ...], Any] = {}
@@ -38,13 +38,13 @@ def compile_launch(launch: Launch, sm: int) -> Any:
         parameter = launch.kernel.params[path[0]]
         if isinstance(value, tuple):
             return tuple(type_of(item, (*path, i)) for i, item in enumerate(value))
-        specialised = type(value) is int and not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (specialised and value == 1):
+        specialized = type(value) is int and not parameter.do_not_specialize
+        if parameter.is_constexpr or value is None or (specialized and value == 1):
             fixed[path] = value
             return "constexpr"
         if isinstance(value, float):
             return "fp64"
-        if isinstance(value, torch.Tensor) or (specialised and value % 16 == 0):
+        if isinstance(value, torch.Tensor) or (specialized and value % 16 == 0):
             hints[path] = [["tt.divisibility", 16]]
         if isinstance(value, torch.Tensor):
             return f"*{_ELEMENT_TYPES[value.dtype]}"

@@ -1,4 +1,4 @@
-"""Equinox networks for algorithms to build on. All take inputs with any leading axes."""
+"""Equinox networks for writing algorithms. All accept inputs with any number of leading batch axes."""
 
 from canter.networks.encoders import Network
 from canter.networks.heads import (

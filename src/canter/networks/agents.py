@@ -1,4 +1,4 @@
-"""What each agent of a team sees and does, on a padded agent axis, and what a centralised critic sees."""
+"""What each agent of a team sees and does, on a padded agent axis, and what a centralized critic sees."""
 
 from typing import Any
 
@@ -69,7 +69,7 @@ class StateEncoder(eqx.Module):
 
 
 def normalize_features(x: jax.Array) -> jax.Array:
-    """Layer normalisation of `[..., n]`, to `[..., n + 2]`. The next layer does the scaling and shifting.
+    """Layer normalization of `[..., n]`, to `[..., n + 2]`. The next layer does the scaling and shifting.
 
     A 0 and a 1 go through it too. They show the mean and spread that it took away, which may be all that `x` said.
     """
@@ -133,7 +133,7 @@ class TeamPolicy:
 
     @property
     def probs(self) -> jax.Array:
-        """Of each option of each agent's choices, laid out as the joint mask is."""
+        """The probability of each option of each agent's discrete actions, laid out as the joint mask is."""
         assert self._choices
         return self._choices.probs[(..., *self._layout.options.nonzero())]
 

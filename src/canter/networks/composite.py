@@ -11,7 +11,7 @@ Pair = tuple[jax.Array, jax.Array]
 
 
 class CompositePolicy:
-    """Independent choices, of `sizes` options each, and a Gaussian. An action is the pair that `Spec` describes."""
+    """Independent categoricals of `sizes` options each, and a Gaussian. An action is the pair that `Spec` describes."""
 
     def __init__(
         self, logits: jax.Array, sizes: tuple[int, ...], mask: jax.Array | None, reals: GaussianPolicy | None
@@ -24,7 +24,7 @@ class CompositePolicy:
 
     @property
     def probs(self) -> jax.Array:
-        """Of each option of each choice, `[..., sum(sizes)]`."""
+        """The probability of each option of each discrete part, `[..., sum(sizes)]`."""
         return jnp.concatenate([choice.probs for choice in self._choices], axis=-1)
 
     def sample(self, key: jax.Array) -> Pair:

@@ -24,7 +24,7 @@ _EMBEDDING_SIZE = 16
 class SpaceEncoder(eqx.Module):
     """The default encoder: discrete values become one-hot, bytes lie in [0, 1], and images go through convolutions.
 
-    A choice among too many values for a one-hot vector picks a row of its own table, one of `tables`.
+    A discrete observation with too many values for a one-hot vector gets an embedding table, one of `tables`.
     """
 
     images: tuple[ImageEncoder | None, ...]
@@ -66,7 +66,7 @@ class SpaceEncoder(eqx.Module):
 
 @stored_as("weights")
 class OwnEncoder(eqx.Module):
-    """The user's module, which takes one observation, as Equinox's layers do."""
+    """Wraps the user's encoder module, which takes a single observation, so that it takes a batch."""
 
     weights: Any
     rest: Any = eqx.field(static=True)
@@ -74,7 +74,7 @@ class OwnEncoder(eqx.Module):
     size: int = eqx.field(static=True)
 
     def __init__(self, key: jax.Array, spec: Spec, make: Callable[[jax.Array, Space], Any]) -> None:
-        # The user's initialisers may be among those that take only JAX's default generator.
+        # The user's initializers may be among those that take only JAX's default generator.
         key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
         module: Any = make(key, spec.observation_space)
         self.weights, self.rest = eqx.partition(module, eqx.is_inexact_array)
@@ -108,7 +108,18 @@ def make_encoder(key: jax.Array, spec: Spec, architecture: Architecture) -> Enco
 
 @stored_as("encoder", "mlp")
 class Network(eqx.Module):
-    """An observation, and `n_extra` further inputs such as an action, to `[..., n_out]`."""
+    """An observation encoder followed by an `MLP`. Every actor and critic in `canter.networks` is built on one.
+
+        output = mlp(concatenate(encoder(obs), *extra))
+
+    Args:
+        key: A JAX random key, for the initial weights.
+        spec: The `Spec` of the env's spaces.
+        n_out: The size of an output.
+        architecture: The `Architecture` of the encoder and the hidden layers.
+        n_extra: The total size of any further inputs, such as an action, which join after the encoder.
+        gain: The scale of the output layer's initial weights, if `architecture.orthogonal` is true.
+    """
 
     encoder: Encoder
     mlp: MLP
@@ -121,15 +132,25 @@ class Network(eqx.Module):
 
     @property
     def spec(self) -> Spec:
-        """The spaces that it was made for."""
+        """The `Spec` that the network was made for."""
         return self.encoder.spec
 
     def __call__(self, obs: Tree, *extra: jax.Array) -> jax.Array:
+        """Applies the network.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+            *extra: Further inputs, `[..., size]`, whose sizes add up to `n_extra`. They may have more leading axes than
+                `obs`, such as several actions for each observation, which is then encoded only once.
+
+        Returns:
+            The outputs, `[..., n_out]`.
+        """
         return self.mlp(joined(self.encoder(obs), *extra))
 
 
 def joined(features: jax.Array, *extra: jax.Array) -> jax.Array:
-    """`extra` may have further leading axes, as several actions for each observation do, which is encoded only once."""
+    """Concatenates `features` with `extra`, broadcasting `features` over any further leading axes of `extra`."""
     leading = (extra[0] if extra else features).shape[:-1]
     return jnp.concatenate([jnp.broadcast_to(features, (*leading, features.shape[-1])), *extra], axis=-1)
 

@@ -19,7 +19,7 @@ Distribution: TypeAlias = CategoricalPolicy | GaussianPolicy | CompositePolicy
 
 
 class ActionParameters(NamedTuple):
-    """What decides a distribution over any action space: logits and then means, and a Gaussian's spread."""
+    """The parameters of a distribution over any action space: logits followed by means, and a Gaussian's log std."""
 
     outputs: jax.Array
     log_std: jax.Array | None
@@ -35,7 +35,16 @@ class ActionParameters(NamedTuple):
 
 
 def choose(distribution: Distribution, key: jax.Array, deterministic: bool) -> tuple[Tree, Any]:
-    """A sampled action and its log-probability, or if `deterministic` the mode and `()`. The action is not clipped."""
+    """Picks an action from a distribution, as an algorithm's `act` does: a sample, or the mode.
+
+    Args:
+        distribution: A distribution, such as an actor returns.
+        key: A JAX random key.
+        deterministic: Whether to take the mode instead of a sample.
+
+    Returns:
+        `(action, log_prob)` for a sample, and `(action, ())` for the mode. The action is not clipped.
+    """
     return (distribution.mode(), ()) if deterministic else distribution.sample_and_log_prob(key)
 
 
@@ -62,10 +71,23 @@ def _before_tanh(mean: jax.Array, tanh_mean: bool) -> jax.Array:
 
 @stored_as("network", "log_std")
 class Actor(eqx.Module):
-    """Observations to a distribution over any action space. A Gaussian's spread does not depend on the observation.
+    """A stochastic policy network for any action space, as PPO uses.
 
-    In each kind of actor, `tanh_mean` says whether the network's output goes through tanh to give the mean action.
-    A run with `init_from` sets it as its source had it, so that the same weights give the same actions.
+    Discrete actions get a categorical distribution that respects any action mask in the observation. Continuous actions
+    get a Gaussian whose standard deviation is learned, and does not depend on the observation.
+
+    Args:
+        key: A JAX random key, for the initial weights.
+        spec: The `Spec` of the env's spaces.
+        architecture: The `Architecture` of the encoder and the hidden layers.
+        log_std_init: The initial log standard deviation of continuous actions.
+
+    Attributes:
+        network: The `Network` that gives the logits and the means.
+        log_std: The learned log standard deviation, `[action_size]`, or None if no action is continuous.
+        tanh_mean: Whether the network's output passes through tanh to give the mean action. Every kind of actor has
+            this field. A run with `init_from` copies it from its source, so that the same weights give the same
+            actions.
     """
 
     network: Network
@@ -77,15 +99,38 @@ class Actor(eqx.Module):
         self.log_std = initial_log_std(spec, log_std_init)
 
     def parameters(self, obs: Tree) -> ActionParameters:
-        """The logits and means, `[..., n]`, and the spread, before any mask."""
+        """Computes the parameters of the action distribution, before any action mask is applied.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            `(outputs, log_std)`, where `outputs` holds the logits and then the means, `[..., n_action_features]`.
+        """
         outputs = self.network(obs)
         return ActionParameters(jnp.tanh(outputs) if self.tanh_mean else outputs, self.log_std)
 
     def __call__(self, obs: Tree) -> Distribution:
+        """Computes the action distribution.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            A `CategoricalPolicy` for a Discrete space, a `GaussianPolicy` for a Box, and otherwise a product of such
+            distributions.
+        """
         return self.parameters(obs).distribution(self.network.spec, obs)
 
     def probabilities(self, obs: Tree) -> jax.Array:
-        """Of each option of each choice, `[..., sum(spec.action_choices)]`."""
+        """Computes the probability of each discrete action. The action space must not be a Box.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            The probabilities, `[..., sum(spec.action_choices)]`.
+        """
         distribution = self(obs)
         assert not isinstance(distribution, GaussianPolicy)
         return distribution.probs
@@ -93,7 +138,15 @@ class Actor(eqx.Module):
 
 @stored_as("network")
 class SquashedActor(eqx.Module):
-    """Observations to a tanh Gaussian whose mean and spread both depend on the observation."""
+    """A policy network that gives a tanh-squashed Gaussian over continuous actions, as SAC uses.
+
+    Both the mean and the standard deviation depend on the observation.
+
+    Args:
+        key: A JAX random key, for the initial weights.
+        spec: The `Spec` of the env's spaces.
+        architecture: The `Architecture` of the encoder and the hidden layers.
+    """
 
     network: Network
     tanh_mean: bool = eqx.field(static=True, default=True)
@@ -102,13 +155,34 @@ class SquashedActor(eqx.Module):
         self.network = Network(key, spec, 2 * spec.action_size, architecture)
 
     def __call__(self, obs: Tree) -> GaussianPolicy:
+        """Computes the action distribution.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            A `GaussianPolicy` with `squash=True`, over actions `[..., action_size]`.
+        """
         mean, log_std = jnp.split(self.network(obs), 2, axis=-1)
         return GaussianPolicy(_before_tanh(mean, self.tanh_mean), log_std, squash=True)
 
 
 @stored_as("network")
 class GaussianActor(eqx.Module):
-    """Observations to a plain Gaussian whose mean lies in [-1, 1], and whose spread starts near 0.7."""
+    """A policy network that gives an unsquashed Gaussian over continuous actions, with its mean in [-1, 1].
+
+    For the two halves `m` and `s` of the network's output:
+
+        mean = tanh(m)
+        log_std = log(0.001) * sigmoid(-s - 3)
+
+    The standard deviation therefore starts near 0.7, and stays between 0.001 and 1. Weights always start orthogonal.
+
+    Args:
+        key: A JAX random key, for the initial weights.
+        spec: The `Spec` of the env's spaces.
+        architecture: The `Architecture` of the encoder and the hidden layers.
+    """
 
     network: Network
     tanh_mean: bool = eqx.field(static=True, default=True)
@@ -117,24 +191,52 @@ class GaussianActor(eqx.Module):
         self.network = Network(key, spec, 2 * spec.action_size, architecture._replace(orthogonal=True), gain=0.01)
 
     def parameters(self, obs: Tree) -> tuple[jax.Array, jax.Array]:
-        """The mean and the log standard deviation."""
+        """Computes the parameters of the Gaussian.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            `(mean, log_std)`, both `[..., action_size]`.
+        """
         mean, spread = jnp.split(self.network(obs), 2, axis=-1)
         # Bounded softly, since no gradient would bring it back from beyond a hard bound.
         return jnp.tanh(_before_tanh(mean, self.tanh_mean)), math.log(1e-3) * jax.nn.sigmoid(-spread - 3)
 
     @staticmethod
     def output_for(log_std: np.ndarray) -> np.ndarray:
-        """What the network must give for that spread, as far as it lies within the bounds."""
+        """Computes the network output `s` that gives a wanted log standard deviation.
+
+        Args:
+            log_std: The wanted values, of any shape. Those at or beyond the actor's bounds are moved just inside.
+
+        Returns:
+            The outputs, with the same shape.
+        """
         share = np.clip(log_std / math.log(1e-3), 0.01, 0.99)
         return np.log(1 / share - 1) - 3
 
     def __call__(self, obs: Tree) -> GaussianPolicy:
+        """Computes the action distribution.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            A `GaussianPolicy` over actions `[..., action_size]`. Its samples may lie outside [-1, 1].
+        """
         return GaussianPolicy(*self.parameters(obs))
 
 
 @stored_as("network")
 class DeterministicActor(eqx.Module):
-    """Observations to one action in [-1, 1]."""
+    """A policy network that gives one continuous action, `tanh(network(obs))`, as DDPG and TD3 use.
+
+    Args:
+        key: A JAX random key, for the initial weights.
+        spec: The `Spec` of the env's spaces.
+        architecture: The `Architecture` of the encoder and the hidden layers.
+    """
 
     network: Network
     tanh_mean: bool = eqx.field(static=True, default=True)
@@ -143,6 +245,14 @@ class DeterministicActor(eqx.Module):
         self.network = Network(key, spec, spec.action_size, architecture)
 
     def __call__(self, obs: Tree) -> jax.Array:
+        """Computes the action.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            The actions, `[..., action_size]`, between -1 and 1.
+        """
         return jnp.tanh(_before_tanh(self.network(obs), self.tanh_mean))
 
 
@@ -151,7 +261,14 @@ AnyActor: TypeAlias = Actor | SquashedActor | GaussianActor | DeterministicActor
 
 @stored_as("network")
 class Critic(eqx.Module):
-    """The value, `[...]`, of an observation; or with `of_action`, of an observation and an action."""
+    """A value network: the state value V(s), or the action value Q(s, a).
+
+    Args:
+        key: A JAX random key, for the initial weights.
+        spec: The `Spec` of the env's spaces.
+        architecture: The `Architecture` of the encoder and the hidden layers.
+        of_action: Whether the network also takes an action, which makes it a Q-function.
+    """
 
     network: Network
 
@@ -159,28 +276,67 @@ class Critic(eqx.Module):
         self.network = Network(key, spec, 1, architecture, n_extra=spec.n_action_features if of_action else 0)
 
     def __call__(self, obs: Tree, *action: Tree) -> jax.Array:
+        """Computes the value.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+            *action: With `of_action`, the encoded actions. They may have more leading axes than `obs`, to value several
+                actions for each observation.
+
+        Returns:
+            The values, `[...]`.
+        """
         return self.network(obs, *(action_features(self.network.spec, x) for x in action))[..., 0]
 
 
 @stored_as("first", "second")
 class TwinCritic(NamedTuple):
-    """Two critics of an observation and an action, whose values are stacked as `[2, ...]`."""
+    """Two independent Q-networks, for the clipped double Q-learning of TD3 and SAC. `create` makes one.
+
+    Attributes:
+        first: One `Critic` of an observation and an action.
+        second: The other.
+    """
 
     first: Critic
     second: Critic
 
     @classmethod
     def create(cls, key: jax.Array, spec: Spec, architecture: Architecture) -> "TwinCritic":
+        """Makes two critics with different initial weights.
+
+        Args:
+            key: A JAX random key, for the initial weights.
+            spec: The `Spec` of the env's spaces.
+            architecture: The `Architecture` of the encoder and the hidden layers.
+
+        Returns:
+            The `TwinCritic`.
+        """
         return cls(*(Critic(key, spec, architecture, of_action=True) for key in jax.random.split(key)))
 
     def __call__(self, obs: Tree, action: jax.Array) -> jax.Array:
+        """Computes both critics' Q-values.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+            action: Encoded actions, `[..., action_size]`.
+
+        Returns:
+            The Q-values, `[2, ...]`.
+        """
         # On a CPU, two passes are faster than one under `vmap`.
         return jnp.stack([self.first(obs, action), self.second(obs, action)])
 
 
 @stored_as("actor", "critic")
 class ActorCritic(NamedTuple):
-    """An actor and a critic as one model, so that one optimizer can train both."""
+    """An actor and a critic as one model, so that one optimizer can train both. They share no weights.
+
+    Attributes:
+        actor: The policy network.
+        critic: The value network.
+    """
 
     actor: Any
     critic: Any
@@ -194,7 +350,19 @@ class ActorCritic(NamedTuple):
         log_std_init: float,
         critic_sizes: tuple[int, ...] | None = None,
     ) -> "ActorCritic":
-        """An `Actor`, and a `Critic` of the observation, whose hidden layers are by default like the actor's."""
+        """Makes an `Actor`, and a `Critic` of the observation.
+
+        Args:
+            key: A JAX random key, for the initial weights.
+            spec: The `Spec` of the env's spaces. Or the result of `Algorithm.roles`, if the actor and the critic read
+                different entries of the observation.
+            architecture: The `Architecture` of the encoder and the hidden layers.
+            log_std_init: The actor's initial log standard deviation, for continuous actions.
+            critic_sizes: The widths of the critic's hidden layers. None uses the actor's.
+
+        Returns:
+            The `ActorCritic`.
+        """
         actor_key, critic_key = jax.random.split(key)
         roles = spec if isinstance(spec, Roles) else Roles(spec, spec)
         actor = Actor(actor_key, roles.actor, architecture, log_std_init)
@@ -203,7 +371,14 @@ class ActorCritic(NamedTuple):
 
 @stored_as("network")
 class QNetwork(eqx.Module):
-    """Each discrete action's value, `[..., n_actions]`; with `dueling`, a state's value plus centred advantages."""
+    """A network that gives the Q-value of every action in a Discrete space, as DQN uses.
+
+    Args:
+        key: A JAX random key, for the initial weights.
+        spec: The `Spec` of the env's spaces.
+        architecture: The `Architecture` of the encoder and the hidden layers.
+        dueling: Whether to use a dueling head, `Q = V + A - mean(A)` (arXiv:1511.06581).
+    """
 
     network: Network
     dueling: bool = eqx.field(static=True)
@@ -213,6 +388,14 @@ class QNetwork(eqx.Module):
         self.dueling = dueling
 
     def __call__(self, obs: Tree) -> jax.Array:
+        """Computes the Q-value of every action, legal or not.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            The Q-values, `[..., n_actions]`.
+        """
         outputs = self.network(obs)
         if not self.dueling:
             return outputs
@@ -220,11 +403,28 @@ class QNetwork(eqx.Module):
         return outputs[..., :1] + advantages - advantages.mean(axis=-1, keepdims=True)
 
     def legal(self, obs: Tree) -> jax.Array | None:
-        """An env may rule out every action once it is done. After a time limit, that must not erase the value."""
+        """Reads the action mask from observations.
+
+        A mask that allows nothing is read as allowing everything. Some envs give such a mask with an episode's final
+        observation, whose value is still needed after a truncation.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            True for each legal action, `[..., n_actions]`, or None if the env has no action mask.
+        """
         mask = self.network.spec.action_mask(obs)
         return None if mask is None else mask | ~mask.any(axis=-1, keepdims=True)
 
     def best_value(self, obs: Tree) -> jax.Array:
-        """That of the best legal action, `[...]`."""
+        """Computes the largest Q-value among the legal actions.
+
+        Args:
+            obs: Encoded observations, with any leading axes `[...]`.
+
+        Returns:
+            The values, `[...]`.
+        """
         values, legal = self(obs), self.legal(obs)
         return (values if legal is None else jnp.where(legal, values, -jnp.inf)).max(axis=-1)

@@ -18,11 +18,16 @@ Activation: TypeAlias = Literal["tanh", "relu", "elu", "silu"]
 
 
 class Architecture(NamedTuple):
-    """The layers of a network.
+    """The description of a network's layers. An algorithm's `architecture` property makes one from its config.
 
-    With `orthogonal`, weights start orthogonal and biases at 0; otherwise both start as PyTorch's do. `activation` is a
-    name or an elementwise function, and `layer_norm` normalizes each hidden layer before it. `encoder` is the config
-    key of that name.
+    Args:
+        hidden_sizes: The width of each hidden layer.
+        activation: "tanh", "relu", "elu", "silu", or an elementwise function.
+        orthogonal: Whether weights start orthogonal, with a gain of `sqrt(2)` in hidden layers, and biases start at 0.
+            Otherwise both start uniform within `1 / sqrt(n_in)` of 0, as in PyTorch.
+        layer_norm: Whether each hidden layer has layer normalization before its activation.
+        encoder: What turns an observation into a vector: "auto" uses convolutions for images, "flat" flattens them, and
+            a function from `(key, observation_space)` to an Equinox module makes your own.
     """
 
     hidden_sizes: tuple[int, ...]
@@ -32,7 +37,14 @@ class Architecture(NamedTuple):
     encoder: Any = "auto"
 
     def with_sizes(self, hidden_sizes: tuple[int, ...] | None) -> "Architecture":
-        """With those hidden layers, as a critic may have; None keeps these."""
+        """Makes a copy with other hidden layers, such as a critic's.
+
+        Args:
+            hidden_sizes: The new widths. None keeps the current ones.
+
+        Returns:
+            The new `Architecture`.
+        """
         return self if hidden_sizes is None else self._replace(hidden_sizes=hidden_sizes)
 
 
@@ -70,7 +82,7 @@ def activate(activation: Activation | Callable[[jax.Array], jax.Array], x: jax.A
 
 @stored_as("weight", "bias")
 class Dense(eqx.Module):
-    """`[n_in, batch]` to `[n_out, batch]`. With the batch last, narrow layers vectorise as well as wide ones."""
+    """A linear layer, `[n_in, batch]` to `[n_out, batch]`. With the batch last, narrow layers vectorize well."""
 
     weight: jax.Array
     bias: jax.Array
@@ -101,7 +113,7 @@ def _draw_layers(draw: Any, key: jax.Array, sizes: list[tuple[int, int]]) -> lis
 
 @stored_as("scale", "shift")
 class LayerNorm(eqx.Module):
-    """Standardises each column of `[n, batch]`, and then scales and shifts each row (arXiv:1607.06450)."""
+    """Standardizes each column of `[n, batch]`, and then scales and shifts each row (arXiv:1607.06450)."""
 
     scale: jax.Array
     shift: jax.Array
@@ -131,7 +143,15 @@ def _orthogonal(normal: jax.Array) -> jax.Array:
 
 @stored_as("layers", "norms")
 class MLP(eqx.Module):
-    """A multilayer perceptron, from `[..., n_in]` to `[..., n_out]`. `gain` scales an orthogonal last layer."""
+    """A multilayer perceptron: hidden layers with activations, and then a linear output layer.
+
+    Args:
+        key: A JAX random key, for the initial weights.
+        n_in: The size of an input.
+        n_out: The size of an output.
+        architecture: The hidden layers and their initialization. Its `encoder` is not used.
+        gain: The scale of the output layer's initial weights, if `architecture.orthogonal` is true.
+    """
 
     layers: tuple[Dense, ...]
     norms: tuple[LayerNorm, ...]
@@ -151,6 +171,14 @@ class MLP(eqx.Module):
         self.norms = tuple(map(LayerNorm, architecture.hidden_sizes)) if architecture.layer_norm else ()
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """Applies the network.
+
+        Args:
+            x: The inputs, `[..., n_in]`.
+
+        Returns:
+            The outputs, `[..., n_out]`.
+        """
         rows = x.reshape(-1, x.shape[-1])
         is_plain = not self.norms and all(type(layer) is Dense for layer in self.layers)
         parameters = [x for layer in self.layers if is_plain for x in (layer.weight, layer.bias)]

@@ -1,4 +1,4 @@
-"""Networks whose layers are batch-renormalised (arXiv:1702.03275)."""
+"""Networks whose layers are batch-renormalized (arXiv:1702.03275)."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ Running = tuple[Statistics, ...]
 
 
 class Learning(NamedTuple):
-    """How a training pass uses its batch. Until it `corrects`, it is plain batch normalisation."""
+    """How a training pass uses its batch. Until it `corrects`, it is plain batch normalization."""
 
     momentum: Scalar
     corrects: jax.Array | bool = False
@@ -64,7 +64,7 @@ class BatchRenorm(eqx.Module):
 class RenormalizedNetwork(eqx.Module):
     """An observation `[batch, ...]`, and any action, to `[batch, n_out]`.
 
-    The input is renormalised, and each hidden layer too: after its activation, or with `norm_first` before it.
+    The input is renormalized, and each hidden layer too: after its activation, or with `norm_first` before it.
     """
 
     encoder: Encoder

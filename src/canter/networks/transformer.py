@@ -29,7 +29,7 @@ class Dropout(NamedTuple):
 
 @stored_as("norms", "project", "mix", "widen", "narrow")
 class _Block(eqx.Module):
-    """Self-attention and then a wide layer, each on a normalised input and added to it, over `[width, time, batch]`."""
+    """Self-attention and then a wide layer, each on a normalized input and added to it, over `[width, time, batch]`."""
 
     norms: tuple[LayerNorm, LayerNorm]
     project: Dense

@@ -1,4 +1,8 @@
-"""Action distributions. The last axis holds one distribution's parameters; any axes before it are a batch."""
+"""Action distributions for NumPy, PyTorch and JAX, differentiable in the last two.
+
+The last axis holds the parameters of one distribution, and any axes before it are a batch. Values are checked only
+where they can be read at no cost, so not while they are traced and not on a GPU.
+"""
 
 import math
 
@@ -20,9 +24,18 @@ def _refuse_if(bad: Array, message: str) -> None:
 
 
 class CategoricalPolicy:
-    """A choice among `n` actions, from `logits` of shape `[..., n]`. Actions and log-probabilities are `[...]`.
+    """A categorical distribution over `n` discrete actions, with an optional action mask.
 
-    An action whose `mask` is false, or whose logit is minus infinity, has probability 0.
+        probs = softmax(logits / temperature) over the legal actions
+
+    Args:
+        logits: The unnormalized log-probabilities, `[..., n]`. Minus infinity makes an action illegal.
+        mask: True for the legal actions, `[..., n]`. An illegal action has probability 0 whatever its logit holds, and
+            gradients stay finite. None allows all.
+        temperature: A positive number that divides the logits. A higher one gives a flatter distribution.
+
+    Raises:
+        InvalidDistribution: If a legal action's logit is NaN or plus infinity, or a row has no legal action.
     """
 
     def __init__(self, logits: Array, *, mask: Array | None = None, temperature: Scalar = 1.0) -> None:
@@ -50,18 +63,43 @@ class CategoricalPolicy:
         return self._operands.result(self._operands.xp.exp(self._log_probs))
 
     def sample(self, rng: Rng) -> Array:
-        """One action for each row, by the Gumbel-max trick."""
+        """Samples one action for each row, by the Gumbel-max trick.
+
+        Args:
+            rng: An `RlHandle`, a NumPy or PyTorch generator, or a JAX key. Under `jax.jit` it must be a key.
+
+        Returns:
+            The actions, integers `[...]` from 0 to `n - 1`.
+        """
         xp = self._operands.xp
         uniform = xp.clip(draw("uniform", rng, self._logits), xp.finfo(self._logits.dtype).tiny, None)
         return xp.argmax(self._log_probs - xp.log(-xp.log(uniform)), axis=-1)
 
     def sample_and_log_prob(self, rng: Rng) -> tuple[Array, Array]:
-        """An action for each row, and its log-probability, both `[...]`."""
+        """Samples one action for each row, and computes its log-probability.
+
+        Args:
+            rng: An `RlHandle`, a NumPy or PyTorch generator, or a JAX key. Under `jax.jit` it must be a key.
+
+        Returns:
+            `(action, log_prob)`, both `[...]`.
+        """
         action = self.sample(rng)
         return action, self._operands.result(pick(self._log_probs, action))
 
     def log_prob(self, action: Array) -> Array:
-        """Minus infinity for an action that is not allowed, or that is out of range and cannot be read to refuse it."""
+        """Computes the log-probability of given actions.
+
+        Args:
+            action: The actions, whole numbers `[...]` from 0 to `n - 1`.
+
+        Returns:
+            The log-probabilities, `[...]`, with minus infinity for an illegal action.
+
+        Raises:
+            InvalidDistribution: If an action is out of range. When traced or on a GPU, such an action gets minus
+                infinity instead.
+        """
         operands = self._operands
         xp, action, n = operands.xp, operands.array(action), self._logits.shape[-1]
         checks.same_shape(**{"the batch of logits": self._logits[..., 0]}, action=action)
@@ -71,18 +109,27 @@ class CategoricalPolicy:
         return operands.result(xp.where(pick(self._allowed, action) > 0, pick(self._log_probs, action), -xp.inf))
 
     def entropy(self) -> Array:
-        """In nats, `[...]`."""
+        """Computes the entropy in nats, `-sum(probs * log(probs))`, as `[...]`."""
         return self._expectation(-self._log_probs)
 
     def kl(self, other: "CategoricalPolicy") -> Array:
-        """KL(self || other); infinite where `other` forbids an action that this one allows."""
+        """Computes the KL divergence KL(self || other).
+
+            kl = sum(probs * (log(probs) - log(other.probs)))
+
+        Args:
+            other: A distribution whose logits have the same shape.
+
+        Returns:
+            The divergences, `[...]`. One is infinite if `other` masks an action that this distribution allows.
+        """
         checks.same_shape(logits=self._logits, other=other._logits)
         xp = self._operands.xp
         finite = self._expectation(xp.where(other._allowed, self._log_probs - other._log_probs, 0))
         return xp.where(xp.any(self._allowed & ~other._allowed, axis=-1), xp.inf, finite)
 
     def mode(self) -> Array:
-        """Each row's likeliest action, `[...]`."""
+        """Returns the most probable legal action of each row, `[...]`: the action to take when acting greedily."""
         return self._operands.xp.argmax(self._logits, axis=-1)
 
     def _expectation(self, values: Array) -> Array:
@@ -91,10 +138,22 @@ class CategoricalPolicy:
 
 
 class GaussianPolicy:
-    """A diagonal Gaussian with reparameterised samples, passed through tanh if `squash`.
+    """A diagonal Gaussian distribution over continuous actions, optionally squashed by tanh as in SAC.
 
-    `mean` and actions are `[..., dim]`; `log_std` is the same, `[dim]` or one number, and is clamped to
-    `log_std_bounds`. Log-probabilities, entropy and KL are summed over `dim`.
+        u = mean + exp(log_std) * noise,  where noise ~ N(0, 1)
+        action = tanh(u) if squash else u
+
+    Samples are reparameterized, so gradients flow through them to `mean` and `log_std`. For squashing, see appendix C
+    of Haarnoja et al. (arXiv:1812.05905).
+
+    Args:
+        mean: The mean before any squashing, `[..., dim]`.
+        log_std: The log of the standard deviation: `[..., dim]`, `[dim]` or one number.
+        squash: Whether to pass samples through tanh, which keeps actions between -1 and 1.
+        log_std_bounds: The lowest and the highest `log_std`. A value outside them is clipped, and gets no gradient.
+
+    Raises:
+        InvalidDistribution: If `mean` is not finite, or `log_std` is NaN.
     """
 
     def __init__(
@@ -121,17 +180,49 @@ class GaussianPolicy:
         self._log_std = xp.broadcast_to(clamp(log_std, *log_std_bounds), mean.shape)
 
     def sample(self, rng: Rng) -> Array:
-        """Actions `[..., n]`, through which gradients pass."""
+        """Samples one action for each row.
+
+        Args:
+            rng: An `RlHandle`, a NumPy or PyTorch generator, or a JAX key. Under `jax.jit` it must be a key.
+
+        Returns:
+            The actions, `[..., dim]`, through which gradients flow.
+        """
         return self._action(self._shift(draw("normal", rng, self._mean)))
 
     def sample_and_log_prob(self, rng: Rng) -> tuple[Array, Array]:
-        """Actions `[..., n]`, and their log-probabilities `[...]`."""
+        """Samples one action for each row, and computes its log-probability.
+
+        With `squash`, prefer this to `sample` followed by `log_prob`: it stays exact where tanh has rounded to 1.
+
+        Args:
+            rng: An `RlHandle`, a NumPy or PyTorch generator, or a JAX key. Under `jax.jit` it must be a key.
+
+        Returns:
+            `(action, log_prob)`, as `[..., dim]` and `[...]`. Gradients flow through both.
+        """
         noise = draw("normal", rng, self._mean)
         pre_tanh = self._shift(noise)
         return self._action(pre_tanh), self._log_prob(noise, pre_tanh)
 
     def log_prob(self, action: Array, *, pre_tanh: Array | None = None) -> Array:
-        """If squashed, pass `pre_tanh` where you have it: tanh cannot be inverted near 1."""
+        """Computes the log-density of given actions, summed over the action's dimensions.
+
+            log_prob = sum(-0.5 * ((u - mean) / exp(log_std))**2 - log_std - 0.5 * log(2 * pi))
+
+        `u` is the action. With `squash`, `u` is the action before tanh, and `sum(log(1 - tanh(u)**2))` is subtracted.
+
+        Args:
+            action: The actions, `[..., dim]`.
+            pre_tanh: With `squash`, the actions before tanh, `[..., dim]`. Pass them if you have them, because tanh
+                cannot be inverted accurately near -1 and 1.
+
+        Returns:
+            The log-densities, `[...]`.
+
+        Raises:
+            InvalidDistribution: If the distribution is squashed and an action lies outside [-1, 1].
+        """
         operands = self._operands
         xp, action = operands.xp, operands.real(action)
         pre_tanh = None if pre_tanh is None else operands.real(pre_tanh)
@@ -146,7 +237,19 @@ class GaussianPolicy:
         return self._log_prob((pre_tanh - self._mean) * xp.exp(-self._log_std), pre_tanh)
 
     def entropy(self, rng: Rng | None = None) -> Array:
-        """Exact if not squashed. A squashed Gaussian's has no closed form, and is estimated from one sample."""
+        """Computes the entropy in nats, summed over the action's dimensions.
+
+            entropy = sum(log_std + 0.5 * log(2 * pi * e))
+
+        A squashed Gaussian's entropy has no closed form. It is estimated by adding `sum(log(1 - tanh(u)**2))` for one
+        sample `u`.
+
+        Args:
+            rng: The source of that sample, as in `sample`. It is required with `squash`, and otherwise ignored.
+
+        Returns:
+            The entropies, `[...]`.
+        """
         entropies = self._log_std + (0.5 + _HALF_LOG_2PI)
         if self._squash:
             if rng is None:
@@ -157,7 +260,16 @@ class GaussianPolicy:
         return self._sum(entropies)
 
     def kl(self, other: "GaussianPolicy") -> Array:
-        """KL(self || other). Squashing both leaves it unchanged."""
+        """Computes the KL divergence KL(self || other), which is exact with or without squashing.
+
+            kl = sum(log(other.std / std) + (std**2 + (mean - other.mean)**2) / (2 * other.std**2) - 0.5)
+
+        Args:
+            other: A Gaussian with the same shape and the same `squash`.
+
+        Returns:
+            The divergences, `[...]`.
+        """
         checks.same_shape(mean=self._mean, other=other._mean)
         if self._squash != other._squash:
             raise InvalidDistribution("kl needs two squashed Gaussians or two plain ones, got one of each.")
@@ -166,7 +278,7 @@ class GaussianPolicy:
         return self._sum(0.5 * (xp.expm1(2 * log_scale) + distance * distance) - log_scale)
 
     def mode(self) -> Array:
-        """The mean, squashed if the samples are: the action to take when acting deterministically."""
+        """Returns the deterministic action, `[..., dim]`: the mean, or with `squash` its tanh."""
         return self._action(self._mean)
 
     def _shift(self, noise: Array) -> Array:

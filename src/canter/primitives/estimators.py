@@ -1,8 +1,10 @@
-"""Advantages and value targets.
+"""Estimators of advantages and value targets, for NumPy, PyTorch and JAX.
 
-Time is axis 0, with any batch axes after it. `next_values[t]` is the value of the true successor of step t, which at an
-episode's end is its final observation. Termination removes the bootstrap; termination or truncation ends the trace.
-Results carry no gradient.
+Time is axis 0, and any batch axes follow it. All arrays of a call must have the same shape: nothing is broadcast.
+Results have the framework, dtype and device of the inputs, and carry no gradient.
+
+A termination removes the bootstrap from `next_values`. A truncation keeps it. Both stop the sum over later steps, so
+nothing, not even a NaN, crosses from one episode into another.
 """
 
 from collections.abc import Callable
@@ -23,22 +25,43 @@ _REAL_ARGUMENTS = {
 
 
 class Gae(NamedTuple):
+    """The result of `compute_gae`, which unpacks as `(advantages, returns)`.
+
+    Attributes:
+        advantages: The advantage of each step, `[time, ...]`.
+        returns: The target for the value function at each step, `[time, ...]`.
+    """
+
     advantages: Array
     returns: Array
 
 
 class VTrace(NamedTuple):
+    """The result of `compute_vtrace`, which unpacks as `(vs, advantages)`.
+
+    Attributes:
+        vs: The target for the value function at each step, `[time, ...]`.
+        advantages: The policy-gradient advantages, `[time, ...]`, already multiplied by the capped importance ratio.
+    """
+
     vs: Array
     advantages: Array
 
 
 class Retrace(NamedTuple):
+    """The result of `compute_retrace`, which unpacks as `(q_targets, td_errors)`.
+
+    Attributes:
+        q_targets: The target for the Q-value of each step's action, `[time, ...]`.
+        td_errors: `q_targets - q_values`, `[time, ...]`.
+    """
+
     q_targets: Array
     td_errors: Array
 
 
 def one_step_target(rewards: Array, next_values: Array, terminated: Array, gamma: Scalar) -> Array:
-    """r + gamma * V(s'), on checked arrays. What `next_values` holds at a termination is never used."""
+    """The TD target `r + gamma * V(s')`, for arrays already checked. `next_values` is ignored at a termination."""
     return rewards + gamma * namespace(rewards).where(terminated, 0, next_values)
 
 
@@ -95,9 +118,28 @@ def compute_gae(
     lam: Scalar = 0.95,
     normalize: bool = False,
 ) -> Gae:
-    """Generalised advantage estimation (arXiv:1506.02438). Arrays are `[time, ...]`.
+    """Computes advantages and value targets by generalized advantage estimation (GAE).
 
-    Returns `(advantages, returns)`. `normalize` standardises the advantages and leaves the returns alone.
+        delta[t] = rewards[t] + gamma * (1 - terminated[t]) * next_values[t] - values[t]
+        advantages[t] = delta[t] + gamma * lam * (1 - done[t]) * advantages[t+1]
+        returns[t] = advantages[t] + values[t]
+
+    `done[t]` is true where step t is terminated or truncated, and in the last row. See Schulman et al.,
+    "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
+
+    Args:
+        rewards: The reward of step t, `[time, ...]`.
+        values: The value of the observation that step t acted on, `V(s[t])`, `[time, ...]`.
+        next_values: The value of the observation that step t led to, `V(s[t+1])`, `[time, ...]`. At the end of an
+            episode that is the final observation, not the first one after the reset. It is ignored where `terminated`.
+        terminated: Whether step t reached a terminal state, `[time, ...]`, as bools or 0 and 1.
+        truncated: Whether a time limit cut the episode off at step t, `[time, ...]`. None means never.
+        gamma: The discount factor, from 0 to 1.
+        lam: GAE's lambda, from 0 (the one-step TD error) to 1 (the Monte Carlo return minus the value).
+        normalize: Whether to pass the advantages through `normalize_advantages`. The returns are not affected.
+
+    Returns:
+        A `Gae` of `(advantages, returns)`, both `[time, ...]`, with no gradient.
     """
     checks.in_range("lam", lam, 0, 1)
     reals = (rewards, values, next_values)
@@ -121,7 +163,26 @@ def compute_td_lambda(
     gamma: Scalar = 0.99,
     lam: Scalar = 0.95,
 ) -> Array:
-    """Lambda-returns, `G[t] = r[t] + gamma * ((1 - lam) * V'[t] + lam * G[t + 1])`. Arrays are `[time, ...]`."""
+    """Computes lambda-returns, the value targets of TD(lambda).
+
+        tail[t] = next_values[t] if done[t] else (1 - lam) * next_values[t] + lam * G[t+1]
+        G[t] = rewards[t] + gamma * (1 - terminated[t]) * tail[t]
+
+    `done[t]` is true where step t is terminated or truncated, and in the last row. See Sutton and Barto, "Reinforcement
+    Learning: An Introduction", chapter 12.
+
+    Args:
+        rewards: The reward of step t, `[time, ...]`.
+        next_values: The value of the observation that step t led to, `V(s[t+1])`, `[time, ...]`. At the end of an
+            episode that is the final observation, not the first one after the reset. It is ignored where `terminated`.
+        terminated: Whether step t reached a terminal state, `[time, ...]`, as bools or 0 and 1.
+        truncated: Whether a time limit cut the episode off at step t, `[time, ...]`. None means never.
+        gamma: The discount factor, from 0 to 1.
+        lam: The weight of longer returns, from 0 (the one-step target) to 1 (the Monte Carlo return).
+
+    Returns:
+        The lambda-returns `G`, `[time, ...]`, with no gradient.
+    """
     checks.in_range("lam", lam, 0, 1)
     reals = (rewards, next_values)
     return _estimate("td_lambda", _td_lambda, reals, terminated, truncated, (gamma, lam))[0]
@@ -146,7 +207,24 @@ def compute_returns(
     gamma: Scalar = 0.99,
     next_values: Array | None = None,
 ) -> Array:
-    """Return-to-go, `[time, ...]`. With `next_values`, a truncation and the last row add the value of what follows."""
+    """Computes discounted returns, the Monte Carlo sum of rewards from each step to the end of its episode.
+
+        tail[t] = next_values[t] if done[t] else G[t+1]
+        G[t] = rewards[t] + gamma * (1 - terminated[t]) * tail[t]
+
+    `done[t]` is true where step t is terminated or truncated, and in the last row.
+
+    Args:
+        rewards: The reward of step t, `[time, ...]`.
+        terminated: Whether step t reached a terminal state, `[time, ...]`, as bools or 0 and 1.
+        truncated: Whether a time limit cut the episode off at step t, `[time, ...]`. None means never.
+        gamma: The discount factor, from 0 to 1.
+        next_values: The value of the observation that step t led to, `[time, ...]`. It is read only at a truncation and
+            in the last row, to bootstrap the rewards that were cut off. None counts those rewards as 0.
+
+    Returns:
+        The returns `G`, `[time, ...]`, with no gradient.
+    """
     if next_values is None:
         operands = Operands(rewards)
         next_values = operands.xp.zeros_like(operands.array(rewards))
@@ -165,9 +243,34 @@ def compute_vtrace(
     rho_bar: Scalar = 1.0,
     c_bar: Scalar = 1.0,
 ) -> VTrace:
-    """V-trace (arXiv:1802.01561). Arrays are `[time, ...]`; `log_ratios[t]` is log pi(a|s) - log mu(a|s).
+    """Computes V-trace value targets and advantages, which correct for data from an older policy.
 
-    Returns `(vs, advantages)`: the value targets, and the policy-gradient advantages with their capped ratio applied.
+        rho[t] = min(exp(log_ratios[t]), rho_bar)
+        c[t] = min(exp(log_ratios[t]), c_bar)
+        delta[t] = rewards[t] + gamma * (1 - terminated[t]) * next_values[t] - values[t]
+        vs[t] = values[t] + rho[t] * delta[t] + gamma * c[t] * (1 - done[t]) * (vs[t+1] - values[t+1])
+        tail[t] = next_values[t] if done[t] else vs[t+1]
+        advantages[t] = rho[t] * (rewards[t] + gamma * (1 - terminated[t]) * tail[t] - values[t])
+
+    `done[t]` is true where step t is terminated or truncated, and in the last row. See Espeholt et al., "IMPALA"
+    (arXiv:1802.01561).
+
+    Args:
+        rewards: The reward of step t, `[time, ...]`.
+        values: The value of the observation that step t acted on, `V(s[t])`, `[time, ...]`.
+        next_values: The value of the observation that step t led to, `V(s[t+1])`, `[time, ...]`. At the end of an
+            episode that is the final observation, not the first one after the reset. It is ignored where `terminated`.
+        log_ratios: `log pi(a[t]|s[t]) - log mu(a[t]|s[t])`, `[time, ...]`, where pi is the policy being learned and mu
+            is the policy that acted.
+        terminated: Whether step t reached a terminal state, `[time, ...]`, as bools or 0 and 1.
+        truncated: Whether a time limit cut the episode off at step t, `[time, ...]`. None means never.
+        gamma: The discount factor, from 0 to 1.
+        rho_bar: The cap on the importance ratio that weights each TD error and each advantage. It must be above 0.
+        c_bar: The cap on the importance ratio that carries later TD errors back in time.
+
+    Returns:
+        A `VTrace` of `(vs, advantages)`, both `[time, ...]`, with no gradient. The advantages already include `rho`, so
+        the policy loss is `-mean(advantages * log_probs)`.
     """
     checks.in_range("rho_bar", rho_bar, 0, above=True)
     checks.in_range("c_bar", c_bar, 0)
@@ -207,10 +310,30 @@ def compute_retrace(
     gamma: Scalar = 0.99,
     lam: Scalar = 1.0,
 ) -> Retrace:
-    """Retrace (arXiv:1606.02647). Arrays are `[time, ...]`; `next_values` is the expectation of Q under pi.
+    """Computes Retrace targets, which are multi-step targets for a Q-function from off-policy data.
 
-    The trace from step t + 1 back to t is cut by the ratio of step t + 1. Returns `(q_targets, td_errors)`, the errors
-    being `q_targets - q_values`.
+        c[t] = lam * min(exp(log_ratios[t]), 1)
+        delta[t] = rewards[t] + gamma * (1 - terminated[t]) * next_values[t] - q_values[t]
+        td_errors[t] = delta[t] + gamma * (1 - done[t]) * c[t+1] * td_errors[t+1]
+        q_targets[t] = q_values[t] + td_errors[t]
+
+    `done[t]` is true where step t is terminated or truncated, and in the last row. The target of step t uses the ratios
+    of later steps only. See Munos et al., "Safe and Efficient Off-Policy Reinforcement Learning" (arXiv:1606.02647).
+
+    Args:
+        rewards: The reward of step t, `[time, ...]`.
+        q_values: The Q-value of the action taken at step t, `Q(s[t], a[t])`, `[time, ...]`.
+        next_values: The expectation of `Q(s[t+1], a)` over the actions of pi, `[time, ...]`. At the end of an episode,
+            `s[t+1]` is the final observation. It is ignored where `terminated`.
+        log_ratios: `log pi(a[t]|s[t]) - log mu(a[t]|s[t])`, `[time, ...]`, where pi is the policy being learned and mu
+            is the policy that acted.
+        terminated: Whether step t reached a terminal state, `[time, ...]`, as bools or 0 and 1.
+        truncated: Whether a time limit cut the episode off at step t, `[time, ...]`. None means never.
+        gamma: The discount factor, from 0 to 1.
+        lam: The decay of the trace, from 0 (the one-step target) to 1.
+
+    Returns:
+        A `Retrace` of `(q_targets, td_errors)`, both `[time, ...]`, with no gradient.
     """
     checks.in_range("lam", lam, 0, 1)
     reals = (rewards, q_values, next_values, log_ratios)
@@ -235,7 +358,20 @@ def _retrace(
 
 
 def td_error(rewards: Array, values: Array, next_values: Array, terminated: Array, *, gamma: Scalar = 0.99) -> Array:
-    """`r + gamma * V(s') - V(s)`, for arrays of any one shape. `gamma` may have that shape too."""
+    """Computes one-step temporal-difference (TD) errors, as target minus estimate.
+
+        td_error = rewards + gamma * (1 - terminated) * next_values - values
+
+    Args:
+        rewards: The reward of each transition, of any shape `[...]`.
+        values: The value of the observation that was acted on, `[...]`.
+        next_values: The value of the observation that followed, `[...]`. It is ignored where `terminated`.
+        terminated: Whether the transition reached a terminal state, `[...]`. A truncation is not a termination.
+        gamma: The discount factor: one number, or `[...]` for n-step transitions.
+
+    Returns:
+        The TD errors, `[...]`, with no gradient.
+    """
     operands = Operands(rewards, values, next_values)
     rewards, values, next_values = map(operands.constant, (rewards, values, next_values))
     terminated = operands.flag(terminated)
@@ -248,7 +384,21 @@ def td_error(rewards: Array, values: Array, next_values: Array, terminated: Arra
 
 
 def normalize_advantages(advantages: Array, *, mask: Array | None = None, eps: Scalar = 1e-8) -> Array:
-    """Zero mean and unit population std over all unmasked entries, of any shape. Masked entries become 0."""
+    """Normalizes advantages to a mean of 0 and a standard deviation of 1.
+
+        normalized = (advantages - mean) / (std + eps)
+
+    The mean and the population standard deviation are taken over all unmasked entries, on every axis. If those entries
+    are all equal, the result is exactly 0.
+
+    Args:
+        advantages: The advantages, of any shape `[...]`.
+        mask: True for the entries that count, `[...]`. The others become 0. None counts all.
+        eps: A small positive number that prevents a division by 0.
+
+    Returns:
+        The normalized advantages, `[...]`, with no gradient.
+    """
     checks.in_range("eps", eps, 0, above=True)
     operands = Operands(advantages)
     advantages, eps = operands.constant(advantages), operands.coefficient(eps)
@@ -262,9 +412,9 @@ def normalize_advantages(advantages: Array, *, mask: Array | None = None, eps: S
 
 
 def n_step_return(rewards: Array, ended: Array, gamma: Scalar) -> tuple[Array, Array, Array]:
-    """Fold windows `[n, ...]` up to their first episode end.
+    """Sums the discounted rewards of windows `[n, ...]`, up to the first episode end in each.
 
-    Returns the discounted sum of rewards, gamma to the number of steps summed, and the index of the last of them.
+    Returns the sum, gamma to the power of the number of steps summed, and the index of the last step summed.
     """
     xp = namespace(rewards)
     total, discount = rewards[0], xp.ones_like(rewards[0]) * gamma

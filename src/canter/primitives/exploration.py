@@ -1,4 +1,4 @@
-"""Exploration for deterministic policies."""
+"""Exploration noise for deterministic policies."""
 
 import sys
 from typing import Any
@@ -12,9 +12,17 @@ from canter.primitives.shapes import as_shape
 
 
 class DeterministicPolicy:
-    """An `action`, `[..., dim]`, kept between `low` and `high`, each one number or `[dim]`.
+    """A deterministic policy's action, with the bounds and the Gaussian noise that DDPG and TD3 apply to it.
 
-    Every method gives an array like `action`. Noise is in the action's own units.
+    Noise is in the same units as the action: it is not scaled by the bounds.
+
+    Args:
+        action: The actor's output, `[..., dim]`.
+        low: The lower bound of an action: one number, or `[dim]`.
+        high: The upper bound of an action: one number, or `[dim]`.
+
+    Raises:
+        InvalidDistribution: If `action` holds NaN.
     """
 
     def __init__(self, action: Array, *, low: Array = -1.0, high: Array = 1.0) -> None:
@@ -32,15 +40,37 @@ class DeterministicPolicy:
             raise InvalidDistribution("action holds NaN.")
 
     def mode(self) -> Array:
-        """The action without noise."""
+        """Returns the action without noise, `clip(action, low, high)`, as `[..., dim]`."""
         return self._bounded(self._action)
 
     def explore(self, rng: Rng, sigma: Scalar = 0.1) -> Array:
-        """The action plus Gaussian noise of std `sigma`."""
+        """Adds Gaussian exploration noise to the action.
+
+            noisy = clip(action + sigma * N(0, 1), low, high)
+
+        Args:
+            rng: An `RlHandle`, a NumPy or PyTorch generator, or a JAX key. Under `jax.jit` it must be a key.
+            sigma: The standard deviation of the noise.
+
+        Returns:
+            The noisy action, `[..., dim]`.
+        """
         return self._bounded(self._action + self._noise(rng, sigma))
 
     def smooth_target(self, rng: Rng, sigma: Scalar = 0.2, clip: Scalar = 0.5) -> Array:
-        """TD3's target action (arXiv:1802.09477): as `explore`, with the noise limited to `[-clip, clip]`."""
+        """Adds clipped Gaussian noise to the action, which is TD3's target policy smoothing (arXiv:1802.09477).
+
+            noise = min(max(sigma * N(0, 1), -clip), clip)
+            smoothed = min(max(action + noise, low), high)
+
+        Args:
+            rng: An `RlHandle`, a NumPy or PyTorch generator, or a JAX key. Under `jax.jit` it must be a key.
+            sigma: The standard deviation of the noise before it is clipped.
+            clip: The largest size of the noise.
+
+        Returns:
+            The action to give the target critics, `[..., dim]`.
+        """
         checks.in_range("clip", clip, 0)
         clip = self._operands.coefficient(clip)
         return self._bounded(self._action + clamp(self._noise(rng, sigma), -clip, clip))
@@ -54,12 +84,34 @@ class DeterministicPolicy:
 
 
 def ornstein_uhlenbeck_step(noise: Array, rng: Rng, theta: Scalar, sigma: Scalar) -> Array:
-    """The next value of the process, of any shape. A compiled loop carries `noise` and calls this."""
+    """Advances Ornstein-Uhlenbeck noise by one step, as a pure function for use under `jax.jit`.
+
+        next_noise = (1 - theta) * noise + sigma * N(0, 1)
+
+    Args:
+        noise: The noise of the previous step, of any shape `[...]`. Start each episode from zeros.
+        rng: An `RlHandle`, a NumPy or PyTorch generator, or a JAX key. Under `jax.jit` it must be a key.
+        theta: The fraction of the noise that decays in each step, from 0 to 1.
+        sigma: The standard deviation of each step's new noise.
+
+    Returns:
+        The next noise, `[...]`.
+    """
     return (1 - theta) * noise + sigma * draw("normal", rng, noise)
 
 
 class OrnsteinUhlenbeck:
-    """Noise of `shape` that is correlated in time: from 0, each sample is `(1 - theta) * x + sigma * normal`."""
+    """Ornstein-Uhlenbeck exploration noise, which is correlated in time, as in DDPG (arXiv:1509.02971).
+
+        noise[t] = (1 - theta) * noise[t-1] + sigma * N(0, 1),  starting from 0
+
+    The object keeps the noise as its state. Under `jax.jit`, use `ornstein_uhlenbeck_step` instead.
+
+    Args:
+        shape: The shape of the noise: an int, a tuple or a Box space.
+        theta: The fraction of the noise that decays in each step, from 0 to 1.
+        sigma: The standard deviation of each step's new noise.
+    """
 
     def __init__(self, shape: Any, *, theta: float = 0.15, sigma: float = 0.2) -> None:
         checks.in_range("theta", theta, 0, 1)
@@ -68,7 +120,14 @@ class OrnsteinUhlenbeck:
         self._noise: Array | None = None
 
     def sample(self, rng: Rng) -> Array:
-        """The next noise: float32 of `shape`, in the framework and on the device of the first `rng` since a reset."""
+        """Advances the noise by one step, and returns it.
+
+        Args:
+            rng: An `RlHandle`, a NumPy or PyTorch generator, or a JAX key that is not traced.
+
+        Returns:
+            A float32 array of `shape`, in the framework and on the device of the first `rng` since the last reset.
+        """
         rng = getattr(rng, "rng", rng)
         noise = _zeros_for(rng, self._shape) if self._noise is None else self._noise
         noise = ornstein_uhlenbeck_step(noise, rng, self._theta, self._sigma)
@@ -81,7 +140,7 @@ class OrnsteinUhlenbeck:
         return noise * 1  # A copy, which the caller may edit.
 
     def reset(self) -> None:
-        """Start again from 0, as at an episode's start."""
+        """Sets the noise back to 0. Call it at the start of each episode."""
         self._noise = None
 
 

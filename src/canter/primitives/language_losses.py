@@ -1,4 +1,4 @@
-"""GRPO and DPO, from log-probabilities. Differentiable in PyTorch and JAX with respect to the policy's own."""
+"""The GRPO and DPO losses for language models, computed from log-probabilities in NumPy, PyTorch or JAX."""
 
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -15,7 +15,14 @@ RewardScaling: TypeAlias = Literal["group", "batch", "none", "population"]
 
 @record
 class GrpoLoss:
-    """Scalars. `kl` and `clip_fraction` are means over tokens. `total` is `policy_loss` plus the KL term."""
+    """The result of `grpo_loss`: the loss to minimize, its terms and a diagnostic. All are scalars.
+
+    Attributes:
+        total: The loss to minimize, `policy_loss` plus `beta` times the KL penalty.
+        policy_loss: Minus the clipped surrogate objective, averaged as `loss_type` says.
+        kl: The mean over unmasked tokens of the KL penalty, before `beta`. It is 0 without a reference.
+        clip_fraction: The fraction of unmasked tokens whose probability ratio lies outside the clip range.
+    """
 
     total: Array
     policy_loss: Array
@@ -25,7 +32,14 @@ class GrpoLoss:
 
 @record
 class DpoLoss:
-    """Scalars. `margin` is the chosen reply's mean lead in implicit reward, and `accuracy` how often it leads."""
+    """The result of `dpo_loss`: the loss to minimize and two diagnostics. All are scalars.
+
+    Attributes:
+        total: The loss to minimize.
+        accuracy: The fraction of pairs in which the chosen reply has the higher implicit reward.
+        margin: The mean difference in implicit reward, `beta * ((chosen - ref_chosen) - (rejected - ref_rejected))`,
+            with no gradient.
+    """
 
     total: Array
     accuracy: Array
@@ -33,11 +47,22 @@ class DpoLoss:
 
 
 def group_advantages(rewards: Array, *, scale_rewards: RewardScaling = "population", eps: Scalar = 1e-8) -> Array:
-    """`rewards`, `[prompts, group]`, less each group's mean, over a standard deviation plus `eps`.
+    """Computes GRPO's advantages, which compare each completion's reward with the others for the same prompt.
 
-    `scale_rewards` says which: the group's "population" std, or as in TRL (where `eps` is 1e-4) the sample std of the
-    "group" or of the whole "batch", or "none". A NaN marks an unscored completion, which is left out of its group and
-    gets 0. Equal rewards give exactly 0.
+        advantages = (rewards - mean of the group) / (std + eps)
+
+    A group whose rewards are all equal gets exactly 0. See Shao et al., "DeepSeekMath" (arXiv:2402.03300).
+
+    Args:
+        rewards: The reward of each completion, `[prompts, group]`. NaN marks a completion that was not scored, which is
+            left out of the statistics and gets an advantage of 0.
+        scale_rewards: Which `std` to divide by. "population" is the group's population standard deviation. The others
+            follow TRL: "group" is the group's sample standard deviation, "batch" is the sample standard deviation of
+            all rewards, and "none" does not divide.
+        eps: A small positive number that prevents a division by 0. TRL uses 1e-4.
+
+    Returns:
+        The advantages, `[prompts, group]`, with no gradient.
     """
     checks.in_range("eps", eps, 0, above=True)
     _check_choice("scale_rewards", scale_rewards, RewardScaling)
@@ -75,16 +100,36 @@ def grpo_loss(
     loss_type: GrpoLossType = "dapo",
     max_completion_length: int | None = None,
 ) -> GrpoLoss:
-    """GRPO's loss (arXiv:2402.03300) and its variants, under TRL's names. `advantages` is `[batch]`, and the rest
-    `[batch, length]`. Only tokens where `mask` is true count.
+    """Computes the loss of group relative policy optimization (GRPO) and its variants, with TRL's option names.
 
-    - The ratio is clipped to `[1 - clip_range, 1 + epsilon_high]`; `epsilon_high` is by default `clip_range`.
-    - With `d = ref_log_probs - log_probs`, a token's KL term is `exp(d) - d - 1`, or 0 without a reference.
-      `use_bias_correction_kl` multiplies it by the token's ratio, which gives the gradient of KL(policy, reference).
-    - `importance_sampling_level` "sequence" gives each token the geometric mean of its completion's ratios
-      (GSPO, arXiv:2507.18071).
-    - `loss_type` "dapo" is the mean over all tokens (arXiv:2503.14476), "grpo" the mean of each completion's mean, and
-      "dr_grpo" the sum over `batch * max_completion_length` (arXiv:2503.20783).
+        ratio = exp(log_probs - old_log_probs)
+        objective = min(ratio * advantages, clip(ratio, 1 - clip_range, 1 + epsilon_high) * advantages)
+        d = ref_log_probs - log_probs
+        penalty = exp(d) - d - 1
+        total = average(-objective) + beta * average(penalty)
+
+    Only `log_probs` gets a gradient. See Shao et al., "DeepSeekMath" (arXiv:2402.03300).
+
+    Args:
+        log_probs: The current policy's log-probability of each sampled token, `[batch, length]`.
+        old_log_probs: The log-probabilities of those tokens when they were sampled, `[batch, length]`.
+        advantages: One advantage for each completion, `[batch]`, such as `group_advantages(rewards).flatten()`.
+        mask: True for the tokens that count, `[batch, length]`. The others may hold anything, even NaN.
+        ref_log_probs: The reference model's log-probabilities, `[batch, length]`. None leaves out the KL penalty.
+        clip_range: How far the ratio may fall below 1 before it is clipped.
+        epsilon_high: How far the ratio may rise above 1 before it is clipped. None uses `clip_range`.
+        beta: The weight of the KL penalty.
+        use_bias_correction_kl: Whether to multiply each token's penalty by its own ratio, which makes the penalty's
+            gradient that of KL(policy || reference).
+        importance_sampling_level: "token" gives each token its own ratio. "sequence" gives every token the geometric
+            mean of the ratios in its completion (GSPO, arXiv:2507.18071).
+        loss_type: What `average` means. "dapo" is the mean over all unmasked tokens of the batch (arXiv:2503.14476).
+            "grpo" is the mean over completions of each completion's mean. "dr_grpo" is the sum divided by
+            `batch * max_completion_length` (arXiv:2503.20783).
+        max_completion_length: The token limit of a completion. Only "dr_grpo" uses it, and requires it.
+
+    Returns:
+        A `GrpoLoss`. Minimize its `total`.
     """
     checks.in_range("clip_range", clip_range, 0)
     checks.in_range("epsilon_high", clip_range if epsilon_high is None else epsilon_high, 0)
@@ -141,12 +186,30 @@ def dpo_loss(
     lengths: tuple[Array, Array] | None = None,
     mask: Array | None = None,
 ) -> DpoLoss:
-    """DPO's loss (arXiv:2305.18290), or IPO's (arXiv:2310.12036), from each reply's summed log-probability, `[batch]`.
+    """Computes the loss of direct preference optimization (DPO), or of its variant IPO.
 
-    With `h = (chosen - ref_chosen) - (rejected - ref_rejected)`, a pair's loss is `-log(sigmoid(beta * h))` for
-    `loss_type="sigmoid"`, and `(h - 1 / (2 * beta)) ** 2` for `"ipo"`. Given `lengths`, the chosen and the rejected
-    replies' numbers of tokens, each bracket is first divided by its own, as TRL does for IPO; `margin` and `accuracy`
-    stay those of the sums. `label_smoothing`, at most 0.5, is the chance that a preference is the wrong way round.
+        h = (chosen - ref_chosen) - (rejected - ref_rejected)
+        f(h) = -log(sigmoid(beta * h))      for "sigmoid"
+        f(h) = (h - 1 / (2 * beta))**2      for "ipo"
+        total = mean((1 - label_smoothing) * f(h) + label_smoothing * f(-h))
+
+    Only `chosen` and `rejected` get a gradient. See Rafailov et al., "Direct Preference Optimization"
+    (arXiv:2305.18290), and for IPO, Azar et al. (arXiv:2310.12036).
+
+    Args:
+        chosen: The policy's log-probability of each preferred reply, summed over its tokens, `[batch]`.
+        rejected: The same for each rejected reply, `[batch]`.
+        ref_chosen: The reference model's log-probability of each preferred reply, `[batch]`.
+        ref_rejected: The reference model's log-probability of each rejected reply, `[batch]`.
+        beta: How strongly the policy is held to the reference. It must be above 0.
+        label_smoothing: The assumed probability that a preference is the wrong way round, from 0 to 0.5.
+        loss_type: "sigmoid" for DPO, or "ipo".
+        lengths: The numbers of tokens in the chosen and in the rejected replies, both `[batch]`. If given, each bracket
+            of `h` is divided by its reply's length, as TRL does for IPO. `margin` and `accuracy` are not affected.
+        mask: True for the pairs that count, `[batch]`. None counts all.
+
+    Returns:
+        A `DpoLoss`. Minimize its `total`.
     """
     if loss_type not in ("sigmoid", "ipo"):
         raise InvalidHyperparameter(f"loss_type must be sigmoid or ipo, got {loss_type!r}.")

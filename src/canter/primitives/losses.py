@@ -1,8 +1,12 @@
-"""Policy and value losses, differentiable in PyTorch and JAX with their targets held constant.
+"""Policy and value losses for NumPy, PyTorch and JAX, differentiable in the last two.
 
-A loss is a mean over the unmasked entries. A squared error has no factor of a half; the Huber loss has its usual one.
-A TD error is target minus estimate and carries no gradient. `gamma` may be an array, for n-step batches.
-Scalars from half-precision inputs are float32, since a squared error soon overflows float16.
+Targets, advantages and old log-probabilities are held constant, so they need no `detach` or `stop_gradient`. Every mean
+is over the entries where `mask` is true, and is 0 if there are none. A masked entry may hold anything, even NaN. A
+squared error has no factor of a half, and the Huber loss has its usual one:
+
+    huber(e) = 0.5 * e**2 if abs(e) <= huber_delta else huber_delta * (abs(e) - 0.5 * huber_delta)
+
+Half-precision inputs give float32 losses, because a squared error soon overflows float16.
 """
 
 from collections.abc import Callable
@@ -17,7 +21,16 @@ from canter.primitives.reductions import blank, masked_mean
 
 @record
 class PpoLoss:
-    """Scalars. `total` is `policy_loss + vf_coef * value_loss - ent_coef * entropy`."""
+    """The result of `ppo_loss`: the loss to minimize, its terms and two diagnostics. All are scalars.
+
+    Attributes:
+        total: The loss to minimize, `policy_loss + vf_coef * value_loss - ent_coef * entropy`.
+        policy_loss: Minus the mean of the clipped surrogate objective.
+        value_loss: The mean squared error of the values, before `vf_coef`.
+        entropy: The policy's mean entropy.
+        clip_fraction: The fraction of probability ratios that lie outside the clip range.
+        approx_kl: An estimate of KL(old policy || policy), `mean(ratio - 1 - log(ratio))`, with no gradient.
+    """
 
     total: Array
     policy_loss: Array
@@ -28,6 +41,14 @@ class PpoLoss:
 
 
 class TdLoss(NamedTuple):
+    """The result of a critic's loss, which unpacks as `(loss, td_errors)`.
+
+    Attributes:
+        loss: The scalar to minimize.
+        td_errors: Target minus estimate for each entry, as prioritized replay needs. Canter's loss functions give them
+            in the dtype of their inputs, with no gradient, and 0 where masked.
+    """
+
     loss: Array
     td_errors: Array
 
@@ -44,7 +65,7 @@ def checked_entries(operands: Operands, mask: Array | None, **arrays: Array) -> 
 
 
 def clipped_objective(log_ratios: Array, advantages: Array, clip_range: Scalar) -> tuple[Array, Array]:
-    """PPO's pessimistic objective for each entry, and whether its ratio is outside the clip range."""
+    """PPO's clipped surrogate objective for each entry, and whether the entry's ratio is outside the clip range."""
     if isinstance(clip_range, float) and fused.on_gpu(log_ratios, advantages):
         return fused.kernels("cuda.elementwise").ppo_ratio(log_ratios, advantages, clip_range)
     xp = namespace(log_ratios)
@@ -72,11 +93,35 @@ def ppo_loss(
     huber_delta: Scalar | None = None,
     mask: Array | None = None,
 ) -> PpoLoss:
-    """PPO's clipped loss (arXiv:1707.06347). All arrays have one shape.
+    """Computes the loss of proximal policy optimization (PPO): clipped surrogate, value error and entropy bonus.
 
-    With `value_clip` and `old_values`, the value loss is the larger of the plain error and that of a value kept within
-    `value_clip` of the old one. Beyond a `huber_delta`, the squared error goes on as a straight line, which makes it
-    twice the Huber loss. `approx_kl` is the mean of `ratio - 1 - log(ratio)`.
+        ratio = exp(log_probs - old_log_probs)
+        policy_loss = -mean(min(ratio * advantages, clip(ratio, 1 - clip_range, 1 + clip_range) * advantages))
+        value_loss = mean((values - returns)**2)
+        total = policy_loss + vf_coef * value_loss - ent_coef * mean(entropy)
+
+    Only `log_probs`, `values` and `entropy` get a gradient. See Schulman et al., "Proximal Policy Optimization
+    Algorithms" (arXiv:1707.06347).
+
+    Args:
+        log_probs: The current policy's log-probability of each action taken, of any shape `[...]`.
+        old_log_probs: The log-probabilities of those actions when they were taken, `[...]`.
+        advantages: The advantage of each action, `[...]`. This function does not normalize them.
+        values: The current critic's value of each observation, `[...]`.
+        returns: The targets for `values`, `[...]`.
+        entropy: The current policy's entropy at each observation, `[...]`.
+        old_values: The values when the actions were taken, `[...]`. Only `value_clip` uses them.
+        clip_range: How far the probability ratio may move from 1 before the objective is clipped.
+        vf_coef: The weight of the value loss.
+        ent_coef: The weight of the entropy bonus.
+        value_clip: If given, each value error is the larger in size of `values - returns` and
+            `clip(values, old_values - value_clip, old_values + value_clip) - returns`.
+        huber_delta: If given, a value error larger than this is penalized linearly. The value loss is then twice the
+            Huber loss, so that it still equals the squared error for small errors.
+        mask: True for the entries that count, `[...]`. None counts all.
+
+    Returns:
+        A `PpoLoss`. Minimize its `total`.
     """
     for name, value in (("clip_range", clip_range), ("vf_coef", vf_coef), ("ent_coef", ent_coef)):
         checks.in_range(name, value, 0)
@@ -191,9 +236,30 @@ def dqn_loss(
     weights: Array | None = None,
     mask: Array | None = None,
 ) -> TdLoss:
-    """Q-learning's loss (arXiv:1312.5602), as `(loss, td_errors)`.
+    """Computes the Q-learning loss of DQN.
 
-    `next_q` and `next_mask` are `[..., n_actions]`, and the rest `[...]`. `huber_delta=None` gives the squared error.
+        target = rewards + gamma * (1 - terminated) * max(next_q over the legal actions)
+        td_errors = target - q_taken
+        loss = mean(weights * huber(td_errors))
+
+    See Mnih et al., "Playing Atari with Deep Reinforcement Learning" (arXiv:1312.5602).
+
+    Args:
+        q_taken: The online network's Q-value of the action taken, `Q(s[t], a[t])`, `[...]`. Only this argument gets a
+            gradient.
+        rewards: The reward of each transition, or its discounted sum over n steps, `[...]`.
+        next_q: The target network's Q-values in the next state, `[..., n_actions]`.
+        terminated: Whether the transition reached a terminal state, `[...]`. A truncation is not a termination.
+        gamma: The discount factor: one number, or `[...]` such as the `discount` of an n-step batch.
+        huber_delta: The size of error at which the Huber loss turns from quadratic to linear. None uses the squared
+            error, with no factor of a half.
+        next_mask: True for the legal actions in the next state, `[..., n_actions]`. None allows all. A next state with
+            no legal action has a value of 0.
+        weights: The importance weights of prioritized replay, `[...]`. None weights all entries by 1.
+        mask: True for the entries that count, `[...]`. None counts all.
+
+    Returns:
+        A `TdLoss` of `(loss, td_errors)`: a scalar, and `[...]`.
     """
     operands = Operands(q_taken, rewards, next_q)
     checks.same_shape(q_taken=operands.array(q_taken), rewards=operands.array(rewards))
@@ -218,9 +284,32 @@ def double_dqn_loss(
     weights: Array | None = None,
     mask: Array | None = None,
 ) -> TdLoss:
-    """`dqn_loss` with the next action chosen by `next_q_online` and valued by `next_q_target` (arXiv:1509.06461).
+    """Computes the Double DQN loss, in which the online network picks the next action and the target one values it.
 
-    Both are `[..., n_actions]`, where the other arrays are `[...]`.
+        best = argmax(next_q_online over the legal actions)
+        target = rewards + gamma * (1 - terminated) * next_q_target[best]
+        td_errors = target - q_taken
+        loss = mean(weights * huber(td_errors))
+
+    See van Hasselt et al., "Deep Reinforcement Learning with Double Q-learning" (arXiv:1509.06461).
+
+    Args:
+        q_taken: The online network's Q-value of the action taken, `Q(s[t], a[t])`, `[...]`. Only this argument gets a
+            gradient.
+        rewards: The reward of each transition, or its discounted sum over n steps, `[...]`.
+        next_q_online: The online network's Q-values in the next state, `[..., n_actions]`.
+        next_q_target: The target network's Q-values in the next state, `[..., n_actions]`.
+        terminated: Whether the transition reached a terminal state, `[...]`. A truncation is not a termination.
+        gamma: The discount factor: one number, or `[...]` such as the `discount` of an n-step batch.
+        huber_delta: The size of error at which the Huber loss turns from quadratic to linear. None uses the squared
+            error, with no factor of a half.
+        next_mask: True for the legal actions in the next state, `[..., n_actions]`. None allows all. A next state with
+            no legal action has a value of 0.
+        weights: The importance weights of prioritized replay, `[...]`. None weights all entries by 1.
+        mask: True for the entries that count, `[...]`. None counts all.
+
+    Returns:
+        A `TdLoss` of `(loss, td_errors)`: a scalar, and `[...]`.
     """
     operands = Operands(q_taken, rewards, next_q_online, next_q_target)
     checks.same_shape(q_taken=operands.array(q_taken), rewards=operands.array(rewards))
@@ -253,9 +342,30 @@ def sac_critic_loss(
     weights: Array | None = None,
     mask: Array | None = None,
 ) -> TdLoss:
-    """The squared error to SAC's soft target (arXiv:1812.05905), as `(loss, td_errors)`.
+    """Computes the critic loss of soft actor-critic (SAC), the squared error to a target that includes entropy.
 
-    `q` is `[...]` like the rest, or `[critics, ...]`, and then the critics' losses are summed. `td_errors` is like `q`.
+        target = rewards + gamma * (1 - terminated) * (next_q_min - alpha * next_log_probs)
+        td_errors = target - q
+        loss = sum over the critics of mean(weights * td_errors**2)
+
+    See Haarnoja et al., "Soft Actor-Critic Algorithms and Applications" (arXiv:1812.05905).
+
+    Args:
+        q: The Q-value of the action taken: `[...]` for one critic, or `[critics, ...]` for several. Only this argument
+            gets a gradient.
+        rewards: The reward of each transition, or its discounted sum over n steps, `[...]`.
+        next_q_min: The smallest of the target critics' Q-values in the next state, for an action sampled from the
+            current policy, `[...]`.
+        next_log_probs: The log-probability of that sampled action, `[...]`.
+        terminated: Whether the transition reached a terminal state, `[...]`. A truncation is not a termination.
+        gamma: The discount factor: one number, or `[...]` such as the `discount` of an n-step batch.
+        alpha: The temperature, which weights the entropy: a number, or an array of shape `()` or `(1,)`. It gets no
+            gradient.
+        weights: The importance weights of prioritized replay, `[...]`. None weights all entries by 1.
+        mask: True for the entries that count, `[...]`. None counts all.
+
+    Returns:
+        A `TdLoss` of `(loss, td_errors)`: a scalar, and an array with the shape of `q`.
     """
     alpha = _temperature(alpha)
     operands = Operands(q, rewards, next_q_min, next_log_probs)
@@ -275,7 +385,23 @@ def sac_critic_loss(
 
 
 def sac_actor_loss(log_probs: Array, q_min: Array, *, alpha: Scalar = 0.2, mask: Array | None = None) -> Array:
-    """The mean of `alpha * log_probs - q_min`, for reparameterised actions. Both arrays have one shape."""
+    """Computes the actor loss of soft actor-critic (SAC).
+
+        loss = mean(alpha * log_probs - q_min)
+
+    Both arrays get a gradient, which must reach the actor through reparameterized actions, such as those of
+    `GaussianPolicy.sample_and_log_prob`. See Haarnoja et al. (arXiv:1812.05905).
+
+    Args:
+        log_probs: The log-probabilities of actions freshly sampled from the policy, of any shape `[...]`.
+        q_min: The smallest of the critics' Q-values of those actions, `[...]`.
+        alpha: The temperature, which weights the entropy: a number, or an array of shape `()` or `(1,)`. It gets no
+            gradient.
+        mask: True for the entries that count, `[...]`. None counts all.
+
+    Returns:
+        The scalar loss.
+    """
     alpha = _temperature(alpha)
     operands = Operands(log_probs, q_min)
     mask, (log_probs, q_min) = checked_entries(operands, mask, log_probs=log_probs, q_min=q_min)
@@ -285,9 +411,20 @@ def sac_actor_loss(log_probs: Array, q_min: Array, *, alpha: Scalar = 0.2, mask:
 def sac_temperature_loss(
     log_alpha: Array, log_probs: Array, *, target_entropy: Scalar, mask: Array | None = None
 ) -> Array:
-    """`-log_alpha * mean(log_probs + target_entropy)`. `log_alpha` holds one number, and alone gets a gradient.
+    """Computes the loss that tunes SAC's temperature, raising it while the policy's entropy is below a target.
 
-    `log_probs` has any shape.
+        loss = -log_alpha * mean(log_probs + target_entropy)
+
+    See Haarnoja et al. (arXiv:1812.05905). The paper's loss has `alpha` where this has `log_alpha`.
+
+    Args:
+        log_alpha: The log of the temperature, of shape `()` or `(1,)`. Only this argument gets a gradient.
+        log_probs: The log-probabilities of actions freshly sampled from the policy, of any shape `[...]`.
+        target_entropy: The entropy to aim for, usually minus the number of action dimensions.
+        mask: True for the entries that count, `[...]`. None counts all.
+
+    Returns:
+        The scalar loss.
     """
     checks.in_range("target_entropy", target_entropy, -float("inf"))
     operands = Operands(log_alpha, log_probs)
@@ -311,7 +448,29 @@ def td3_critic_loss(
     weights: Array | None = None,
     mask: Array | None = None,
 ) -> TdLoss:
-    """Both critics' losses, summed (arXiv:1802.09477). Arrays are `[...]`, and `td_errors` is `[2, ...]`."""
+    """Computes the critic loss of TD3, the sum of two critics' squared errors to one target.
+
+        target = rewards + gamma * (1 - terminated) * next_q_min
+        loss = mean(weights * (target - q1)**2) + mean(weights * (target - q2)**2)
+
+    Only `q1` and `q2` get a gradient. See Fujimoto et al., "Addressing Function Approximation Error in Actor-Critic
+    Methods" (arXiv:1802.09477).
+
+    Args:
+        q1: The first critic's Q-value of the action taken, of any shape `[...]`.
+        q2: The second critic's Q-value of the action taken, `[...]`.
+        rewards: The reward of each transition, or its discounted sum over n steps, `[...]`.
+        next_q_min: The smaller of the two target critics' Q-values in the next state, `[...]`, for the action from
+            `DeterministicPolicy.smooth_target`.
+        terminated: Whether the transition reached a terminal state, `[...]`. A truncation is not a termination.
+        gamma: The discount factor: one number, or `[...]` such as the `discount` of an n-step batch.
+        huber_delta: If given, the Huber loss with this threshold replaces the squared error.
+        weights: The importance weights of prioritized replay, `[...]`. None weights all entries by 1.
+        mask: True for the entries that count, `[...]`. None counts all.
+
+    Returns:
+        A `TdLoss` of `(loss, td_errors)`: a scalar, and `target - q` for each critic, `[2, ...]`.
+    """
     operands = Operands(q1, q2, rewards, next_q_min)
     critics, bootstrap = {"q1": q1, "q2": q2}, {"next_q_min": next_q_min}
     loss, errors = _td_loss(operands, critics, rewards, bootstrap, terminated, gamma, huber_delta, weights, mask)
@@ -319,7 +478,20 @@ def td3_critic_loss(
 
 
 def td3_actor_loss(q1: Array, *, mask: Array | None = None) -> Array:
-    """Minus the mean of the first critic's value of the actor's own actions, of any shape."""
+    """Computes the deterministic policy gradient loss of TD3 and DDPG.
+
+        loss = -mean(q1)
+
+    See Fujimoto et al. (arXiv:1802.09477).
+
+    Args:
+        q1: The first critic's Q-value of the actor's current action, of any shape `[...]`. The gradient reaches the
+            actor through it.
+        mask: True for the entries that count, `[...]`. None counts all.
+
+    Returns:
+        The scalar loss.
+    """
     operands = Operands(q1)
     mask, (q1,) = checked_entries(operands, mask, q1=q1)
     return -masked_mean(q1, mask)

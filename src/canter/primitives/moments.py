@@ -1,4 +1,4 @@
-"""Running mean and variance as pure functions, and the scaling built on them. The compiled loop uses these directly."""
+"""Running mean and variance as pure functions, which work under `jax.jit`. The normalizers are built on them."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,6 +14,17 @@ _VARIANCE_FLOOR = 1e-8
 
 @stored_as("mean", "var", "count_high", "count_low")
 class Moments(NamedTuple):
+    """A running mean and variance as an immutable value. `no_moments` makes the first one.
+
+    The number of items seen is kept in two parts, because float32 cannot count past 2**24.
+
+    Attributes:
+        mean: The mean, with the shape of one item.
+        var: The population variance, with the shape of one item.
+        count_high: The count divided by 2**20, rounded down.
+        count_low: The remainder of that division.
+    """
+
     mean: Array
     var: Array
     count_high: Array
@@ -21,11 +32,22 @@ class Moments(NamedTuple):
 
     @property
     def total(self) -> Array:
+        """The number of items seen, as a float scalar."""
         return self.count_high * COUNT_BASE + self.count_low
 
 
 def no_moments(xp: Any, shape: tuple[int, ...], dtype: Any, device: Any = None) -> Moments:
-    """The moments of no data: mean 0 and variance 1, so that scaling by them changes nothing."""
+    """Makes the `Moments` of no data: a mean of 0 and a variance of 1.
+
+    Args:
+        xp: The array namespace, such as `numpy` or `jax.numpy`.
+        shape: The shape of one item.
+        dtype: The float dtype of the statistics.
+        device: The device to keep them on. None is the framework's default.
+
+    Returns:
+        `Moments` with a count of 0.
+    """
     return Moments(
         *(xp.full(size, fill, dtype=dtype, device=device) for size, fill in ((shape, 0), (shape, 1), ((), 0), ((), 0)))
     )
@@ -43,7 +65,19 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
 
 
 def update_moments(moments: Moments, batch: Array) -> Moments:
-    """Add `batch`, of shape `[..., *moments.mean.shape]`."""
+    """Adds a batch of items to running moments, by the parallel form of Welford's update (Chan, Golub and LeVeque).
+
+        w = n / (count + n),  for a batch of n items
+        new_mean = mean + w * (mean(batch) - mean)
+        new_var = (1 - w) * var + w * var(batch) + w * (1 - w) * (mean(batch) - mean)**2
+
+    Args:
+        moments: The moments so far.
+        batch: The new items, `[..., *moments.mean.shape]`. They are not checked for NaN.
+
+    Returns:
+        New `Moments`, of the old items and the new ones together.
+    """
     xp = namespace(batch)
     n = math.prod(batch.shape[: batch.ndim - moments.mean.ndim])
     if n == 0:
@@ -58,7 +92,7 @@ def update_moments(moments: Moments, batch: Array) -> Moments:
 
 
 def masked_moments(x: Array, mask: Array) -> Moments:
-    """Of all the unmasked numbers in `x`."""
+    """The moments of all the unmasked numbers in `x`, as scalars."""
     xp = namespace(x)
     mean, count = masked_mean(x, mask), xp.sum(xp.astype(mask, x.dtype))
     return Moments(mean, masked_mean((x - mean) ** 2, mask), xp.zeros_like(count), count)
@@ -71,11 +105,22 @@ def rescale(moments: Moments, x: Array, clip: Scalar) -> Array:
 
 
 def standardize(moments: Moments, x: Array, clip: Scalar) -> Array:
-    """`x` as standard deviations from the mean, limited to `[-clip, clip]`."""
+    """Normalizes an array by running moments.
+
+        normalized = min(max((x - moments.mean) / sqrt(moments.var + 1e-8), -clip), clip)
+
+    Args:
+        moments: The statistics to normalize by.
+        x: The items, `[..., *moments.mean.shape]`.
+        clip: The largest size of a result, in standard deviations.
+
+    Returns:
+        An array with the shape of `x`.
+    """
     return rescale(moments, x - moments.mean, clip)
 
 
 def advance_returns(returns: Array, rewards: Array, ended: Array, gamma: Scalar) -> tuple[Array, Array]:
-    """One step of each env's discounted reward sum. Gives what to carry on with, and the sums to take moments of."""
+    """Advances each env's discounted reward sum. Returns the sums to carry on, and the sums before any reset."""
     returns = gamma * returns + rewards
     return namespace(returns).where(ended, 0, returns), returns

@@ -1,7 +1,7 @@
-"""Running statistics, and the scaling of observations and rewards by them.
+"""Running statistics, and the normalization of observations and rewards by them, for NumPy, PyTorch and JAX.
 
-The statistics follow the data: they move to the framework and the device of each batch that they are given. They are
-float64, or float32 on JAX without its 64-bit mode.
+The statistics move to the framework and the device of each batch that updates them. They are float64, or float32 on JAX
+without its 64-bit mode. These classes keep state, so they reject arrays that JAX is tracing.
 """
 
 import sys
@@ -28,7 +28,13 @@ from canter.saved_arrays import savable
 
 
 class RunningStats:
-    """The mean and population variance of items of `shape`: an int, a tuple or a Box. With no data, 0 and 1."""
+    """The running mean and population variance of a stream of arrays.
+
+    Before the first update, the mean is 0 and the variance is 1. `update_moments` gives the equations.
+
+    Args:
+        shape: The shape of one item: an int, a tuple or a Box space. Each entry has statistics of its own.
+    """
 
     def __init__(self, shape: Any = ()) -> None:
         self._shape = as_shape("shape", shape)
@@ -36,17 +42,17 @@ class RunningStats:
 
     @property
     def mean(self) -> Array:
-        """A copy, of `shape`."""
+        """A copy of the mean, with the shape of one item."""
         return self._moments.mean * 1
 
     @property
     def var(self) -> Array:
-        """A copy of the population variance, of `shape`."""
+        """A copy of the population variance, with the shape of one item."""
         return self._moments.var * 1
 
     @property
     def std(self) -> Array:
-        """The square root of `var`."""
+        """The population standard deviation, with the shape of one item."""
         return namespace(self.var).sqrt(self.var)
 
     @property
@@ -55,22 +61,38 @@ class RunningStats:
         return int(self._moments.count_high) * COUNT_BASE + int(self._moments.count_low)
 
     def update(self, batch: Array) -> None:
-        """Add `batch`, `[..., *shape]`. NaN and infinity are refused, where they can be read."""
+        """Adds a batch of items to the statistics.
+
+        Args:
+            batch: The items, `[..., *shape]`, with any number of leading axes.
+
+        Raises:
+            NonFiniteError: If `batch` holds NaN or infinity, which is not checked on a GPU. The statistics stay as they
+                were.
+        """
         self._add("batch", self._checked("batch", batch))
 
     def merge(self, other: "RunningStats") -> None:
-        """Add the data that `other`, of the same shape, has seen."""
+        """Adds all the items that another `RunningStats` has seen, such as one from another process.
+
+        Args:
+            other: Statistics of the same shape. They are not changed.
+        """
         if other._shape != self._shape:
             raise DimensionMismatch(f"other has shape {other._shape}, but needs {self._shape}.")
         like = self.mean if framework_of(self.mean) != "numpy" else other.mean
         self._moments = merge_moments(self._beside(like), other._beside(like))
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """The statistics, as NumPy arrays."""
+        """Returns the statistics as a dict of NumPy arrays, which `torch.save` and `torch.load` also accept."""
         return {name: savable(_on_host(x)) for name, x in self._moments._asdict().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take on the statistics of the same shape."""
+        """Restores saved statistics.
+
+        Args:
+            state: The `state_dict()` of a `RunningStats` of the same shape.
+        """
         shapes = (self._shape, self._shape, (), ())
         self._moments = Moments(*(_saved(state, *entry) for entry in zip(Moments._fields, shapes, strict=True)))
 
@@ -90,30 +112,73 @@ class RunningStats:
 
 
 class ObservationNormalizer:
-    """Standardises observations of `shape` by their running `stats`, and limits them to `[-clip, clip]`."""
+    """Normalizes observations by their running mean and variance.
+
+        normalized = min(max((obs - mean) / sqrt(var + 1e-8), -clip), clip)
+
+    A feature that never changes becomes 0.
+
+    Args:
+        shape: The shape of one observation: an int, a tuple or a Box space.
+        clip: The largest size of a result, in standard deviations.
+
+    Attributes:
+        stats: The `RunningStats` of the observations.
+    """
 
     def __init__(self, shape: Any, *, clip: float = 5.0) -> None:
         checks.in_range("clip", clip, 0, above=True)
         self.stats, self._clip = RunningStats(shape), float(clip)
 
     def __call__(self, obs: Array, update: bool = True) -> Array:
-        """`obs` is `[..., *shape]`. With `update`, it joins the statistics first. Whole numbers give float32."""
+        """Normalizes one observation or a batch of them.
+
+        Args:
+            obs: The observations, `[..., *shape]`.
+            update: Whether to add `obs` to the statistics first. Pass False when you evaluate.
+
+        Returns:
+            An array with the shape and dtype of `obs`. Integer arrays give float32.
+
+        Raises:
+            NonFiniteError: If `update` is true and `obs` holds NaN or infinity, which is not checked on a GPU.
+        """
         wide = self.stats._checked("obs", obs)
         if update:
             self.stats._add("obs", wide)
         return _narrow(standardize(self.stats._beside(wide), wide, self._clip), obs)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """That of `stats`."""
+        """Returns the statistics as a dict of NumPy arrays."""
         return self.stats.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take on the statistics of the same shape."""
+        """Restores saved statistics.
+
+        Args:
+            state: The `state_dict()` of a normalizer of the same shape.
+        """
         self.stats.load_state_dict(state)
 
 
 class RewardNormalizer:
-    """Limits rewards to `[-clip, clip]`; in "return" mode, after dividing by the std of the discounted reward sums."""
+    """Scales rewards by the running standard deviation of their discounted sum, and clips them.
+
+        returns[t] = gamma * (1 - dones[t-1]) * returns[t-1] + rewards[t],  for each env
+        scaled[t] = min(max(rewards[t] / sqrt(var(returns) + 1e-8), -clip), clip)
+
+    The variance is over all envs and all steps so far, including step t. No mean is subtracted, so a reward keeps its
+    sign.
+
+    Args:
+        n_envs: The number of envs, each of which has its own discounted sum.
+        gamma: The discount factor of that sum.
+        clip: The largest size of a result.
+        mode: "return" scales and then clips. "clip" only clips; it keeps no statistics, and so works under `jax.jit`.
+
+    Attributes:
+        stats: The `RunningStats` of the discounted sums.
+    """
 
     def __init__(
         self, n_envs: int, *, gamma: float = 0.99, clip: float = 10.0, mode: Literal["return", "clip"] = "return"
@@ -126,7 +191,19 @@ class RewardNormalizer:
         self.stats, self._returns = RunningStats(), np.zeros(checks.count("n_envs", n_envs))
 
     def __call__(self, rewards: Array, dones: Array, update: bool = True) -> Array:
-        """One step's `rewards` and `dones`, both `[n_envs]`. Without `update`, any shape will do."""
+        """Scales the rewards of one step of every env.
+
+        Args:
+            rewards: The rewards, `[n_envs]`. Without `update` they may have any shape, such as a batch from replay.
+            dones: Whether each episode was terminated or truncated at this step, with the shape of `rewards`.
+            update: Whether to advance the discounted sums and add them to the statistics first.
+
+        Returns:
+            An array with the shape and dtype of `rewards`. Integer arrays give float32.
+
+        Raises:
+            NonFiniteError: If an update would add NaN or infinity to the statistics, which is not checked on a GPU.
+        """
         operands, wide = Operands(rewards), _wide(rewards)
         dones = operands.flag(dones)
         if update and wide.shape != self._returns.shape:
@@ -142,11 +219,15 @@ class RewardNormalizer:
         return _narrow(rescale(self.stats._beside(wide), wide, self._clip), rewards)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """The statistics and each env's running sum, as NumPy arrays."""
+        """Returns the statistics and each env's discounted sum, as a dict of NumPy arrays."""
         return self.stats.state_dict() | {"returns": savable(_on_host(self._returns))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take on the state of a normalizer with the same `n_envs`."""
+        """Restores saved statistics and discounted sums.
+
+        Args:
+            state: The `state_dict()` of a normalizer with the same `n_envs`.
+        """
         returns = _saved(state, "returns", tuple(self._returns.shape))
         self.stats.load_state_dict(state)
         self._returns = returns

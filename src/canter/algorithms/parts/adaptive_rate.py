@@ -24,7 +24,7 @@ def with_adaptive_rate(networks: Trained[Model], learning_rate: Scalar, adaptive
 
 
 def adapted(networks: Trained[Model], kl: jax.Array, wanted: Scalar) -> Trained[Model]:
-    """With the rate that would have given an update of mean divergence `kl`, which goes as its square, `wanted`."""
+    """Rescales the learning rate so as to bring the mean divergence `kl`, which goes as its square, to `wanted`."""
     assert networks.rate is not None
     # While `init_from` shortens the policy's steps, a small divergence says nothing of the rate.
     most = 1.5 if networks.damping is None else jnp.where(networks.damping.scheduled < 1, 1, 1.5)

@@ -25,7 +25,20 @@ _WARM_KL = 0.001
 
 
 class Samples(NamedTuple):
-    """A rollout with its advantages and value targets. `log_prob` and `value` are those from before the update."""
+    """The steps of a rollout with their advantages and value targets, ready for a policy-gradient update.
+
+    All fields have the same leading axes: `[time, env]` from `Samples.of`, and `[time * env]` from
+    `estimate_advantages`.
+
+    Attributes:
+        obs: The observations.
+        action: The actions taken.
+        log_prob: The log-probability of each action, from before the update.
+        value: The critic's value of each observation, from before the update.
+        advantage: The GAE advantages.
+        target: The targets for the critic, `advantage + value`.
+        mask: None, or true for the entries that a loss should count.
+    """
 
     obs: Tree
     action: Tree
@@ -39,22 +52,45 @@ class Samples(NamedTuple):
     def of(
         cls, steps: Steps, log_probs: jax.Array, values: jax.Array, next_values: jax.Array, gamma: Scalar, lam: Scalar
     ) -> "Samples":
-        """By `compute_gae`, from the values of `steps.obs` and `steps.next_obs`. Arrays are `[time, env, ...]`."""
+        """Makes samples by `compute_gae`, from values that you have already computed.
+
+        Args:
+            steps: The rollout, `[time, env, ...]`.
+            log_probs: The log-probabilities of `steps.action`, `[time, env]`.
+            values: The values of `steps.obs`, `[time, env]`.
+            next_values: The values of `steps.next_obs`, `[time, env]`.
+            gamma: The discount factor.
+            lam: GAE's lambda.
+
+        Returns:
+            `Samples` of `[time, env, ...]`.
+        """
         gae = compute_gae(steps.reward, values, next_values, steps.terminated, steps.truncated, gamma=gamma, lam=lam)
         return cls(steps.obs, steps.action, log_probs, values, *gae)
 
     @property
     def explained_variance(self) -> jax.Array:
-        """`1 - var(target - value) / var(target)`."""
+        """The fraction of the targets' variance that the critic explains, `1 - var(advantage) / var(target)`."""
         return 1 - jnp.var(self.advantage) / (jnp.var(self.target) + 1e-8)
 
     @property
     def metrics(self) -> Metrics:
+        """The metrics `mean_value` and `explained_variance`, as a dict."""
         return {"mean_value": self.value.mean(), "explained_variance": self.explained_variance}
 
 
 def estimate_advantages(critic: Critic, steps: Steps, gamma: Scalar, lam: Scalar) -> Samples:
-    """GAE(`lam`) samples `[time * env, ...]` of a rollout `[time, env, ...]` whose `extras` are log-probabilities."""
+    """Runs a critic on a rollout, computes GAE, and flattens the result into samples.
+
+    Args:
+        critic: The value network.
+        steps: The rollout, `[time, env, ...]`. Its `extras` must be the log-probabilities of its actions.
+        gamma: The discount factor.
+        lam: GAE's lambda.
+
+    Returns:
+        `Samples` of `[time * env, ...]`.
+    """
     values = critic(steps.obs)
     spares_a_pass = on_one_core.value and type(critic) is Critic and values.size >= 16 * _CHUNK
     next_values = _next_values(critic, steps, values) if spares_a_pass else critic(steps.next_obs)
@@ -77,14 +113,39 @@ def _next_values(critic: Critic, steps: Steps, values: jax.Array) -> jax.Array:
 
 
 def scaled_advantages(advantages: jax.Array, normalize: bool, mask: jax.Array | None = None) -> jax.Array:
-    """With `normalize`, `(advantages - mean) / std` over the entries in `mask`. A lone one, which would be 0, stays."""
+    """Normalizes advantages by `normalize_advantages` if a config key asks for it.
+
+    An array of one entry is left as it is, because normalizing would always make it 0.
+
+    Args:
+        advantages: The advantages, of any shape `[...]`.
+        normalize: Whether to normalize them.
+        mask: True for the entries that count, `[...]`. None counts all.
+
+    Returns:
+        The advantages, `[...]`.
+    """
     return normalize_advantages(advantages, mask=mask) if normalize and advantages.size > 1 else advantages
 
 
 def fit_baseline(
     critic: Trained[Critic], samples: Samples, key: jax.Array, n_epochs: int, batch_size: int, learning_rate: Scalar
 ) -> tuple[Trained[Critic], Metrics]:
-    """Epochs of minibatch steps on `mean((critic(obs) - target) ** 2)`, over `samples`, `[n, ...]`."""
+    """Fits a value network to a rollout's targets, by epochs of minibatch gradient steps.
+
+        value_loss = mean((critic(obs) - target)**2)
+
+    Args:
+        critic: The value network and its optimizer state.
+        samples: The samples, `[n, ...]`, from `estimate_advantages`.
+        key: A JAX random key, for shuffling.
+        n_epochs: The number of passes over the samples.
+        batch_size: The largest size of a minibatch.
+        learning_rate: The learning rate.
+
+    Returns:
+        `(critic, metrics)`. The metrics are `value_loss`, `mean_value` and `explained_variance`.
+    """
 
     def step(critic: Trained[Critic], minibatch: tuple[Tree, jax.Array]) -> tuple[Trained[Critic], Metrics]:
         obs, target = minibatch
@@ -112,10 +173,25 @@ def ppo_epochs(
     target_kl: Scalar | None,
     adaptive_kl: Scalar | None = None,
 ) -> tuple[Trained[Model], Metrics]:
-    """Epochs of steps on `loss(model, minibatch)`, where a minibatch is `batch_size` of `rows`, `[n, ...]`.
+    """Runs PPO's epochs of minibatch gradient steps, with optional early stopping on the KL divergence.
 
-    With a `target_kl`, they stop at the first minibatch whose KL estimate exceeds 1.5 times it.
-    With an `adaptive_kl`, `networks` come from `with_adaptive_rate`, and their own rate replaces `learning_rate`.
+    Args:
+        networks: The actor and critic, and their optimizer state.
+        loss: A function from `(model, minibatch)` to a `PpoLoss`, whose `total` is minimized.
+        rows: The pytree of arrays `[n, ...]` that minibatches are drawn from, such as `Samples`.
+        key: A JAX random key, for shuffling.
+        n_epochs: The number of passes over the rows.
+        batch_size: The largest size of a minibatch.
+        learning_rate: The learning rate, unless `networks.rate` is set.
+        max_grad_norm: The global norm to clip the gradient to. None does not clip.
+        target_kl: If given, the first minibatch whose `approx_kl` exceeds 1.5 times this changes nothing, and nor do
+            the minibatches after it.
+        adaptive_kl: If given, `networks.rate` is adjusted after the epochs so as to bring the mean `approx_kl` toward
+            this. `networks.rate` must then be set, to the first learning rate as a float32 scalar array.
+
+    Returns:
+        `(networks, metrics)`. The metrics are `learning_rate`, and the means of `grad_norm` and of the `PpoLoss` fields
+        other than `total`.
     """
     learning_rate = learning_rate if networks.rate is None else networks.rate
 
@@ -142,7 +218,17 @@ def ppo_epochs(
 
 
 def advantage_weights(exponents: jax.Array, max_weight: Scalar) -> jax.Array:
-    """`min(exp(exponents), max_weight)`, of any shape, with no overflow."""
+    """Computes the capped exponential weights of advantage-weighted regression (arXiv:1910.00177), without overflow.
+
+        weights = min(exp(exponents), max_weight)
+
+    Args:
+        exponents: The advantages divided by a temperature, of any shape `[...]`.
+        max_weight: The largest weight.
+
+    Returns:
+        The weights, `[...]`.
+    """
     return jnp.exp(jnp.minimum(exponents, jnp.log(max_weight)))
 
 
@@ -154,9 +240,20 @@ def clone_weighted(
     priority: jax.Array | None,
     learning_rate: Scalar,
 ) -> tuple[Trained[Actor], Metrics]:
-    """One step on `-mean(priority * weights * log_prob(action))`.
+    """Takes one gradient step of weighted behavior cloning, the actor update of AWR and IQL.
 
-    `weights` is `[..., batch]`, as the leading axes of `obs` and `action` are. `priority` is `Batch.weights`.
+        actor_loss = -mean(priority * weights * actor(obs).log_prob(action))
+
+    Args:
+        actor: The actor and its optimizer state.
+        obs: Encoded observations, with the leading axes `[..., batch]`.
+        action: The actions to imitate, with the same leading axes.
+        weights: The weight of each action, `[..., batch]`, such as from `advantage_weights`.
+        priority: The importance weights of prioritized replay, `[batch]`, as in `Batch.weights`. None weights all by 1.
+        learning_rate: The learning rate.
+
+    Returns:
+        `(actor, metrics)`. The metrics are `actor_loss`, `entropy` and `mean_weight`.
     """
     corrected = weights if priority is None else weights * jnp.broadcast_to(priority, weights.shape)
 

@@ -1,4 +1,4 @@
-"""Keeping an actor that came from another run near to what it was, while it climbs a critic that may be wrong."""
+"""A penalty that keeps an actor from `init_from` near its first actions, while its critic may still be wrong."""
 
 from collections.abc import Callable
 
@@ -20,11 +20,11 @@ def anchored(
     q: jax.Array,
     data: Transitions,
 ) -> jax.Array:
-    """`loss`, and if `actor` has an anchor, a price on how far `act(model)`, `[batch, n]`, lies from the anchor's.
+    """Adds to `loss` a penalty on the distance of `act(model)`, `[batch, n]`, from the anchor's action, if any.
 
-    The price is in proportion to the distance, not to its square, so an action stays put wherever the critic's slope
-    is less. It is a share of the size of the values `q`, so the units of reward do not matter. A young critic's may
-    be near 0, so that size is at least a few of `data`'s rewards.
+    The penalty is linear in the distance, not quadratic, so an action stays put wherever the critic's slope is smaller
+    than the penalty's. It is scaled by the size of the values `q`, so the units of reward do not matter. A new critic's
+    values may be near 0, so that size is at least a few of `data`'s rewards.
     """
     if actor.damping is None or (anchor := actor.damping.anchor) is None:
         return loss

@@ -1,4 +1,4 @@
-"""The conservative penalty, which holds down the value of actions that the data lacks (arXiv:2006.04779)."""
+"""CQL's conservative penalty, which lowers the value of actions that the dataset lacks (arXiv:2006.04779)."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,21 @@ _LEAST_UNEXPLAINED = 0.25
 
 
 def action_proposals(actor: SquashedActor, data: Transitions, n: int, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Actions `[3 * n, batch, ...]` and their log-densities: uniform ones, and `actor`'s at `obs` and at `next_obs`."""
+    """Samples the actions at which the conservative penalty of CQL evaluates the critic.
+
+    For each transition there are `n` actions that are uniform in [-1, 1], `n` from the actor at `obs`, and `n` from the
+    actor at `next_obs`.
+
+    Args:
+        actor: The current policy.
+        data: The transitions, `[batch, ...]`.
+        n: The number of actions from each of the three sources.
+        key: A JAX random key.
+
+    Returns:
+        `(actions, log_densities)`: `[3 * n, batch, action_size]`, and each action's log-density under its own source,
+        `[3 * n, batch]`.
+    """
     uniform_key, policy_key = jax.random.split(key)
     uniform = jax.random.uniform(uniform_key, (n, *data.action.shape), jnp.float32, -1, 1)
     both = jax.tree.map(lambda *obs: jnp.stack(obs), data.obs, data.next_obs)
@@ -33,9 +47,20 @@ def action_proposals(actor: SquashedActor, data: Transitions, n: int, key: jax.A
 
 
 def soft_maximum(q: jax.Array, log_densities: jax.Array, floor: jax.Array | None = None) -> jax.Array:
-    """`logsumexp(max(q, floor) - log_densities)` over sampled actions, as `[critic, batch]`.
+    """Estimates the soft maximum of Q over continuous actions by importance sampling, for CQL's penalty.
 
-    `q` is `[critic, action, batch]`, `log_densities` is `[action, batch]`, and `floor` is `[batch]`.
+        soft_maximum = log(sum over the actions of exp(max(q, floor) - log_densities))
+
+    The sum is not divided by the number of actions. See Kumar et al., "Conservative Q-Learning" (arXiv:2006.04779), and
+    for the floor, Nakamoto et al., "Cal-QL" (arXiv:2303.05479).
+
+    Args:
+        q: The Q-values of sampled actions, `[critic, action, batch]`.
+        log_densities: The log-densities with which those actions were sampled, `[action, batch]`.
+        floor: A lower bound on the Q-values, `[batch]`, such as the dataset's own returns. None sets no bound.
+
+    Returns:
+        The soft maximum, `[critic, batch]`.
     """
     q = q if floor is None else jnp.maximum(q, floor[None, None])
     return jax.nn.logsumexp(q - log_densities[None], axis=1)
@@ -44,9 +69,20 @@ def soft_maximum(q: jax.Array, log_densities: jax.Array, floor: jax.Array | None
 def fit_multiplier(
     log_multiplier: Trained[jax.Array], value: jax.Array, limit: Scalar | None, learning_rate: Scalar
 ) -> Trained[jax.Array]:
-    """One step of a Lagrange multiplier on `log_multiplier * (limit - value)`, or none if there is no `limit`.
+    """Takes one gradient step on a Lagrange multiplier, which grows while a value is above its limit.
 
-    It grows while the scalar `value` is over the limit, and stays between 1e-6 and 1e6.
+        loss = log_multiplier * (limit - value)
+
+    The multiplier is then clipped to between 1e-6 and 1e6.
+
+    Args:
+        log_multiplier: The log of the multiplier and its optimizer state, from `Optimizer().start(...)`.
+        value: The scalar that is constrained.
+        limit: The most that `value` should be. None leaves the multiplier unchanged.
+        learning_rate: The learning rate.
+
+    Returns:
+        The new `log_multiplier`.
     """
     if limit is None:
         return log_multiplier
@@ -100,9 +136,9 @@ def sampled_loss(
 def adapted_weight(
     weight: Scalar, clone: Trained[DeterministicActor] | None, data: Transitions, learning_rate: Scalar
 ) -> tuple[Scalar, Trained[DeterministicActor] | None]:
-    """`weight` over the square of the `Spread.unexplained` that `clone` finds, and `clone` after a step, if any.
+    """Divides the penalty's `weight` by the square of `Spread.unexplained`, and trains `clone`, if there is one.
 
-    No one weight both lets a policy improve on random play, and holds it to play that is narrow.
+    No fixed weight both lets a policy improve on random data, and holds it close to data whose actions vary little.
     """
     if clone is None:
         return weight, None
@@ -139,7 +175,7 @@ def fit_penalized(
 def soft_actor_loss(
     critic: TwinCritic, obs: Tree, alpha: Scalar, key: jax.Array
 ) -> Callable[[SquashedActor], tuple[jax.Array, jax.Array]]:
-    """SAC's, on the lesser of the two critics, as `fit_soft_actor` takes it."""
+    """SAC's actor loss on the smaller of two critics, as the function that `fit_soft_actor` takes."""
 
     def loss(model: SquashedActor) -> tuple[jax.Array, jax.Array]:
         action, log_probs = model(obs).sample_and_log_prob(key)

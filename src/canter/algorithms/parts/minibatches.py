@@ -24,7 +24,7 @@ def permutations(key: jax.Array, count: int, n: int) -> jax.Array:
         pivot, salt = drawn
         partner = jnp.where(pivot >= x, pivot - x, pivot + n - x)
         mixed = jnp.maximum(x, partner) ^ salt
-        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's finaliser.
+        for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's finalizer.
             mixed = (mixed ^ (mixed >> shift)) * jnp.uint32(multiplier)
         return jnp.where(mixed >> 31 == 1, partner, x), None
 
@@ -36,12 +36,26 @@ def permutations(key: jax.Array, count: int, n: int) -> jax.Array:
 
 
 def swap_leading_axes(tree: Tree) -> Tree:
-    """Each array `[a, b, ...]` as `[b, a, ...]`."""
+    """Swaps the first two axes of every array in a pytree, such as time and env.
+
+    Args:
+        tree: A pytree of arrays `[a, b, ...]`.
+
+    Returns:
+        The same pytree with arrays `[b, a, ...]`.
+    """
     return jax.tree.map(lambda x: x.swapaxes(0, 1), tree)
 
 
 def merge_leading_axes(tree: Tree) -> Tree:
-    """Each array `[a, b, ...]` as `[a * b, ...]`."""
+    """Merges the first two axes of every array in a pytree, as when a rollout is flattened into samples.
+
+    Args:
+        tree: A pytree of arrays `[a, b, ...]`.
+
+    Returns:
+        The same pytree with arrays `[a * b, ...]`.
+    """
     return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), tree)
 
 
@@ -53,10 +67,19 @@ def minibatch_epochs(
     n_epochs: int,
     batch_size: int,
 ) -> tuple[State, Metrics]:
-    """Epochs of `step(state, minibatch) -> (state, metrics)` over shuffled `samples`, `[n, ...]`; and mean metrics.
+    """Runs a training step on shuffled minibatches for several epochs, as one `lax.scan`.
 
-    If `batch_size` does not divide the samples, minibatches shrink to the largest equal size, and the few samples left
-    over sit that epoch out.
+    Args:
+        step: A function from `(state, minibatch)` to `(state, metrics)`, where the metrics are a dict of scalars.
+        state: The first state, such as a `Trained` model.
+        samples: A pytree of arrays `[n, ...]`, which is shuffled anew in each epoch.
+        key: A JAX random key.
+        n_epochs: The number of passes over the samples.
+        batch_size: The largest size of a minibatch. An epoch has `ceil(n / batch_size)` minibatches of equal size, and
+            skips the few samples that are left over.
+
+    Returns:
+        `(state, metrics)`: the last state, and the mean of each metric over all minibatches.
     """
     n_samples = len(jax.tree.leaves(samples)[0])
     n_batches = -(-n_samples // batch_size)

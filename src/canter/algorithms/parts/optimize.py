@@ -22,10 +22,15 @@ _SECOND_DECAY = 0.999
 
 @dataclass(frozen=True)
 class Optimizer:
-    """An optimizer whose learning rate is given at each step.
+    """An optimizer whose learning rate is passed at each step, so that the rate can follow a schedule.
 
-    `choice` is a name, a function from a learning rate to an Optax optimizer, or one that has its own rate. `eps` and
-    `momentum`, which is Adam's first decay, apply to the named ones alone.
+    In an algorithm, `self.trained(model)` makes one from the `optimizer` config key and calls `start`.
+
+    Args:
+        choice: "adam", "radam", "rmsprop" or "sgd"; a function from a learning rate to an Optax optimizer; or an Optax
+            optimizer, which keeps its own learning rate.
+        eps: The epsilon in the denominator of "adam", "radam" and "rmsprop".
+        momentum: The decay of the first moment (beta 1) of "adam" and "radam". "sgd" and "rmsprop" have no momentum.
     """
 
     choice: Any = "adam"
@@ -33,7 +38,14 @@ class Optimizer:
     momentum: float = 0.9
 
     def at(self, learning_rate: Scalar) -> Any:
-        """The Optax optimizer with this rate."""
+        """Makes the Optax optimizer for one learning rate.
+
+        Args:
+            learning_rate: The learning rate, which may be traced.
+
+        Returns:
+            An `optax.GradientTransformation`.
+        """
         match self.choice:
             case "adam":
                 return optax.adam(learning_rate, b1=self.momentum, b2=_SECOND_DECAY, eps=self.eps)
@@ -46,14 +58,30 @@ class Optimizer:
         return self.choice(learning_rate) if callable(self.choice) else self.choice
 
     def start(self, model: Model) -> "Trained[Model]":
-        """`model`, any pytree of arrays, with a fresh state of this optimizer."""
+        """Pairs a model with a fresh state of this optimizer.
+
+        Args:
+            model: Any pytree of float arrays.
+
+        Returns:
+            A `Trained`, to pass to `descend`.
+        """
         rule = self.at(0.0)
         if not isinstance(rule, optax.GradientTransformation):
             raise InvalidHyperparameter(f"optimizer must turn a learning rate into an Optax optimizer, got {rule!r}.")
         return Trained(model, rule.init(model), self)
 
     def changes(self, gradients: Model, trained: "Trained[Model]", learning_rate: Scalar) -> tuple[Model, Any]:
-        """What to add to the model, and the optimizer's next state."""
+        """Turns gradients into parameter updates, without applying them. `descend` does both.
+
+        Args:
+            gradients: The gradients, with the structure of the model.
+            trained: The model and its optimizer state.
+            learning_rate: The learning rate.
+
+        Returns:
+            `(updates, state)`: what to add to the model, and the optimizer's next state.
+        """
         state = trained.optimizer
         # One made with `optax.inject_hyperparams` reads its rate from its state.
         if callable(self.choice) and optax.tree.get_all_with_path(state, "learning_rate"):
@@ -63,7 +91,7 @@ class Optimizer:
 
 @stored_as("model", "price")
 class Anchor(eqx.Module):
-    """An actor as it came from another run, and what `anchored` charges for leaving its actions."""
+    """A frozen copy of the actor that `init_from` loaded, and the weight of `anchored`'s penalty for leaving it."""
 
     model: Any
     price: jax.Array
@@ -71,9 +99,10 @@ class Anchor(eqx.Module):
 
 @stored_as("scheduled", "trusted", "anchor")
 class Damping(eqx.Module):
-    """Shortens the steps of a policy that came from another run. `leaves` says which of a model's arrays are its.
+    """Shortens the gradient steps of a policy that `init_from` loaded. `leaves` marks the policy's arrays.
 
-    They take the lesser of two shares of each step: one that the run has `scheduled`, and one that is `trusted`.
+    Those arrays move by the smaller of two fractions of each step: `scheduled`, which the run sets, and `trusted`,
+    which follows the KL divergence of recent updates.
     """
 
     scheduled: jax.Array
@@ -91,7 +120,7 @@ class Damping(eqx.Module):
         return jax.tree.unflatten(structure, [x + self.share * (y - x) if damped else y for damped, x, y in each])
 
     def after(self, kl: jax.Array, wanted: Scalar) -> "Damping":
-        """Trusting the share that would have given an update of mean divergence `kl` the `wanted` one."""
+        """Sets `trusted` to the fraction at which an update whose mean divergence was `kl` would have had `wanted`."""
         change = jnp.clip(jnp.sqrt(wanted / jnp.maximum(kl, 1e-12)), 0.25, 1.5)
         moved = jnp.clip(self.share * change, 1e-4, 1)
         return replace(self, trusted=jnp.where(self.scheduled > 0, moved, self.trusted))
@@ -99,9 +128,14 @@ class Damping(eqx.Module):
 
 @stored_as("model", "optimizer", "damping", "rate")
 class Trained(eqx.Module, Generic[Model]):
-    """A model and its optimizer's state. `Optimizer.start` makes one, and `descend` steps it.
+    """A model together with its optimizer state. `Optimizer.start` makes one, and `descend` takes a step on it.
 
-    Only a run with `init_from` gives it a `damping`, and only one with `adaptive_kl` a learning `rate` of its own.
+    Attributes:
+        model: The network, or any other pytree of arrays.
+        optimizer: The Optax state.
+        rule: The `Optimizer` that the state belongs to.
+        damping: What shortens a policy's first steps in a run with `init_from`. Otherwise None.
+        rate: The current learning rate in a run with `adaptive_kl`. Otherwise None.
     """
 
     model: Model
@@ -117,9 +151,21 @@ def descend(
     learning_rate: Scalar,
     max_grad_norm: Scalar | None = None,
 ) -> tuple[Trained[Model], jax.Array, Any]:
-    """One gradient step on `loss(model) -> (value, aux)`. Returns the result, the gradient's norm, and `aux`.
+    """Takes one gradient step on a model.
 
-    With a `max_grad_norm`, the gradient is first scaled by `min(1, max_grad_norm / norm)`.
+    With `max_grad_norm`, the optimizer gets this gradient:
+
+        gradient * min(1, max_grad_norm / (norm + 1e-6))
+
+    Args:
+        trained: The model and its optimizer state.
+        loss: A function from the model to `(value, aux)`: the scalar to minimize, and anything else.
+        learning_rate: The learning rate.
+        max_grad_norm: The global norm to clip the gradient to. None does not clip.
+
+    Returns:
+        `(trained, norm, aux)`: the result of the step, the gradient's global norm before clipping, and the loss
+        function's `aux`.
     """
     gradients, aux = jax.grad(loss, has_aux=True)(trained.model)
     is_float32 = all(x.dtype == jnp.float32 for x in jax.tree.leaves(gradients))
@@ -160,5 +206,16 @@ def decayed(trained: Trained[Model], share: Scalar) -> Trained[Model]:
 
 
 def polyak(target: Model, online: Model, tau: Scalar) -> Model:
-    """A target network's step: `(1 - tau) * target + tau * online` for each array. A `tau` of 0 or 1 is exact."""
+    """Moves a target network toward the online network, by Polyak averaging of every array.
+
+        new_target = (1 - tau) * target + tau * online
+
+    Args:
+        target: The target network.
+        online: The online network, with the same structure.
+        tau: The fraction to move. 0 keeps the target exactly, and 1 copies the online network exactly.
+
+    Returns:
+        The new target network.
+    """
     return jax.tree.map(lambda old, new: (1 - tau) * old + tau * new, target, online)

@@ -34,7 +34,7 @@ def shortfalls(gaps: Array) -> tuple[Array, Array]:
 
 @stored_as("critic", "moments")
 class StateTarget(NamedTuple):
-    """A network that learns a quantile of the returns from each state, standardised by their `moments`."""
+    """A network that learns a quantile of the returns from each state, standardized by their `moments`."""
 
     critic: Trained[Critic]
     moments: Moments
@@ -46,7 +46,7 @@ class StateTarget(NamedTuple):
     def updated(
         self, obs: Tree, returns: jax.Array, quantile: Scalar, learning_rate: Scalar
     ) -> tuple["StateTarget", jax.Array]:
-        """After a step on the pinball loss; and the `gaps` before it."""
+        """Takes a step on the pinball loss. Returns the new target, and the `gaps` from before the step."""
         moved = self._replace(moments=update_moments(self.moments, returns))
 
         def loss(critic: Critic) -> tuple[jax.Array, jax.Array]:

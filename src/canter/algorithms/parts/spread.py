@@ -12,7 +12,7 @@ from canter.networks import DeterministicActor
 
 
 class Spread(NamedTuple):
-    """The actions' `variance` at an observation, and its share of their whole variance, which is 1 in random play."""
+    """The `variance` of actions at one observation, and its fraction of their total variance: 1 for random actions."""
 
     variance: jax.Array
     unexplained: jax.Array

@@ -1,4 +1,4 @@
-"""N-step transitions, from the windows that replay gives."""
+"""N-step transitions, made from the windows of consecutive steps that a replay buffer samples."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,16 @@ from canter.steps import Steps, Tree
 
 
 class Transitions(NamedTuple):
-    """N-step transitions, `[batch, ...]`. `reward` sums up to n steps, and `discount` is gamma to the number summed."""
+    """A batch of n-step transitions, as `n_step_transitions` returns.
+
+    Attributes:
+        obs: The observation of the first step, `[batch, ...]`.
+        action: The action of the first step, `[batch, ...]`.
+        reward: The discounted sum of up to n rewards, `[batch]`.
+        discount: Gamma to the power of the number of rewards summed, `[batch]`.
+        terminated: Whether the last step summed reached a terminal state, `[batch]`.
+        next_obs: The observation that the last step summed led to, `[batch, ...]`.
+    """
 
     obs: Tree
     action: jax.Array
@@ -21,12 +30,34 @@ class Transitions(NamedTuple):
     next_obs: Tree
 
     def target(self, next_value: jax.Array) -> jax.Array:
-        """`reward + discount * next_value`, or `reward` alone where `terminated`. All are `[batch]`."""
+        """Computes the n-step TD target.
+
+            target = reward + discount * (1 - terminated) * next_value
+
+        Args:
+            next_value: The value of `next_obs`, `[batch]`. Its gradient is not stopped here.
+
+        Returns:
+            The targets, `[batch]`.
+        """
         return one_step_target(self.reward, next_value, self.terminated, self.discount)
 
 
 def n_step_transitions(windows: Steps, gamma: Scalar) -> Transitions:
-    """A transition from each of `windows`, `[n, batch, ...]`, with `sum(gamma**k * reward[k])` to its episode's end."""
+    """Turns windows of consecutive steps from a replay buffer into n-step transitions.
+
+        reward = r[0] + gamma * r[1] + ... + gamma**(k-1) * r[k-1]
+        discount = gamma**k
+
+    `k` is `n`, or less if the episode is terminated or truncated inside the window.
+
+    Args:
+        windows: The steps, `[n, batch, ...]`, as in `Batch.steps`.
+        gamma: The discount factor.
+
+    Returns:
+        `Transitions` of `[batch, ...]`.
+    """
     reward, discount, last = n_step_return(windows.reward, windows.ended, gamma)
 
     def at_last(x: jax.Array) -> jax.Array:

@@ -22,9 +22,16 @@ FITTING_KEYS = ("cloning_percent", "learning_rate", "subsample", "reg_lambda", "
 
 
 class TreePolicy(NamedTuple):
-    """Boosted trees from an observation and further inputs to an action; and the dataset's best return.
+    """A policy of gradient-boosted regression trees, which XGBoost fits and JAX evaluates.
 
-    For a discrete action, their outputs are the chances of its options. `by_shortfall` is a second forest, if any.
+    The trees map an observation and any further inputs to a continuous action, or to the probability of each discrete
+    action. Make one with `blank`, and fit it with `fitted`.
+
+    Attributes:
+        encoder: What flattens an observation into features.
+        forest: The trees.
+        best_return: The best episode return in the dataset that the policy was fitted to.
+        by_shortfall: None, or a second forest, conditioned on how far a return falls short of its state's target.
     """
 
     encoder: SpaceEncoder
@@ -34,21 +41,57 @@ class TreePolicy(NamedTuple):
 
     @classmethod
     def blank(cls, key: jax.Array, spec: Spec, n_estimators: int, max_depth: int) -> "TreePolicy":
-        """With `n_estimators` unfitted trees for each entry or option of the action."""
+        """Makes an unfitted policy, whose arrays already have their final shapes.
+
+        Args:
+            key: A JAX random key, for the encoder.
+            spec: The `Spec` of the env's spaces.
+            n_estimators: The number of trees for each action dimension, or for each discrete action.
+            max_depth: The depth of a tree.
+
+        Returns:
+            The `TreePolicy`.
+        """
         encoder = SpaceEncoder(key, spec, Architecture((), "relu", encoder="flat"))
         return cls(encoder, Forest.blank(spec.n_action_features, n_estimators, max_depth), jnp.float32(0))
 
     def __call__(self, obs: Tree, *extra: jax.Array) -> jax.Array:
-        """The forest's outputs, `[batch, n]`. Each of `extra` is `[batch]`."""
+        """Evaluates the trees.
+
+        Args:
+            obs: Encoded observations, `[batch, ...]`.
+            *extra: Further inputs, each `[batch]`, such as the return-to-go.
+
+        Returns:
+            The outputs, `[batch, n_action_features]`.
+        """
         return self.forest(jnp.column_stack([self.encoder(obs), *(x.astype(jnp.float32) for x in extra)]))
 
     def options(self, obs: Tree, *extra: jax.Array) -> CategoricalPolicy:
-        """Regression may give a chance under 0, which is read as next to none."""
+        """Computes the distribution over discrete actions. An output below 1e-9, or negative, counts as 1e-9.
+
+        Args:
+            obs: Encoded observations, `[batch, ...]`.
+            *extra: Further inputs, each `[batch]`, such as the return-to-go.
+
+        Returns:
+            A `CategoricalPolicy` that respects any action mask.
+        """
         logits = jnp.log(jnp.maximum(self(obs, *extra), 1e-9))
         return CategoricalPolicy(logits, mask=self.encoder.spec.action_mask(obs))
 
     def action(self, key: jax.Array, deterministic: bool, obs: Tree, *extra: jax.Array) -> jax.Array:
-        """Only a discrete one is ever sampled."""
+        """Picks an action. Only discrete actions are sampled: a continuous action is always the trees' output.
+
+        Args:
+            key: A JAX random key.
+            deterministic: Whether to take the most probable discrete action instead of a sample.
+            obs: Encoded observations, `[batch, ...]`.
+            *extra: Further inputs, each `[batch]`, such as the return-to-go.
+
+        Returns:
+            The actions, `[batch]` or `[batch, action_size]`.
+        """
         if self.encoder.spec.action_kind == "continuous":
             return self(obs, *extra)
         return choose(self.options(obs, *extra), key, deterministic)[0]
@@ -56,11 +99,24 @@ class TreePolicy(NamedTuple):
     def fitted(
         self, batch: Batch, weights: np.ndarray, *extra: jax.Array, seed: int, cloning_percent: int = 0, **options: Any
     ) -> tuple["TreePolicy", float]:
-        """The policy that XGBoost fits to `mean(weights * (action - policy(obs, *extra)) ** 2)`, and that loss.
+        """Fits the trees to a dataset's actions with XGBoost, on the host.
 
-        `weights` and each of `extra` are `[step]`. `options` are XGBoost's. The first `cloning_percent` of the trees
-        see only observations, and weigh all steps alike. They decide wherever the rest have too little weight, and the
-        rest keep their bins.
+            loss = sum(weights * mean((action - policy(obs, *extra))**2 over the outputs)) / sum(weights)
+
+        A discrete action is one-hot encoded.
+
+        Args:
+            batch: The whole dataset, `[step, ...]`, as `Fitted.fit` gets it.
+            weights: The weight of each step, `[step]`.
+            *extra: Further inputs, each `[step]`.
+            seed: XGBoost's seed.
+            cloning_percent: The percentage of the trees that are fitted first, by plain behavior cloning on
+                observations alone with equal weights. They decide the action wherever the other trees have too little
+                weight.
+            **options: XGBoost's own parameters.
+
+        Returns:
+            `(policy, loss)`: the fitted policy, and its loss on the dataset.
         """
         assert batch.hindsight
         seen = np.asarray(self.encoder(batch.steps.obs))
@@ -81,9 +137,9 @@ class TreePolicy(NamedTuple):
 
 
 def under_quantile(inputs: np.ndarray, values: Array, quantile: float) -> np.ndarray:
-    """How far each of `values`, `[row]`, lies under that `quantile` of those with like `inputs`, in their spreads.
+    """How far each of `values`, `[row]`, lies below the `quantile` for similar `inputs`, in standard deviations.
 
-    The trees are coarse, since in a small enough leaf even random play is the best that is known.
+    The trees are coarse, because in a small enough leaf even a random action is the best one known.
     """
     values = np.asarray(values, np.float64)
     standard = ((values - values.mean()) / (values.std() or 1)).astype(np.float32)

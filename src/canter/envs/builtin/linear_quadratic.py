@@ -27,10 +27,23 @@ def move(state: Array, action: Array) -> tuple[Array, Array, Array]:
 
 
 class LinearQuadraticEnv(gymnasium.Env):
-    """Steer `x`, `[dim]`, from `[0.5, -0.5, ...]` to 0 with actions `u`, `[dim]`.
+    """A Gymnasium env with linear dynamics and quadratic costs, whose known optimum lets you check an algorithm.
 
-    A step pays `-|x|^2 - 0.1 |u|^2`, then sets `x = 0.9 x + 0.1 u`. It terminates when `|x| > 10` and truncates at
-    `max_steps`. The action space is `[-max_action, max_action]`, but `step` does not clip.
+    The observation is the state `x`, which starts at `[0.5, -0.5, 0.5, ...]`. For an action `u`:
+
+        reward = -sum(x**2) - 0.1 * sum(u**2)
+        next_x = 0.9 * x + 0.1 * u
+
+    An episode terminates when the norm of `next_x` exceeds 10. Over a long episode, the best policy is
+    `u = -1.938 * x`, with an undiscounted return of `-0.686 * dim`.
+
+    A `Trainer` trains on the JAX port from `jax_twin`, and evaluates on copies of this env. It steps a subclass, a
+    patched env or a wrapped env in Python.
+
+    Args:
+        dim: The size of the state and of the action.
+        max_steps: The number of steps after which an episode is truncated.
+        max_action: The bound of the action space, `[-max_action, max_action]`. `step` does not clip actions to it.
     """
 
     def __init__(self, dim: int, max_steps: int, *, max_action: float = 1.0) -> None:
@@ -45,13 +58,28 @@ class LinearQuadraticEnv(gymnasium.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """Return `(observation, info)`. The start is the same for every seed."""
+        """Starts a new episode, always from the same state.
+
+        Args:
+            seed: Accepted for Gymnasium's interface. The env has no randomness.
+            options: Accepted for Gymnasium's interface, and ignored.
+
+        Returns:
+            `(observation, info)`.
+        """
         super().reset(seed=seed)
         self._state, self._elapsed = start_state(self.dim), 0
         return self._state.copy(), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        """Take `action`, `[dim]`, and return `(observation, reward, terminated, truncated, info)`."""
+        """Takes one action.
+
+        Args:
+            action: The action `u`, `[dim]`.
+
+        Returns:
+            `(observation, reward, terminated, truncated, info)`.
+        """
         if self._state is None:
             raise EnvError("step needs a reset first.")
         action = np.asarray(action, np.float32)
@@ -62,7 +90,11 @@ class LinearQuadraticEnv(gymnasium.Env):
         return self._state.copy(), float(reward), bool(terminated), self._elapsed >= self.max_steps, {}
 
     def jax_twin(self) -> "JaxEnv":
-        """The same env as pure JAX functions, which trains compiled."""
+        """Returns a JAX port of this env: a `JaxEnv` with the same dynamics, which can be compiled.
+
+        Raises:
+            EnvError: If a subclass or a patch has replaced `step` or `reset`.
+        """
         from canter.envs.builtin.linear_quadratic_jax import LinearQuadraticJaxEnv
 
         if not moves_as_written(self):

@@ -25,7 +25,7 @@ _BLOCK = 1024
 
 @_inline
 def _sweep(terms: Any, store: Any, arrays: Any, coefficients: Any, terminated: Array, truncated: Array, n: int) -> None:
-    # Unsigned offsets spare the test for a negative index, which would keep the inner loops from being vectorised.
+    # Unsigned offsets spare the test for a negative index, which would keep the inner loops from being vectorized.
     width, last = np.uint64(n), terminated.size - n
     later = np.empty(n if n >= _NARROW else 3 * _BLOCK + n, arrays[0].dtype)
     zero = arrays[0].dtype.type(0)
@@ -44,7 +44,7 @@ def _sweep(terms: Any, store: Any, arrays: Any, coefficients: Any, terminated: A
                 later[env] = x = _traced(zero if place[3] else decay, increment, following)
                 store(arrays, coefficients, place, x, following, zero)
         return
-    # Too few envs to fill a vector. In blocks of time, all but the recurrence itself is vectorised along time instead.
+    # Too few envs to fill a vector. In blocks of time, all but the recurrence itself is vectorized along time instead.
     xs, decays, increments = later[: _BLOCK + n], later[-2 * _BLOCK : -_BLOCK], later[-_BLOCK:]
     for end in range(last, 0, -_BLOCK):
         size = np.uint64(min(end, _BLOCK))
@@ -239,7 +239,7 @@ def estimate(
         out = (block[0], block[1]) if n_results == 2 else (block[0],)
     if takes_ratios:
         with np.errstate(over="ignore"):
-            reals = (*reals[:3], np.exp(reals[3]))  # NumPy's exp is vectorised, and Numba's is not.
+            reals = (*reals[:3], np.exp(reals[3]))  # NumPy's exp is vectorized, and Numba's is not.
     flat = terminated.ravel()
     arrays = tuple(map(np.ndarray.ravel, reals + out))
     sweep = _entry(name, dtype, len(arrays), len(coefficients))

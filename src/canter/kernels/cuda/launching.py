@@ -37,7 +37,7 @@ class Launcher:
     """A kernel with its grid, device and constants, to be called again and again.
 
     Triton's dispatch takes longer than a small kernel runs, so only the first call goes through it. Hence calls must
-    agree in all that Triton specialises on: dtypes, which arguments are None, and the integers. Alignment is checked.
+    agree in all that Triton specializes on: dtypes, which arguments are None, and the integers. Alignment is checked.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], device: Any, **constants: Any) -> None:

@@ -1,4 +1,4 @@
-"""Advantage normalisation: one launch for a minibatch, and two for more.
+"""Advantage normalization: one launch for a minibatch, and two for more.
 
 A set of numbers is summed up as (count, origin, mean, spread): `origin` is one of them, `mean` is measured from it, and
 `spread` is the sum of squared deviations. So equal numbers give exactly 0, and a large offset costs no precision.
@@ -83,7 +83,7 @@ def normalize_advantages_kernel(advantages, mask, summaries, size, eps: tl.float
 
 
 def normalize_advantages(advantages: Array, mask: Array | None, eps: float, out: Array | None = None) -> Array:
-    """Standardise float32 or float64 `advantages` of any non-empty shape. `out` is contiguous, and may be the input."""
+    """Standardize float32 or float64 `advantages` of any non-empty shape. `out` is contiguous, and may be the input."""
     size, device = advantages.numel(), advantages.device
     out = advantages.new_empty(advantages.shape) if out is None else out
     blocks = ceil_div(size, BLOCK)

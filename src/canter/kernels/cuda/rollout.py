@@ -26,7 +26,7 @@ def _copy(source, store, size, step, at):
     tl.store(store + tl.cast(step, tl.int64) * size + at, x, inside)
 
 
-# Specialised on the step, the kernel would be compiled again in the middle of a rollout.
+# Specialized on the step, the kernel would be compiled again in the middle of a rollout.
 @triton.jit(do_not_specialize=["step"])
 def rollout_append_kernel(sources, stores, sizes, n_envs, step, FIELDS: tl.constexpr, BLOCK: tl.constexpr):
     at = block_offsets(tl.program_id(0), BLOCK)

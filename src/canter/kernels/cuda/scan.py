@@ -121,7 +121,7 @@ def _power_of_two(at_least: int) -> int:
 
 def _tiling(n_steps: int, n_envs: int, device: Any, dtype: Any) -> dict[str, int]:
     columns, is_vectorised = min(_power_of_two(n_envs), _STRIP), n_envs % 16 == 0
-    # Loads that cannot be vectorised need an address for each entry, so a full tile would use up the registers.
+    # Loads that cannot be vectorized need an address for each entry, so a full tile would use up the registers.
     rows = min(max(_power_of_two(n_steps), 16), (TILE if is_vectorised else TILE // 2) // columns)
     is_large = n_envs >= _ENOUGH_STRIPS * columns and n_steps > _TILES_IN_ONE_LAUNCH * rows
     if is_large and is_vectorised and dtype == torch.float32 and _shared_memory(device) >= _PIPELINE_BYTES:
@@ -139,7 +139,7 @@ def _shared_memory(device: Any) -> int:
 def _launchers(
     kernel: Any, n_steps: int, n_envs: int, device: Any, dtype: Any, n_flags: int
 ) -> tuple[list[Launcher], int, int]:
-    """The launches, the segments and the tiles in each. The arguments are all that Triton specialises on."""
+    """The launches, the segments and the tiles in each. The arguments are all that Triton specializes on."""
     tiling = _tiling(n_steps, n_envs, device, dtype)
     strips, tiles = ceil_div(n_envs, tiling["COLUMNS"]), ceil_div(n_steps, tiling["ROWS"])
     segment_tiles = tiles

@@ -45,12 +45,20 @@ class ReplaySample:
 
 @dataclass(frozen=True)
 class JaxReplay:
-    """A ring of the latest `capacity` steps, over `n_envs` envs, of any pytree.
+    """A replay buffer as pure JAX functions, for use under `jax.jit`. It stores steps of any pytree.
 
-    With a `window`, a sample is that many consecutive steps of one env. A window may cross an episode's end, so store
-    the end flags. If `prioritized`, it is drawn with probability in proportion to `(|td_error| + eps) ** alpha`.
+    This object holds only settings. The contents are a state, which `init` makes and the other methods take. Donate the
+    state to `jax.jit`, or carry it through a `lax` loop, and `add` writes in place. Priorities and weights follow the
+    equations of `PrioritizedReplayBuffer`.
 
-    Donate the state to `jax.jit`, or carry it through a `lax` loop, and adding is done in place.
+    Args:
+        capacity: The most steps to keep, over all envs. It is rounded down to a multiple of `n_envs`.
+        n_envs: The number of envs whose steps are added together.
+        window: If given, each sample is this many consecutive steps of one env. A window may cross the end of an
+            episode, so store the end flags with the steps.
+        prioritized: Whether to sample in proportion to `(abs(td_error) + eps)**alpha`, instead of uniformly.
+        alpha: How strongly TD errors affect prioritized sampling.
+        eps: A small number that lets a step with no TD error still be sampled.
     """
 
     capacity: int
@@ -71,7 +79,7 @@ class JaxReplay:
 
     @property
     def steps_per_env(self) -> int:
-        """Each env's share of the capacity."""
+        """The most steps that the buffer keeps of each env, `capacity // n_envs`."""
         return self.capacity // self.n_envs
 
     @property
@@ -84,7 +92,18 @@ class JaxReplay:
         return self.steps_per_env * (2**30 // (self.steps_per_env * self.n_envs) if self.prioritized else 1)
 
     def init(self, example: Any) -> ReplayState:
-        """An empty replay for steps like `example`, which is one step of one env."""
+        """Allocates an empty buffer.
+
+        Args:
+            example: One step of one env, as a pytree with no leading axes. It sets the shapes and the dtypes, so write
+                `0.0` and not `0` for a reward.
+
+        Returns:
+            The state to pass to the other methods.
+
+        Raises:
+            InvalidHyperparameter: If the capacity needs more memory than the device has.
+        """
         layout, rows = RowLayout.of(example), self.steps_per_env * self.n_envs
         device_memory = (default_device().memory_stats() or {}).get("bytes_limit")
         n_bytes = rows * (layout.row_bytes + 5 * self.prioritized)
@@ -101,15 +120,44 @@ class JaxReplay:
         )
 
     def size(self, state: ReplayState) -> jax.Array:
-        """The number of steps held, over all envs."""
+        """Counts the steps stored, over all envs.
+
+        Args:
+            state: The buffer's state, from `init` or a later call.
+
+        Returns:
+            An integer scalar.
+        """
         return state.length * self.n_envs
 
     def can_sample(self, state: ReplayState) -> jax.Array:
-        """Whether a whole window is held. Under `jit`, `sample` cannot check this for you."""
+        """Tells whether the buffer holds at least one step, or one whole window, of each env.
+
+        Under `jax.jit`, `sample` cannot check this for you.
+
+        Args:
+            state: The buffer's state, from `init` or a later call.
+
+        Returns:
+            A boolean scalar.
+        """
         return state.length >= self._span
 
     def add(self, state: ReplayState, steps: Any) -> ReplayState:
-        """Add `steps` of shape `[time, n_envs, ...]`. They get the largest priority seen so far."""
+        """Stores steps of every env, and overwrites the oldest if the buffer is full.
+
+        New steps get the largest priority so far. An integer field rejects a value that it cannot hold. Under `jax.jit`
+        it rejects any float or wider integer dtype, and on a GPU any float. JAX itself narrows the int64 arguments of a
+        jitted function to int32, so larger integers need JAX's 64-bit mode.
+
+        Args:
+            state: The buffer's state, from `init` or a later call.
+            steps: A pytree like the example given to `init`, with the leading axes `[time, n_envs]`. `time` is at most
+                `steps_per_env`.
+
+        Returns:
+            The new state.
+        """
         shape = jnp.shape(jax.tree.leaves(steps)[0])
         if len(shape) < 2 or not 0 < shape[0] <= self.steps_per_env:
             raise DimensionMismatch(
@@ -130,9 +178,21 @@ class JaxReplay:
         return state._replace(blocks=blocks, cursor=(state.cursor + time) % self._period, length=length, tree=tree)
 
     def sample(self, state: ReplayState, key: jax.Array, batch_size: int, *, beta: Scalar = 0.4) -> ReplaySample:
-        """Draw with replacement; if prioritized, one from each of `batch_size` equal strata of the total mass.
+        """Samples a batch with replacement: uniformly, or one step from each of `batch_size` strata of priority.
 
-        Weights are `(1 / probability) ** beta` over the batch's largest, and all 1 if not prioritized.
+        Args:
+            state: The buffer's state, from `init` or a later call.
+            key: A JAX random key.
+            batch_size: The number of steps, or of windows.
+            beta: The exponent of the importance weights, from 0 to 1.
+
+        Returns:
+            An object with `steps`, `indices` and `weights`. `steps` is `[batch_size, ...]`, or
+            `[window, batch_size, ...]`, and the other two are `[batch_size]`. The weights are all 1 unless the buffer
+            is prioritized. A step's storage row is `index % (steps_per_env * n_envs)`.
+
+        Raises:
+            InsufficientTransitions: If `can_sample` is false. This is not checked under `jax.jit` or on a GPU.
         """
         batch_size = checks.count("batch_size", batch_size)
         checks.in_range("beta", beta, 0, 1)
@@ -157,10 +217,22 @@ class JaxReplay:
         return ReplaySample(state.layout.unpack(blocks), indices, weights)
 
     def update_priorities(self, state: ReplayState, indices: jax.Array, td_errors: jax.Array) -> ReplayState:
-        """Set the priorities of sampled `indices`; both arrays are `[batch]`.
+        """Sets the priorities of sampled steps from their new TD errors. It needs `prioritized=True`.
 
-        A step that has been replaced since it was sampled is skipped. An index that no step has had, or an error that
-        is not finite, raises if it can be read, and is skipped otherwise.
+        A step that has been overwritten since it was sampled is skipped. Under `jax.jit` or on a GPU, a bad entry is
+        skipped too, instead of raising.
+
+        Args:
+            state: The buffer's state, from `init` or a later call.
+            indices: The `indices` of a sample, `[batch]`.
+            td_errors: The TD errors of those steps, `[batch]`. Their sign does not matter.
+
+        Returns:
+            The new state.
+
+        Raises:
+            NonFiniteError: If a TD error is NaN or infinite.
+            InvalidHyperparameter: If an index has never belonged to a step.
         """
         if state.tree is None or state.max_priority is None:
             raise InvalidHyperparameter("update_priorities needs a JaxReplay with prioritized=True.")

@@ -19,10 +19,22 @@ _FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
 class NStepBuffer:
-    """Turns the steps of `n_envs` envs into transitions that sum up to `n` rewards, and never span an episode's end.
+    """Turns consecutive env steps into n-step transitions, to be stored in a replay buffer.
 
-    Arrays stay in their framework and on their device. Only the end flags are read on the host, since they decide how
-    many transitions come out.
+        reward = r[t] + gamma * r[t+1] + ... + gamma**(k-1) * r[t+k-1]
+        discount = gamma**k
+
+    `k` is `n`, or less if the episode ends first. A transition has the `obs` and `action` of its first step, and the
+    `next_obs` and end flags of its last. Store the transitions in a replay buffer with `n_envs=1`, however many envs
+    they come from.
+
+    Arrays stay in their framework and on their device. Only the two end flags are read on the host, because they decide
+    how many transitions are complete.
+
+    Args:
+        n: The most steps in one transition.
+        gamma: The discount factor, from 0 to 1.
+        n_envs: The number of envs whose steps are pushed together.
     """
 
     def __init__(self, n: int, gamma: float = 0.99, *, n_envs: int = 1) -> None:
@@ -37,9 +49,21 @@ class NStepBuffer:
     def push(
         self, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any = False
     ) -> list[Transition]:
-        """Add one step: `[n_envs, ...]`, or without that axis for one env. Gives the transitions now complete.
+        """Adds one step of every env, and returns the transitions that the step completes.
 
-        Each has no leading axis, the `next_obs` and flags of its last step, and gamma to its length as `discount`.
+        With one env, the `n_envs` axis may be left out. A call that raises changes nothing.
+
+        Args:
+            obs: The observations that were acted on, `[n_envs, ...]`.
+            action: The actions taken, `[n_envs, ...]`.
+            reward: The rewards received, `[n_envs]`.
+            next_obs: The observations that the step led to, `[n_envs, ...]`, such as `VecStep.final_obs`.
+            terminated: Whether each env reached a terminal state, `[n_envs]`.
+            truncated: Whether a time limit cut each episode off: `[n_envs]`, or one value for all.
+
+        Returns:
+            A list of `Transition`, each with no batch axis. An env adds none in the first `n - 1` steps of an episode,
+            then one in each step, and all that remain when the episode ends.
         """
         steps = self._split(obs, action, reward, next_obs, terminated, truncated)
         complete = []
@@ -49,18 +73,22 @@ class NStepBuffer:
         return complete
 
     def flush(self) -> list[Transition]:
-        """The pending steps as shorter transitions. Call it when you stop, or reset envs in mid-episode."""
+        """Returns all pending steps as a list of shorter transitions. Call it before a reset in mid-episode."""
         return [transition for pending in self._pending for transition in self._release(pending, 0)]
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies of each env's pending steps, and which of their arrays are NumPy's, which `torch.save` forgets."""
+        """Returns a copy of each env's pending steps, which `torch.save` and `torch.load` also accept."""
         return {
             name: [[_map(fn, step) for step in pending] for pending in self._pending]
             for name, fn in (("pending", _to_save), ("is_numpy", lambda x: framework_of(x) == "numpy"))
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take on the pending steps of a buffer with the same `n_envs` and `n`."""
+        """Restores saved pending steps.
+
+        Args:
+            state: The `state_dict()` of a buffer with the same `n` and `n_envs`.
+        """
         saved = state.get("pending", [])
         if len(saved) != len(self._pending) or max(map(len, saved)) >= self._n:
             raise DimensionMismatch(

@@ -22,9 +22,28 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 class PrioritizedReplayBuffer(UniformReplayBuffer):
-    """Replay that draws a step in proportion to its mass, `(|td_error| + eps) ** alpha`.
+    """A replay buffer that samples transitions with large TD errors more often, and gives importance weights.
 
-    A new step gets the largest mass so far, at least 1. The other arguments are those of `UniformReplayBuffer`.
+        mass[i] = (abs(td_error[i]) + eps)**alpha
+        P[i] = mass[i] / sum(mass)
+        weights[i] = (1 / P[i])**beta, divided by the largest weight in the batch
+
+    A new transition gets the largest mass so far, which is at least 1. Storage works as in `UniformReplayBuffer`. See
+    Schaul et al., "Prioritized Experience Replay" (arXiv:1511.05952).
+
+    Args:
+        capacity: The most transitions to keep, over all envs. It is rounded down to a multiple of `n_envs`.
+        obs_shape: An int or a tuple, to store float32 observations of that shape. Or a Gymnasium space, to keep its
+            dtypes and any Dict or Tuple nesting.
+        action_shape: The same for actions. `()` is a scalar.
+        alpha: How strongly TD errors affect sampling. 0 samples uniformly.
+        beta: How far the weights correct the bias of that sampling, from 0 (not at all) to 1 (fully).
+        eps: A small number that lets a transition with no TD error still be sampled.
+        gamma: The `discount` that is stored with a transition pushed without one.
+        n_envs: The number of envs whose steps are pushed together. Above 1, use `push_batch`.
+        frame_stack: Above 1, observations are stacks `[frame_stack, ...]` with the oldest frame first, and a frame that
+            consecutive stacks share is stored only once.
+        handle: The `RlHandle` that sets the backend, the device and the random stream. None is NumPy, with seed 0.
     """
 
     _index_bytes_per_row = BYTES_PER_LEAF
@@ -56,7 +75,7 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
 
     @property
     def beta(self) -> float:
-        """How far the weights correct for the priorities, from 0 to 1. Set it to anneal."""
+        """The exponent of the importance weights, from 0 to 1. Assign to it during training to anneal it."""
         return self._beta
 
     @beta.setter
@@ -66,9 +85,21 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
 
     @locked
     def sample(self, batch_size: int, *, window: int | None = None, allow_fewer: bool = False) -> PrioritizedBatch:
-        """Draw one step from each of `batch_size` equal strata of the total mass, `[batch_size, ...]`.
+        """Samples a batch by priority, with one transition from each of `batch_size` equal strata of the total mass.
 
-        With `window`, fields are `[window, batch_size, ...]`. A window has the mass and index of its first step.
+        A window has the priority and the index of its first step.
+
+        Args:
+            batch_size: The number of transitions, or of windows.
+            window: If given, each sample is this many consecutive steps of one env. A window may cross the end of an
+                episode, which its `terminated` and `truncated` flags show.
+            allow_fewer: Whether to sample even if the buffer holds fewer than `batch_size` transitions.
+
+        Returns:
+            A `PrioritizedBatch` of `[batch_size, ...]`, or with `window`, of `[window, batch_size, ...]`.
+
+        Raises:
+            InsufficientTransitions: If the buffer holds too few transitions, or fewer steps of each env than `window`.
         """
         batch_size, span = self._check_sample(batch_size, window, allow_fewer)
         self._admit_new_steps()
@@ -89,10 +120,18 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
 
     @locked
     def update_priorities(self, indices: Any, td_errors: Any) -> None:
-        """Set the priorities of sampled `indices` from their `td_errors`; both are `[batch]`.
+        """Sets the priorities of sampled transitions from their new TD errors.
 
-        A step that has been replaced since it was sampled is skipped. An index that no step has had, or an error that
-        is not finite, raises. On a GPU, where the check would have to wait for the values, it is skipped instead.
+        You may call it at any time after `sample`: a transition that has been overwritten or cleared since is skipped.
+        On a GPU, where a check would have to wait for the values, a bad entry is skipped instead of raising.
+
+        Args:
+            indices: The `indices` of a sampled batch, `[batch]`.
+            td_errors: The TD errors of those transitions, `[batch]`. Their sign does not matter.
+
+        Raises:
+            NonFiniteError: If a TD error is NaN or infinite.
+            InvalidHyperparameter: If an index has never belonged to a transition.
         """
         shape = tuple(np.shape(indices))
         if len(shape) != 1:
@@ -128,7 +167,7 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
 
     @locked
     def clear(self) -> None:
-        """Forget every step and priority."""
+        """Removes every transition and priority, and keeps the storage."""
         self._cleared += self._pushed + -self._pushed % self._capacity
         super().clear()
         self._tree = sum_tree_for(self._backend, self._capacity)
@@ -136,7 +175,12 @@ class PrioritizedReplayBuffer(UniformReplayBuffer):
 
     @locked
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take on the steps, priorities and `beta` of a like buffer, on any backend."""
+        """Restores saved transitions, their priorities and `beta`.
+
+        Args:
+            state: The `state_dict()` of a prioritized buffer with the same capacity, shapes, `n_envs` and
+                `frame_stack`, from any backend or device.
+        """
         backend, size = self._backend, min(self._saved_count(state), self._capacity)
         masses, max_mass = backend.saved(state, _MASSES, (size,)), backend.saved(state, _MAX_MASS)
         checks.in_range("state['beta']", beta := float(backend.saved(state, _BETA)), 0, 1)

@@ -25,7 +25,7 @@ _EPS = 1e-8
 
 @dataclass(frozen=True)
 class RolloutConfig:
-    """What a `RolloutBuffer` was made with."""
+    """The sizes and shapes that a `RolloutBuffer` was made with."""
 
     n_steps: int
     n_envs: int
@@ -35,7 +35,23 @@ class RolloutConfig:
 
 @record
 class RolloutBatch:
-    """`[n_steps, n_envs, ...]` for a whole rollout, and `[size, ...]` for a minibatch. `valid` marks appended steps."""
+    """The contents of a `RolloutBuffer`, or a minibatch of them.
+
+    The leading axes of every field are `[n_steps, n_envs]` for the whole rollout, and `[size]` for a minibatch.
+
+    Attributes:
+        obs: The observation that each step acted on.
+        action: The action taken.
+        reward: The reward received.
+        value: The critic's value of `obs` when the step was collected.
+        next_value: The critic's value of the observation that the step led to.
+        log_prob: The log-probability of `action` when it was taken.
+        terminated: Whether the step reached a terminal state.
+        truncated: Whether a time limit cut the episode off at this step.
+        advantages: The GAE advantages, which `finalize` writes.
+        returns: The targets for the critic, which `finalize` writes.
+        valid: True for the steps that have been appended since the last `reset`.
+    """
 
     obs: Any
     action: Any
@@ -51,10 +67,21 @@ class RolloutBatch:
 
 
 class RolloutBuffer:
-    """`n_steps` steps of `n_envs` envs: `append` until full, `finalize`, read `minibatches`, then `reset`.
+    """Storage for one on-policy rollout, which also computes GAE and yields shuffled minibatches.
 
-    A shape is an int or a tuple, for float32, or a Gymnasium space, which keeps its dtype and nesting. `handle` says
-    where the arrays live. A refused call leaves the buffer as it was.
+    Call `append` until the buffer is full, then `finalize`, then `minibatches` once for each epoch, and then `reset`.
+    The storage is allocated once. A call that raises leaves the buffer as it was.
+
+    Args:
+        n_steps: The number of steps that each env takes in a rollout.
+        n_envs: The number of envs.
+        obs_shape: An int or a tuple, to store float32 observations of that shape. Or a Gymnasium space, to keep its
+            dtypes and any Dict or Tuple nesting.
+        action_shape: The same for actions. `()` is a scalar.
+        handle: The `RlHandle` that sets the backend, the device and the random stream. None is NumPy, with seed 0.
+
+    Attributes:
+        config: The constructor's `n_steps`, `n_envs`, `obs_shape` and `action_shape`.
     """
 
     _writes = 0
@@ -80,12 +107,12 @@ class RolloutBuffer:
 
     @property
     def size(self) -> int:
-        """The number of steps appended, each of `n_envs` envs."""
+        """The number of `append` calls since the last `reset`."""
         return self._size
 
     @property
     def capacity(self) -> int:
-        """`n_steps`."""
+        """The number of `append` calls that fill the buffer, `n_steps`."""
         return self.config.n_steps
 
     @property
@@ -95,12 +122,12 @@ class RolloutBuffer:
 
     @property
     def is_finalized(self) -> bool:
-        """Whether the advantages and returns are those of the steps now held."""
+        """Whether `finalize` has computed the advantages and returns of the current rollout."""
         return self._is_finalized
 
     @property
     def batch(self) -> RolloutBatch:
-        """The storage itself, `[n_steps, n_envs, ...]`. The next rollout overwrites it."""
+        """The whole rollout as a `RolloutBatch`, `[n_steps, n_envs, ...]`. Not a copy: the next one overwrites it."""
         return self._batch
 
     def append(
@@ -115,9 +142,24 @@ class RolloutBuffer:
         terminated: Array,
         truncated: Array | None = None,
     ) -> None:
-        """Copy in one step. `obs` and `action` are `[n_envs, ...]`, and the rest `[n_envs]`.
+        """Copies one step of every env into the buffer, without any gradient.
 
-        `next_value` is the value of the true successor, which at an episode's end is its final observation.
+        Args:
+            obs: The observations that were acted on, `[n_envs, ...]`.
+            action: The actions taken, `[n_envs, ...]`.
+            reward: The rewards received, `[n_envs]`.
+            value: The critic's value of `obs`, `[n_envs]`.
+            next_value: The critic's value of the observation that the step led to, `[n_envs]`. At the end of an episode
+                that is the final observation (`VecStep.final_obs`), not the first one after the reset.
+            log_prob: The log-probability of `action`, `[n_envs]`.
+            terminated: Whether each env reached a terminal state, `[n_envs]`.
+            truncated: Whether a time limit cut each episode off, `[n_envs]`. None means that none did.
+
+        Raises:
+            BufferStateError: If the buffer is full.
+            DimensionMismatch: If an argument has the wrong shape.
+            InvalidHyperparameter: If an integer cannot be stored exactly, or an integer space gets a fraction. On a
+                GPU, an integer space rejects every float tensor.
         """
         if self.is_full:
             raise BufferStateError(f"append needs room, but all {self.capacity} steps are taken; call reset first.")
@@ -137,7 +179,16 @@ class RolloutBuffer:
         self._size += 1
 
     def finalize(self, gamma: float = 0.99, lam: float = 0.95, normalize: bool = False) -> None:
-        """Write GAE's advantages and returns into `batch`. `normalize` standardises the advantages alone."""
+        """Computes the rollout's `advantages` and `returns` by `compute_gae`, and stores them in the buffer.
+
+        Args:
+            gamma: The discount factor, from 0 to 1.
+            lam: GAE's lambda, from 0 to 1.
+            normalize: Whether to normalize the advantages over the whole rollout. The returns are not affected.
+
+        Raises:
+            BufferStateError: If the buffer is not full yet.
+        """
         if not self.is_full:
             raise BufferStateError(f"finalize needs all {self.capacity} steps, but {self._size} have been appended.")
         checks.in_range("gamma", gamma, 0, 1)
@@ -154,7 +205,18 @@ class RolloutBuffer:
         self._is_finalized = True
 
     def minibatches(self, size: int) -> Iterator[RolloutBatch]:
-        """One shuffled pass over the `n_steps * n_envs` transitions, as copies `[size, ...]`; the last may be short."""
+        """Iterates once over all `n_steps * n_envs` transitions, in a new random order.
+
+        Args:
+            size: The number of transitions in a minibatch. The last minibatch may be smaller.
+
+        Returns:
+            An iterator of `RolloutBatch`, whose fields are copies of shape `[size, ...]`.
+
+        Raises:
+            BufferStateError: If `finalize` has not been called, or if any thread starts to append the next rollout
+                before the iteration ends.
+        """
         size, writes = checks.count("size", size), self._writes
         if not self._is_finalized:
             raise BufferStateError("minibatches needs advantages and returns; call finalize first.")
@@ -167,17 +229,21 @@ class RolloutBuffer:
         return (self._minibatch(flat, order[start : start + size], writes) for start in range(0, total, size))
 
     def reset(self) -> None:
-        """Start the next rollout, in the same storage."""
+        """Empties the buffer for the next rollout, and keeps its storage."""
         self._batch.valid[...] = False
         self._size, self._is_finalized = 0, False
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the contents, as a flat dict. The random stream is the handle's, and is left out."""
+        """Returns a copy of the contents as a flat dict. The random stream is not included: save the handle's too."""
         arrays = {leaf.name: self._backend.copy(store) for leaf, store in zip(self._leaves, self._stores, strict=True)}
         return savable_state(arrays) | {_SIZE.name: self._size, _FINALIZED.name: self._is_finalized}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take the contents of a buffer of the same shapes, from any backend or device."""
+        """Restores saved contents.
+
+        Args:
+            state: The `state_dict()` of a buffer with the same sizes and shapes, from any backend or device.
+        """
         arrays = [self._backend.saved(state, leaf, (self.capacity, self.config.n_envs)) for leaf in self._leaves]
         host = Backend(None)
         size, is_finalized = int(host.saved(state, _SIZE)), bool(host.saved(state, _FINALIZED))

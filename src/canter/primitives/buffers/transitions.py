@@ -7,7 +7,20 @@ from canter.arrays import Array, record
 
 @record
 class Transition:
-    """One step, or several folded into one. Its target is `reward + discount * V(next_obs)`, unless `terminated`."""
+    """One transition of one step or of several, as `NStepBuffer` returns and `push_transition` stores.
+
+        target = reward + discount * (1 - terminated) * V(next_obs)
+
+    Attributes:
+        obs: The observation that was acted on.
+        action: The action taken.
+        reward: The reward, or for an n-step transition the discounted sum of its rewards.
+        next_obs: The observation after the transition's last step. At the end of an episode it is the final
+            observation.
+        terminated: Whether `next_obs` is a terminal state.
+        truncated: Whether a time limit cut the episode off at `next_obs`.
+        discount: Gamma to the power of the number of steps in the transition. Pass it to a loss as `gamma`.
+    """
 
     obs: Any
     action: Any
@@ -20,7 +33,21 @@ class Transition:
 
 @record
 class ReplayBatch(Transition):
-    """Transitions as `[batch, ...]`, or `[window, batch, ...]`, in contiguous copies. `len` gives the batch size."""
+    """A batch of transitions sampled from a `UniformReplayBuffer`.
+
+    Every field is a contiguous copy of shape `[batch, ...]`, or `[window, batch, ...]` if windows were sampled. `len`
+    gives the batch size.
+
+    Attributes:
+        obs: The observation that was acted on.
+        action: The action taken.
+        reward: The reward, or for an n-step transition the discounted sum of its rewards.
+        next_obs: The observation after the transition's last step. At the end of an episode it is the final
+            observation.
+        terminated: Whether `next_obs` is a terminal state.
+        truncated: Whether a time limit cut the episode off at `next_obs`.
+        discount: Gamma to the power of the number of steps in the transition. Pass it to a loss as `gamma`.
+    """
 
     def __len__(self) -> int:
         return int(self.reward.shape[-1])
@@ -28,9 +55,22 @@ class ReplayBatch(Transition):
 
 @record
 class PrioritizedBatch(ReplayBatch):
-    """Also the `indices` to update priorities by, and importance `weights` whose largest is 1; both are `[batch]`.
+    """A batch of transitions sampled from a `PrioritizedReplayBuffer`, with their indices and importance weights.
 
-    An index names a step, not its row, which is the index modulo the buffer's `capacity`.
+    The transitions' fields have the shapes that they have in a `ReplayBatch`.
+
+    Attributes:
+        obs: The observation that was acted on.
+        action: The action taken.
+        reward: The reward, or for an n-step transition the discounted sum of its rewards.
+        next_obs: The observation after the transition's last step. At the end of an episode it is the final
+            observation.
+        terminated: Whether `next_obs` is a terminal state.
+        truncated: Whether a time limit cut the episode off at `next_obs`.
+        discount: Gamma to the power of the number of steps in the transition. Pass it to a loss as `gamma`.
+        indices: What to pass to `update_priorities`, `[batch]`. An index identifies a transition and not a storage row,
+            so indices grow past the capacity. The row is `index % buffer.capacity`.
+        weights: The importance weights to pass to a loss, `[batch]`. The largest in the batch is 1.
     """
 
     indices: Array

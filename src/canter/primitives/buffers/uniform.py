@@ -1,4 +1,4 @@
-"""Replay that samples every held step with the same probability."""
+"""A replay buffer that samples every stored transition with the same probability."""
 
 import functools
 import operator
@@ -41,12 +41,24 @@ def locked(method: _Method) -> _Method:
 
 
 class UniformReplayBuffer:
-    """A ring of the latest `capacity` transitions, rounded down to whole steps of `n_envs` envs.
+    """A replay buffer that keeps the latest transitions and samples them uniformly.
 
-    A shape is an int or a tuple, stored as float32, or a Gymnasium space, which keeps its dtypes. With
-    `frame_stack=k`, observations are `[k, ...]`, oldest frame first, and frames that stacks share are stored once.
-    `handle` says where the buffer lives and gives its random stream. A refused call leaves the buffer as it was.
-    Threads may share a buffer: its calls take turns.
+    `len(buffer)` is the number of transitions stored. Rewards and discounts are stored as float32. Threads may share a
+    buffer, because each call holds a lock. A call that raises leaves the buffer as it was.
+
+    Args:
+        capacity: The most transitions to keep, over all envs. It is rounded down to a multiple of `n_envs`.
+        obs_shape: An int or a tuple, to store float32 observations of that shape. Or a Gymnasium space, to keep its
+            dtypes and any Dict or Tuple nesting.
+        action_shape: The same for actions. `()` is a scalar.
+        gamma: The `discount` that is stored with a transition pushed without one.
+        n_envs: The number of envs whose steps are pushed together. Above 1, use `push_batch`.
+        frame_stack: Above 1, observations are stacks `[frame_stack, ...]` with the oldest frame first, and a frame that
+            consecutive stacks share is stored only once.
+        handle: The `RlHandle` that sets the backend, the device and the random stream. None is NumPy, with seed 0.
+
+    Raises:
+        InvalidHyperparameter: If the capacity needs more memory than the machine or its container has.
     """
 
     _index_bytes_per_row = 0.0
@@ -102,7 +114,7 @@ class UniformReplayBuffer:
 
     @property
     def capacity(self) -> int:
-        """The most transitions held, over all envs."""
+        """The most transitions that the buffer can hold, over all envs."""
         return self._capacity
 
     @property
@@ -121,7 +133,23 @@ class UniformReplayBuffer:
         *,
         discount: Any = None,
     ) -> None:
-        """Add one transition, with no leading axis. `next_obs` is the true successor; `discount` defaults to gamma."""
+        """Stores one transition, and overwrites the oldest if the buffer is full. It needs `n_envs=1`.
+
+        Args:
+            obs: The observation that was acted on, with no batch axis.
+            action: The action taken.
+            reward: The reward received.
+            next_obs: The observation that the step led to. At the end of an episode that is the final observation, not
+                the first one after the reset.
+            terminated: Whether `next_obs` is a terminal state.
+            truncated: Whether a time limit cut the episode off.
+            discount: The factor on the value of `next_obs`, from 0 to 1. None uses the buffer's `gamma`.
+
+        Raises:
+            DimensionMismatch: If an argument has the wrong shape.
+            InvalidHyperparameter: If an integer cannot be stored exactly, such as 256 in a uint8 or an id above 2**24
+                in a float32, or if an integer space gets a fraction.
+        """
         staged = self._staging
         if staged is None or not (type(reward) in _PLAIN and type(terminated) in _PLAIN and type(truncated) in _PLAIN):
             if self._n_envs > 1:
@@ -156,7 +184,11 @@ class UniformReplayBuffer:
             self._pushed += 1
 
     def push_transition(self, transition: Transition) -> None:
-        """`push` with the fields of `transition`, such as one from an `NStepBuffer`."""
+        """Stores one `Transition` with its own discount. It needs `n_envs=1`.
+
+        Args:
+            transition: The transition, such as one that `NStepBuffer.push` returned.
+        """
         t = transition
         self.push(t.obs, t.action, t.reward, t.next_obs, t.terminated, t.truncated, discount=t.discount)
 
@@ -171,7 +203,21 @@ class UniformReplayBuffer:
         *,
         discount: Any = None,
     ) -> None:
-        """`push` with a leading axis of `time * n_envs`, in time order. `truncated` and `discount` may be one value."""
+        """Stores one or more steps of every env, with the same checks as `push`.
+
+        The leading axis `n` is `time * n_envs`: the first step of every env, then the second step of every env, and so
+        on.
+
+        Args:
+            obs: The observations that were acted on, `[n, ...]`.
+            action: The actions taken, `[n, ...]`.
+            reward: The rewards received, `[n]`.
+            next_obs: The observations that the steps led to, `[n, ...]`, such as `VecStep.final_obs`.
+            terminated: Whether each of `next_obs` is a terminal state, `[n]`.
+            truncated: Whether a time limit cut the episode off: `[n]`, or one value for all.
+            discount: The factor on the value of `next_obs`: `[n]`, or one value for all. None uses the buffer's
+                `gamma`.
+        """
         given = [obs, next_obs, action, reward, terminated, truncated]
         form = [(x.dtype, x.shape) for x in given if type(x) is np.ndarray] if discount is None else None
         ready_form, ready_discounts = self._ready
@@ -193,10 +239,19 @@ class UniformReplayBuffer:
             self._write(values)
 
     def sample(self, batch_size: int, *, window: int | None = None, allow_fewer: bool = False) -> ReplayBatch:
-        """Draw `batch_size` transitions with replacement, `[batch_size, ...]`.
+        """Samples a batch of transitions uniformly, with replacement.
 
-        With `window`, each is that many consecutive steps of one env, `[window, batch_size, ...]`. A window may cross
-        an episode's end, and then holds its flag. With `allow_fewer`, the buffer may hold less than a batch.
+        Args:
+            batch_size: The number of transitions, or of windows.
+            window: If given, each sample is this many consecutive steps of one env. A window may cross the end of an
+                episode, which its `terminated` and `truncated` flags show.
+            allow_fewer: Whether to sample even if the buffer holds fewer than `batch_size` transitions.
+
+        Returns:
+            A `ReplayBatch` of `[batch_size, ...]`, or with `window`, of `[window, batch_size, ...]`.
+
+        Raises:
+            InsufficientTransitions: If the buffer holds too few transitions, or fewer steps of each env than `window`.
         """
         with self._lock:
             batch_size, span = self._check_sample(batch_size, window, allow_fewer)
@@ -213,7 +268,11 @@ class UniformReplayBuffer:
 
     @locked
     def truncate_episodes(self) -> None:
-        """Flag each env's latest step as truncated. Call it when you reset envs in mid-episode, as on a resume."""
+        """Marks each env's latest step as truncated, unless it is terminated.
+
+        Call it when you reset the envs in the middle of an episode, as when you resume training, so that a window that
+        crosses the reset shows it.
+        """
         if len(self):
             end = self._cursor or self._capacity
             latest = self._rows[end - self._n_envs : end]
@@ -222,23 +281,36 @@ class UniformReplayBuffer:
 
     @locked
     def clear(self) -> None:
-        """Forget every step, and keep the storage."""
+        """Removes every transition, and keeps the storage."""
         self._pushed = 0
         if self._frames:
             self._frames.clear()
 
     @locked
     def state_dict(self, *, copy: bool = True) -> dict[str, Array]:
-        """The contents and the handle's random state, as a flat dict of the backend's arrays.
+        """Returns the contents and the handle's random state, for saving.
 
-        Without `copy` they are contiguous views, to be written out before the buffer is next used.
+        Args:
+            copy: Whether to copy the arrays. False gives contiguous views, so that saving a large buffer does not
+                double its memory. Write the views out before any thread uses the buffer again.
+
+        Returns:
+            A flat dict of the backend's arrays, which `torch.save` and `torch.load` also accept.
         """
         contents = {name: self._backend.copy(x) if copy else x for name, x in self._views().items()}
         return savable_state(contents) | self._backend.handle.state_dict()
 
     @locked
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take on the state of a buffer with the same capacity, shapes, `n_envs` and `frame_stack`, on any backend."""
+        """Restores saved contents, and the handle's random state if it is from the same kind of generator.
+
+        Args:
+            state: The `state_dict()` of a buffer with the same capacity, shapes, `n_envs` and `frame_stack`, from any
+                backend or device.
+
+        Raises:
+            DimensionMismatch: If the saved buffer differs in any of those.
+        """
         pushed = self._saved_count(state)
         size = min(pushed, self._capacity)
         row = Leaf("rows", (self._packing.row_bytes,), np.dtype(np.uint8))
@@ -261,7 +333,7 @@ class UniformReplayBuffer:
         }
 
     def _saved_count(self, state: Mapping[str, Any]) -> int:
-        """The number of transitions ever pushed to the saved buffer, which must be like this one."""
+        """The number of transitions ever pushed to the saved buffer. Raises unless its layout matches this one's."""
         layout = bytes(state["layout"].tolist()).decode(errors="replace") if "layout" in state else "no known layout"
         if layout != self._layout:
             raise DimensionMismatch(f"state is of a buffer with {layout}, but this one has {self._layout}.")
