@@ -1,4 +1,4 @@
-"""The algorithms, each a frozen dataclass whose fields are its config keys; and the parts that they are made of."""
+"""The algorithms, each a frozen dataclass whose fields are its config keys, and the parts that they are built from."""
 
 from canter.algorithms.base import Algorithm, Fitted
 from canter.algorithms.data import Batch, Feedback, Hindsight, Recorded, Replay, Rollouts

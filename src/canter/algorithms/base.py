@@ -1,4 +1,4 @@
-"""What an algorithm is: a config with pure methods."""
+"""The `Algorithm` interface: a frozen dataclass of config keys, with pure methods."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -53,26 +53,31 @@ class Algorithm(ABC):
     """
 
     name: ClassVar[str]
+    """The algorithm's name in runs and checkpoints. By default it is the class's name in lower case."""
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ("discrete", "continuous", "composite")
+    """The kinds of action space that it supports."""
     needs_bounded_actions: ClassVar[bool] = False
+    """Whether continuous actions must have finite bounds."""
     multi_agent: ClassVar[bool] = False
+    """Whether its env has several agents that act at once."""
     plays_games: ClassVar[bool] = False
     """Whether its env is a turn-based game, in the form of `canter.game`."""
     needs_dataset: ClassVar[bool] = False
+    """Whether a run must be given a dataset."""
     starts_offline: ClassVar[bool] = False
     """Whether, given a dataset, `train` learns from that alone until it is told to go online."""
     most_steps: ClassVar[int | None] = None
     """The most steps in one `train` call, if further ones would change nothing."""
     usual_steps: ClassVar[int] = 100_000
-    """The length of a run that names none."""
+    """The length of a run for which neither the config nor a preset gives one."""
     carries_only_noise: ClassVar[bool] = False
     """Whether any carry is just exploration noise, so that the policy is not recurrent and `predict` may drop it."""
     takes_anchor: ClassVar[bool] = False
     """Whether its actor's loss goes through `anchored`, so that `init_from` must keep a copy of the first actor."""
     episode_fields: ClassVar[tuple[str, ...]] = ()
-    """The state's fields that hold something of each env's episode. `init_from` never takes them."""
+    """The state's fields that belong to each env's current episode. `init_from` never copies them."""
     reward_fields: ClassVar[tuple[str, ...]] = ()
-    """The state's fields that are statistics of rewards. `init_from` takes them only for the same env."""
+    """The state's fields that are statistics of rewards. `init_from` copies them only for the same env."""
 
     gamma: Fraction = 0.99
     n_envs: Count = 1
@@ -93,66 +98,167 @@ class Algorithm(ABC):
         parse_fields(self)
 
     def roles(self, spec: Spec) -> Roles:
-        """The specs to make networks for, by the keys `actor_obs` and `critic_obs`, if the algorithm declares them.
+        """Return the specs that the actor and the critic read, as selected by the keys `actor_obs` and `critic_obs`.
 
-        `act` is shown only the actor's entries. With no key `critic_obs`, the values are the policy's own.
+        An algorithm that declares neither key reads the whole observation. One that declares only `actor_obs` gives its
+        critic the same entries. `act` is shown only the actor's entries.
+
+        Args:
+            spec: The env's spaces.
+
+        Returns:
+            A `Roles`, with a `Spec` to build the actor for and one to build the critic for.
         """
         actor = spec.reading(entries := getattr(self, "actor_obs", None), "actor_obs")
         return Roles(actor, spec.reading(getattr(self, "critic_obs", entries), "critic_obs"))
 
     def sized_for(self, spec: Spec) -> Self:
-        """This algorithm with the keys settled that follow from the env's spaces. A run stores the result."""
+        """Return this algorithm with the `"auto"` values resolved that depend on the env's spaces.
+
+        The Trainer calls it before `init`, and stores the result as the run's config.
+
+        Args:
+            spec: The env's spaces.
+        """
         return self
 
     @abstractmethod
     def data(self) -> Rollouts | Replay | Recorded:
-        """What `update` is to be given."""
+        """Declare what `update` learns from: fresh `Rollouts`, a `Replay` buffer, or a `Recorded` dataset."""
 
     @abstractmethod
     def init(self, key: jax.Array, spec: Spec) -> Any:
-        """The state: a pytree of arrays whose `policy` attribute holds all that `act` needs."""
+        """Create the initial training state, with the networks and their optimizers.
+
+        Args:
+            key: A JAX random key.
+            spec: The env's spaces.
+
+        Returns:
+            A pytree of arrays, whose `policy` attribute holds everything that `act` needs.
+        """
 
     def initial_carry(self, spec: Spec, n_envs: int) -> Tree:
-        """A recurrent policy's first state, `[n_envs, ...]`. `act` clears it wherever `seen.first`."""
+        """Create the first carry, which is the state that `act` keeps between steps, such as an LSTM's.
+
+        By default there is none. `act` must itself reset the carry wherever `seen.first` is true.
+
+        Args:
+            spec: The env's spaces.
+            n_envs: The number of envs.
+
+        Returns:
+            A pytree of arrays, `[n_envs, ...]`.
+        """
         return ()
 
     def collecting_carry(self, spec: Spec, n_envs: int) -> Tree:
-        """The first state in training, if `act` then keeps more than it does for a policy in use."""
+        """Create the first carry for training, if `act` keeps more there than for a trained policy.
+
+        By default it is `initial_carry`.
+
+        Args:
+            spec: The env's spaces.
+            n_envs: The number of envs.
+        """
         return self.initial_carry(spec, n_envs)
 
     @abstractmethod
     def act(self, policy: Any, carry: Tree, seen: Seen, key: jax.Array, deterministic: bool) -> Decision:
-        """Return `(action, carry, extras)` for a batch of envs. `extras` comes back in `Steps.extras`."""
+        """Choose an action for each env of a batch.
+
+        Args:
+            policy: The `policy` attribute of the training state.
+            carry: The carry from the previous step, `[n_envs, ...]`.
+            seen: The normalized observations, and which of them start an episode.
+            key: A JAX random key.
+            deterministic: Whether to take the best action, without exploration.
+
+        Returns:
+            A tuple `(action, carry, extras)`. `extras` is any pytree of arrays, `[n_envs, ...]`, such as
+            log-probabilities, and comes back to `update` in `Steps.extras`.
+        """
 
     @abstractmethod
     def update(self, state: Any, batch: Batch, key: jax.Array) -> tuple[Any, Feedback, Metrics]:
-        """Return the new state, feedback for replay, and scalar metrics. A metric that is not finite stops training."""
+        """Learn from one batch.
+
+        Args:
+            state: The training state.
+            batch: The data that `data` declared, already normalized.
+            key: A JAX random key.
+
+        Returns:
+            A tuple of the new state, a `Feedback` for the replay buffer, and a dict of at most 32 scalar metrics. A
+            metric that is not finite stops training with `NonFiniteError`.
+        """
 
     def relabel(self, steps: Steps, key: jax.Array) -> Steps:
-        """A batch as `update` is to see it. It comes in the env's own units, before any clipping or normalization."""
+        """Change a batch's steps before they are clipped and normalized for `update`. By default they stay as they are.
+
+        Args:
+            steps: The batch's steps, in the env's own units.
+            key: A JAX random key.
+        """
         return steps
 
     def validate(self, state: Any, batch: Batch, key: jax.Array) -> Metrics:
-        """Metrics on a batch of held-out episodes, if `data` asks for any."""
+        """Compute metrics on a batch of held-out episodes, which are logged with the prefix `validation_`.
+
+        It is called only when training on a dataset, and only if `data` sets a `validation_percent`.
+
+        Args:
+            state: The training state.
+            batch: Held-out steps, in the form that `update` gets.
+            key: A JAX random key.
+        """
         return {}
 
     def state_values(self, state: Any, obs: Tree) -> jax.Array:
-        """Optional: V, `[batch]`, for `Trainer.value`. Observations and rewards are scaled as in `update`.
+        """Optional: compute state values V(s), for `Trainer.value`.
 
-        Without it, that gives the `action_values` of the policy's deterministic action.
+        Without this method, `Trainer.value` gives the `action_values` of the policy's deterministic action.
+
+        Args:
+            state: The training state.
+            obs: Observations, `[batch, ...]`, normalized as in `update`.
+
+        Returns:
+            The values, `[batch]`, in the units of the rewards that `update` sees.
         """
         raise NotImplementedError
 
     def action_values(self, state: Any, obs: Tree, action: Tree) -> jax.Array:
-        """Optional: Q, `[batch]`, for `Trainer.q_values`. For a Discrete space `action` is None: give `[batch, n]`."""
+        """Optional: compute action values Q(s, a), for `Trainer.q_values`.
+
+        Args:
+            state: The training state.
+            obs: Observations, `[batch, ...]`, normalized as in `update`.
+            action: Actions, `[batch, ...]`, or None for a Discrete space.
+
+        Returns:
+            The values, `[batch]`, or for a Discrete space those of all its actions, `[batch, n]`.
+        """
         raise NotImplementedError
 
     def action_probabilities(self, policy: Any, obs: Tree) -> jax.Array:
-        """Optional: the chance that `act` samples each option, `[batch, sum(spec.action_choices)]`."""
+        """Optional: compute the probability with which `act` samples each discrete action.
+
+        Args:
+            policy: The `policy` attribute of the training state.
+            obs: Observations, `[batch, ...]`, normalized as in `act`.
+
+        Returns:
+            The probabilities, `[batch, sum(spec.action_choices)]`.
+        """
         raise NotImplementedError
 
     def at(self, progress: Scalar) -> Self:
-        """This algorithm with each schedule replaced by its value at `progress`."""
+        """Return this algorithm with each `Schedule` replaced by its current value.
+
+        Args:
+            progress: The fraction of `schedule_steps` that is done.
+        """
         current = copy.copy(self)
         vars(current).update({k: value.at(progress) for k, value in vars(self).items() if isinstance(value, Schedule)})
         return current
@@ -174,7 +280,10 @@ def _unflatten(structure: tuple[Any, ...], values: Any) -> Algorithm:
 
 @dataclass(frozen=True, kw_only=True)
 class Fitted(Algorithm):
-    """An algorithm that has no updates, but is fitted to a whole dataset at once, on the host."""
+    """The base class of algorithms that are fitted to a whole dataset at once, on the host, such as boosted trees.
+
+    A subclass implements `init`, `act` and `fit`. It has no gradient updates, and its run takes one step.
+    """
 
     needs_dataset = starts_offline = True
     most_steps = 1
@@ -184,7 +293,16 @@ class Fitted(Algorithm):
 
     @abstractmethod
     def fit(self, state: Any, batch: Batch, seed: int) -> tuple[Any, dict[str, float]]:
-        """A state of the same shapes, and metrics. All are NumPy, and `batch` has one axis, with every step."""
+        """Fit the policy to the dataset, in NumPy.
+
+        Args:
+            state: The state from `init`, as NumPy arrays.
+            batch: Every training step of the dataset, along one axis, as NumPy arrays.
+            seed: The run's seed.
+
+        Returns:
+            A tuple of a state with the same shapes, and a dict of metrics.
+        """
 
     def update(self, state: Any, batch: Batch, key: jax.Array) -> tuple[Any, Feedback, Metrics]:
         raise TypeError(f"{self.name} is fitted, and has no update.")

@@ -1,4 +1,4 @@
-"""The data that an algorithm declares that it learns from, and what one update is given and sends back."""
+"""The kinds of data that an algorithm can learn from, and what one update receives and returns."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
@@ -13,11 +13,14 @@ Storage: TypeAlias = Literal["auto", "device", "host"]
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Each update gets the `n_steps` that every env has just played, as `[n_steps, n_envs, ...]`.
+    """Declares on-policy learning: each update gets the rollout that was just collected, `[n_steps, n_envs, ...]`.
 
-    With a `queue_size`, each Ray actor may play that many rollouts ahead of the learner. The steps then come from an
-    older policy, and a column need not go on from that of the update before. In `held_noise_share` of the episodes,
-    actions are sampled with a key that is held for several steps.
+    Args:
+        n_steps: The steps that each env takes in a rollout.
+        queue_size: The number of rollouts that each Ray actor may collect ahead of the learner. Above 0, steps come
+            from an older policy, and a column need not continue that of the previous update.
+        held_noise_share: The fraction of episodes in which `act` gets the same random key for several steps in a row,
+            so that its exploration is correlated in time. None turns that off.
     """
 
     learns_online: ClassVar[bool] = True
@@ -34,19 +37,36 @@ class Rollouts:
 
 @dataclass(frozen=True, kw_only=True)
 class Replay:
-    """After every `n_steps` of each env come `gradient_steps` updates, each on `[window, batch_size, ...]` from replay.
+    """Declares off-policy learning: each update gets windows from a replay buffer, `[window, batch_size, ...]`.
 
-    They begin once `learning_starts` env steps are done. Until then, with `random_warmup`, continuous actions are
-    uniform, unless `act` keeps a record of its own action, in `extras` or a recurrent carry. On the same terms,
-    `held_noise_share` of the episodes have slow noise added to those. For other actions it is as in `Rollouts`.
-    `alpha`, `beta` and `eps` are those of `JaxReplay`. `storage` says in whose memory the steps are kept.
-    `whole_windows` says that networks are run on every step of a window, which decides how many threads pay.
-    With `rewrites_extras`, each update gives `Feedback.extras`. In a goal env, `hindsight_goals` windows get a goal
-    that was achieved later in their episode, for each window that keeps its own.
+    Given a dataset, such an algorithm can also learn from the dataset alone, or mix it into its batches.
 
-    Given a dataset, it can also learn from that alone; and in an env, `dataset_percent` of each batch comes from it.
-    `validation_percent` of its episodes are held out.
-    With `needs_values`, `Hindsight.values` is `[1, batch_size]` in an env too, from the returns of replay's episodes.
+    Args:
+        n_steps: The steps that each env takes between two rounds of updates.
+        capacity: The size of the replay buffer, in env steps over all envs.
+        batch_size: The number of windows in a batch.
+        window: The number of consecutive steps in a window.
+        gradient_steps: The number of updates in each round.
+        learning_starts: The env steps, over all envs, that are collected before the first update.
+        random_warmup: Whether continuous actions are uniformly random until then. It has no effect if `act` keeps a
+            record of its own action, in `extras` or in a recurrent carry.
+        held_noise_share: The fraction of episodes with exploration that is correlated in time, or None. Continuous
+            actions get slowly drifting noise added, unless `act` keeps a record of them. Other actions are treated as
+            in `Rollouts`.
+        prioritized: Whether to sample by the priorities in `Feedback.td_errors`.
+        alpha: The exponent of the priorities.
+        beta: The exponent of the importance weights.
+        eps: A constant that is added to each absolute TD error, so that no priority is 0.
+        storage: Where the buffer is kept: `"device"`, `"host"` or `"auto"`.
+        whole_windows: Whether `update` runs its networks on every step of a window. It helps to choose the number of
+            CPU threads.
+        dataset_percent: The percentage of each batch that comes from the dataset, when a run with one trains in an env.
+        validation_percent: The percentage of the dataset's episodes that are held out.
+        rewrites_extras: Whether `update` returns `Feedback.extras`, to replace the stored ones.
+        hindsight_goals: In a goal env, the number of windows that get a goal achieved later in their episode, for each
+            window that keeps its own goal.
+        needs_values: Whether steps collected in an env get `Hindsight.values` too, `[1, batch_size]`, from the returns
+            of the episodes in the buffer.
     """
 
     learns_online: ClassVar[bool] = True
@@ -78,10 +98,16 @@ class Replay:
 
 @dataclass(frozen=True, kw_only=True)
 class Recorded:
-    """Each update gets `[window, batch_size, ...]` from a dataset. No env is ever learned from.
+    """Declares learning from a dataset alone: each update gets windows of it, `[window, batch_size, ...]`.
 
-    A window starts `history` steps before one drawn at random. Where it reaches outside that step's episode, it repeats
-    the nearest step inside. `next_obs` is not to be relied on. `validation_percent` of the episodes are held out.
+    Where a window reaches outside its episode, it repeats the nearest step inside. Do not rely on `Steps.next_obs`.
+
+    Args:
+        batch_size: The number of windows in a batch.
+        window: The number of consecutive steps in a window.
+        history: How many steps a window starts before the step that was drawn at random.
+        validation_percent: The percentage of the episodes that are held out.
+        needs_rewards: Whether the dataset must have rewards.
     """
 
     learns_online: ClassVar[bool] = False
@@ -99,11 +125,16 @@ class Recorded:
 
 
 class Hindsight(NamedTuple):
-    """What a dataset knows of its steps, `[window, batch]`, beyond what an env could tell at the time.
+    """What a dataset knows about a batch's steps that an env could not tell at the time, such as their returns.
 
-    `returns` sum the env's own rewards to the episode's end. `values` are discounted, scaled as rewards are, and
-    estimate what a time limit cut off. `valid` is false on a window's padding. The last two are of the whole dataset:
-    the least and greatest of `returns`, and the best episode's return. For a relabelled goal, `values` are -inf.
+    Attributes:
+        returns: The undiscounted sum of the rewards to the episode's end, in the env's units, `[window, batch]`.
+        values: The discounted return, scaled as the batch's rewards are, `[window, batch]`. It includes an estimate of
+            what a time limit cut off. For a relabeled goal it is -inf.
+        timesteps: Each step's index in its episode, `[window, batch]`.
+        valid: False where a window is padded, `[window, batch]`.
+        return_range: The least and the greatest of `returns` in the whole dataset.
+        best_return: The return of the dataset's best episode.
     """
 
     returns: jax.Array
@@ -115,13 +146,17 @@ class Hindsight(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What one update learns from. Observations and rewards are already clipped and normalized as configured.
+    """The data of one update. Its observations and rewards are already clipped and normalized as configured.
 
-    `weights` are prioritized replay's, `[batch_size]`, or None. `new_steps` counts the env steps since the update
-    before, and `progress` is the share of `schedule_steps` that is done. `hindsight` is for the leading columns of
-    `steps`, which came from a dataset; None if none did. `reward_scale` is what rewards were divided by, and
-    `value_offset` the value, in the env's units, that a critic's 0 stands for. `is_online` is false while a run
-    learns from a dataset alone.
+    Attributes:
+        steps: The transitions, `[time, batch, ...]`.
+        weights: The importance weights of prioritized replay, `[batch_size]`, or None.
+        new_steps: The number of env steps since the previous update.
+        progress: The fraction of `schedule_steps` that is done.
+        hindsight: A `Hindsight` for the leading columns of `steps`, which came from a dataset. None if none did.
+        reward_scale: What the rewards were divided by.
+        value_offset: The value, in the env's units, that a critic's output of 0 stands for.
+        is_online: False while the run learns from a dataset alone.
     """
 
     steps: Steps
@@ -135,9 +170,11 @@ class Batch(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """What an update sends back to replay. `td_errors`, `[batch_size]`, become the batch's priorities.
+    """What an update sends back to the replay buffer.
 
-    `extras`, `[window, batch_size, ...]`, replace those that are stored with the batch's steps.
+    Attributes:
+        td_errors: The batch's TD errors, `[batch_size]`, which become its priorities.
+        extras: Arrays, `[window, batch_size, ...]`, that replace the extras stored with the batch's steps.
     """
 
     td_errors: jax.Array | None = None

@@ -40,7 +40,7 @@ class NeuralAlgorithm(Algorithm):
     """
 
     widths: ClassVar[tuple[int, int, int]] = (64, 128, 256)
-    """What `hidden_sizes="auto"` gives a small, a middling and a large problem."""
+    """The layer widths that `hidden_sizes="auto"` gives a small, a medium and a large problem."""
 
     learning_rate: NonNegative = 3e-4
     optimizer: OptimizerChoice = "adam"
@@ -56,7 +56,13 @@ class NeuralAlgorithm(Algorithm):
             )
 
     def sized_for(self, spec: Spec) -> Self:
-        """An `activation` of "auto" is ReLU for images, and otherwise tanh. Sizes follow what each role reads."""
+        """Return this algorithm with an `"auto"` `activation` and `hidden_sizes` resolved.
+
+        The actor and the critic are each sized by the entries that it reads.
+
+        Args:
+            spec: The env's spaces.
+        """
         roles = self.roles(spec)
         actors, critics = map(self._auto_sizes, roles)
         found: dict[str, Any] = {}
@@ -76,10 +82,18 @@ class NeuralAlgorithm(Algorithm):
 
     @property
     def architecture(self) -> Architecture:
-        """What the keys say of a network's layers. Before `sized_for`, "auto" is as for a small problem."""
+        """The `Architecture` that the network keys describe. Before `sized_for`, `"auto"` is as for a small problem."""
         sizes = self.widths[:1] * 2 if self.hidden_sizes == "auto" else self.hidden_sizes
         return Architecture(sizes, "tanh" if self.activation == "auto" else self.activation, encoder=self.encoder)
 
     def trained(self, model: Model, **settings: float) -> Trained[Model]:
-        """`model` with a fresh state of the configured optimizer. `settings` are those of `Optimizer`."""
+        """Pair a model with a fresh state of the configured optimizer.
+
+        Args:
+            model: Any pytree of arrays, such as an Equinox module.
+            **settings: Further arguments of `Optimizer`: `eps` and `momentum`.
+
+        Returns:
+            A `Trained`, which `descend` takes gradient steps on.
+        """
         return Optimizer(self.optimizer, **settings).start(model)

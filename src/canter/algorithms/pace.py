@@ -1,4 +1,4 @@
-"""The keys that follow `n_envs`, so that an algorithm learns well from one env or from thousands."""
+"""The defaults that adapt to `n_envs`, so that an algorithm learns well from one env or from thousands."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ _STEPS_OF_EACH_ON_POLICY, _STEPS_OF_EACH_WITH_REPLAY = 6_400, 1_600
 
 
 def keep_pace(algorithm: Any, tuned: Any, chosen: Collection[str]) -> Algorithm:
-    """`algorithm`, with the keys that the user has not `chosen` moved from `tuned.n_envs` to its own `n_envs`."""
+    """`algorithm`, with the keys that the user has not `chosen` adapted from `tuned.n_envs` to its own `n_envs`."""
     if algorithm.n_envs == tuned.n_envs:
         return algorithm
     free = pace_keys(algorithm).difference(chosen)
@@ -31,7 +31,7 @@ def keep_pace(algorithm: Any, tuned: Any, chosen: Collection[str]) -> Algorithm:
 
 
 def paced_timesteps(algorithm: Algorithm, preset: int | None) -> int:
-    """The length of a run that names none. Many envs need more than a `preset`'s, or each would take only a few."""
+    """The default length of a run. Many envs need more than a `preset`'s, or each would take only a few steps."""
     return max(preset or algorithm.usual_steps, least_timesteps(algorithm))
 
 
@@ -67,7 +67,7 @@ def check_target_lags(algorithm: Algorithm) -> None:
 
 
 def pace_keys(algorithm: Algorithm) -> set[str]:
-    """Those that `keep_pace` may set."""
+    """The keys that `keep_pace` may set."""
     data = algorithm.data()
     keys = ["n_steps"] if data.on_policy else ["train_freq", "gradient_steps"]
     if _has_many_envs(algorithm):
@@ -103,7 +103,7 @@ def _rollout_keys(algorithm: Any, tuned: Any, free: Collection[str]) -> dict[str
 
 
 def _replay_keys(algorithm: Any, tuned: Any, free: Collection[str]) -> dict[str, int]:
-    """Each env step keeps its updates until the envs would mostly wait for those. Batches then grow instead."""
+    """Keep the updates per env step until the envs would mostly wait for them. Beyond that, grow the batches."""
     n_envs, usual = algorithm.n_envs, _steps_per_update(tuned)
     keys = {}
     if "buffer_size" in free:

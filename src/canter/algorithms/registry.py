@@ -57,7 +57,7 @@ def presets() -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def preset_for(algorithm: str, env: str) -> dict[str, Any]:
-    """The env's own, or else the first whose name is a pattern that it matches, such as "ALE/*"."""
+    """The preset for an env's id, or else the first whose name is a pattern that matches it, such as "ALE/*"."""
     if "/" not in env and str(getattr(gymnasium.registry.get(env), "entry_point", "")).startswith("ale_py."):
         env = f"ALE/{env}"  # Atari's older ids have no namespace.
     known = presets().get(algorithm, {})
@@ -74,9 +74,10 @@ def algorithm_class(algorithm: Any) -> type[Algorithm]:
 
 
 def configure(algorithm: Any, config: Mapping[str, Any], env: str, fixed_n_envs: int | None) -> Algorithm:
-    """`config` over the env's preset; or over an algorithm object, which is a whole config and is taken as it is.
+    """Build an algorithm whose `config` overrides the env's preset, or overrides an algorithm object's own keys.
 
-    An env object that holds `fixed_n_envs` envs gives the same result as the key `n_envs` does.
+    An algorithm object is a whole config, so no preset applies and no key adapts to `n_envs`. An env object that holds
+    `fixed_n_envs` envs gives the same result as the key `n_envs` does.
     """
     cls = algorithm_class(algorithm)
     refuse_other_meanings(config)

@@ -1,1 +1,1 @@
-"""Config keys: their kinds, schedules, and the files and paths that users give."""
+"""Config keys: their types, descriptions and schedules, and the files and paths that users give."""

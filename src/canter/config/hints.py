@@ -1,4 +1,4 @@
-"""What to say of a config key that is unknown, or that has a value meant for another library."""
+"""Error hints for a config key that is unknown, or whose value was meant for another library."""
 
 import difflib
 from collections.abc import Collection, Mapping
@@ -47,7 +47,7 @@ _ADVICE = {
 
 
 def key_hint(key: object, known: Collection[str]) -> str:
-    """Only where following it gives what was meant: for a typo, or another library's name. Otherwise ""."""
+    """A hint for an unknown key that is a typo or another library's name. Any other key gets "", and no guess."""
     typed = str(key).lower().replace("-", "_")
     if typed in ("actor_obs", "critic_obs") and typed not in known:
         if "actor_obs" in known:

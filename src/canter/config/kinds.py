@@ -1,4 +1,4 @@
-"""Config values: their kinds, and checking them against a dataclass's annotations."""
+"""The types of config values, and checking values against a dataclass's annotations."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""An algorithm's maturity, computed from the records of its validation runs."""
+"""An algorithm's status, "validated" or "experimental", computed from the records of its validation runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,15 +16,32 @@ RESAMPLES = 10_000
 
 
 class TaskRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """`scores` are the final policies' mean returns, by seed from 0. `interval` is `iqm`'s 95% bootstrap interval.
+    """The result of one algorithm on one validation task.
 
-    `controls` are the scores of untrained play, and `ablations` those of the algorithm with its defining part off.
-    `behaviour` is the fingerprint of the code. `shrunk` names the keys that made its networks or its completions
-    smaller, and `sizes` counts the numbers in the env's observation and action.
-    `dataset` names the data that was learned from, and its origin, and `data_fingerprint` tells it from another.
-    `online` is the seeds' mean discounted return as offline training ends, and at even stages of `online_steps`.
-    `online_beside` has other algorithms' curves, and `beside` other scores, for comparison.
-    With `is_accuracy`, scores are shares of `episodes` held-out prompts, and each control is its best over the seeds.
+    Attributes:
+        env: The env's id.
+        raw: Whether the env was put in awkward units.
+        score_to_reach: The score that the seeds' mean and interquartile mean must reach.
+        scores: Each final policy's mean return, by seed from 0.
+        iqm: The interquartile mean of `scores`.
+        interval: The 95% bootstrap interval of `iqm`.
+        episodes: The number of episodes, or held-out prompts, behind each score.
+        steps: The length of each run.
+        seconds: The wall time of all the seeds.
+        config: The whole config that was trained.
+        shrunk: The keys that made its networks or its completions smaller than the defaults.
+        sizes: The numbers in the env's observation and in its action.
+        versions: The versions of Canter and of its libraries.
+        behaviour: The fingerprint of the code: the metrics of a few updates from a fixed seed.
+        controls: The scores of policies that have learned nothing.
+        ablations: The scores of the algorithm with a defining part turned off.
+        dataset: The name of the dataset, and its origin.
+        data_fingerprint: A checksum of the dataset.
+        online_steps: The env steps for which an offline run then continued online.
+        online: The seeds' mean discounted return as offline training ends, and at even stages of `online_steps`.
+        online_beside: Other algorithms' curves of the same kind, for comparison.
+        beside: Other scores, for comparison.
+        is_accuracy: Whether scores are accuracies on held-out prompts. Each control is then its best over the seeds.
     """
 
     env: str
@@ -57,21 +74,21 @@ class TaskRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def standard_errors_clear(self) -> float:
-        """Of accuracies: how far the worst seed is above the best control, in standard errors of their difference."""
+        """How far the worst seed's accuracy is above the best control's, in standard errors of their difference."""
         worst, control = min(self.scores), max((self.controls | self.ablations).values(), default=1.0)
         variance = (worst * (1 - worst) + control * (1 - control)) / self.episodes
         return (worst - control) / max(variance**0.5, 1 / self.episodes)
 
     @property
     def passes(self) -> bool:
-        """The interquartile mean alone would hide a seed that failed."""
+        """Whether the scores are reached. The mean counts too, since the interquartile mean hides a failed seed."""
         rises = not self.online or min(self.online) == self.online[0] < self.online[-1]
         is_clear = not self.is_accuracy or (len(self.scores) >= 3 and self.standard_errors_clear >= 3)
         return rises and is_clear and bool(min(self.mean, interquartile_mean(self.scores)) >= self.score_to_reach)
 
     @property
     def counts(self) -> bool:
-        """Whether it is of the defaults, and its score is one that every control misses."""
+        """Whether the record has a fingerprint, and every control and ablation stays under the score to reach."""
         others = (self.controls | self.ablations).values()
         return bool(self.behaviour and self.controls) and max(others) < self.score_to_reach
 

@@ -1,4 +1,4 @@
-"""The scores of play that has learned nothing."""
+"""The scores of policies that have learned nothing: random actions, and a constant action."""
 
 import contextlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""A maze, and play in it that never goes from the start to the goal, so that its pieces must be stitched."""
+"""A maze, and a dataset in which no episode goes from the start to the goal, so that episodes must be stitched."""
 
 import itertools
 from collections.abc import Iterator

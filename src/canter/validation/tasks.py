@@ -25,14 +25,18 @@ class Ablation(NamedTuple):
 
 
 class Task(NamedTuple):
-    """The defaults train for `steps`.
+    """A validation task: the algorithm's defaults train for `steps` in `env`, and must reach `score`.
 
-    `raw` puts the env in awkward units. `shrunk` has smaller networks, where two cores cannot afford the default.
-    With no `score`, it is `SHARE_OF_DATA` of the dataset's mean return. `n_workers` are Ray actors.
-    After it is scored, an offline run goes on for `online_steps`, in which it must not dip, and must rise.
-    `beside` names algorithms that go online in the same way, for comparison.
-    A student reads only the observation's `sensors`, and learns from `ppo` after `teacher_steps` on all of it.
-    A game is scored against its `opponent`, in percent.
+    Attributes:
+        score: The mean return to reach. None is `SHARE_OF_DATA` of the dataset's mean return.
+        raw: Whether the env is put in awkward units.
+        shrunk: Config keys that make the networks smaller, where the defaults would take too long on a CPU.
+        online_steps: The env steps for which an offline run then continues online. Its return must rise, and never dip.
+        beside: Other algorithms that continue online in the same way, for comparison.
+        n_workers: The number of Ray actors.
+        sensors: The entries of the observation that a student reads.
+        teacher_steps: The steps for which its teacher, `ppo`, trains on the whole observation.
+        opponent: The scripted opponent against which a game is scored, in percent.
     """
 
     env: str

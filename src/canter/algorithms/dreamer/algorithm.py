@@ -70,7 +70,7 @@ class Acted(NamedTuple):
 
 
 class _Judged(NamedTuple):
-    """Losses by name, each `[time, batch]`, and what else comes of playing on from a batch's states."""
+    """The losses by name, each `[time, batch]`, and the other results of imagining ahead from a batch's states."""
 
     losses: dict[str, jax.Array]
     td_errors: jax.Array
@@ -89,14 +89,56 @@ def _refreshed(stored: Acted, ended: jax.Array, memories: jax.Array) -> Acted:
 
 @dataclass(frozen=True, kw_only=True)
 class Dreamer(OffPolicy):
-    """Learns a model of the env from replay, and an actor and a critic from `horizon` steps of play inside that model.
+    """DreamerV3: model-based RL that trains an actor and a critic inside a learned world model (arXiv:2301.04104).
 
-    A batch is `batch_size` windows of `n_steps` steps. `hidden_sizes`, if given, replaces the layers that `size` gives
-    the encoder, the decoder, the actor and the critic. Each action is held for `action_repeat` env steps, which are
-    then one step to the model, and so to `gamma`, `n_steps` and `horizon`.
+    The world model learns from replayed sequences to predict observations, rewards and terminations. From each replayed
+    state, the actor takes `horizon` imagined steps in the model. The critic learns their lambda-returns, and the actor
+    follows a REINFORCE gradient. The policy is recurrent.
 
-    A window starts from a stored memory. With `refresh_memory`, each update writes those that it finds back to replay.
-    With `sample_latents`, the deterministic policy draws its latents too, from fixed noise, as in training.
+    Args:
+        size: The size of all the networks. `"tiny"` and `"small"` suit a CPU. The others are the paper's, named by
+            their number of parameters.
+        hidden_sizes: If set, these hidden layers replace those that `size` gives the encoder, the decoder, the actor
+            and the critic.
+        activation: The activation function of the hidden layers.
+        actor_obs: The entries of a Dict observation that the world model reads, and so the actor and the critic. `null`
+            is all of them.
+        optimizer: The optimizer, by name. `"laprop"` is the paper's, and includes adaptive gradient clipping at 0.3. In
+            Python it may also be an Optax optimizer, or a function from a learning rate to one.
+        learning_rate: The learning rate of all the networks. `"auto"` starts at 4e-3 for `"tiny"`, 2e-3 for `"small"`,
+            4e-4 for `"1m"` and 4e-5 for larger sizes, and decays to a twentieth.
+        normalize_reward: Whether the model learns rewards in units of the largest one so far. Reported returns stay in
+            the env's units.
+        warmup_updates: The number of updates over which the learning rate rises from 0.
+        batch_size: The number of sequences that each update samples.
+        n_steps: The length of those sequences.
+        horizon: The number of imagined steps from each replayed state.
+        action_repeat: The number of env steps for which each action is held. They count as one step for `gamma`,
+            `n_steps` and `horizon`, while all other keys still count env steps. It must be 1 with an action mask or
+            hindsight goals.
+        tau: The rate at which a slow copy of the critic follows it. The critic is regularized toward that copy.
+        free_nats: The KL divergence below which the prior and the posterior are not pulled together.
+        dynamics_coef: The weight of the KL term that moves the prior toward the posterior.
+        representation_coef: The weight of the KL term that moves the posterior toward the prior.
+        replay_critic_coef: The weight of the critic's loss on the replayed, real rewards.
+        refresh_memory: Whether each update writes the recurrent states that it computes back to the replay buffer,
+            where sequences start from them.
+        sample_latents: Whether the deterministic policy samples its latents, from fixed noise, as it does in training.
+            If false, it uses their probabilities.
+
+    Metrics:
+        observation_loss: The world model's error in reconstructing the observation.
+        reward_loss: The cross-entropy of its two-hot prediction of the reward. A two-hot loss does not fall to 0.
+        continue_loss: The cross-entropy of its prediction that the episode continues.
+        mask_loss: The cross-entropy of its prediction of the action mask, if the env has one.
+        kl: The KL divergence of the posterior from the prior: the nats that an observation tells the model beyond what
+            it had predicted.
+        latent_loss: The sum of the two weighted KL terms, after `free_nats`.
+        actor_loss: The actor's loss on imagined steps, including its entropy bonus.
+        critic_loss: The critic's two-hot loss on imagined returns, including its pull toward the slow copy.
+        replay_critic_loss: The same loss on replayed returns, times `replay_critic_coef`.
+        return_scale: What advantages are divided by: the running distance between the 5th and 95th percentiles of the
+            imagined returns, or 1 if that is more.
     """
 
     needs_bounded_actions = True
@@ -135,7 +177,7 @@ class Dreamer(OffPolicy):
         super().__post_init__()
         if self.action_repeat > 1 and self.data().hindsight_goals:
             raise InvalidHyperparameter(
-                "A relabelled goal may end an episode in a held action. Set action_repeat=1 or hindsight_goals=0."
+                "A relabeled goal may end an episode in a held action. Set action_repeat=1 or hindsight_goals=0."
             )
 
     def sized_for(self, spec: Spec) -> Self:

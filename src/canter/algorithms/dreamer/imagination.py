@@ -1,4 +1,4 @@
-"""The actor, its play inside the world model, and the returns that it and the critic learn from."""
+"""The actor, its imagined rollouts in the world model, and the returns that it and the critic learn from."""
 
 from typing import NamedTuple
 
@@ -59,7 +59,7 @@ class Dream(NamedTuple):
 
 
 def dream(world: WorldModel, actor: LatentActor, starts: jax.Array, horizon: int, key: jax.Array) -> Dream:
-    """Play on from the features `starts`, `[n, starts]`. No gradient passes through it."""
+    """Imagine a rollout from each of the features `starts`, `[n, starts]`. No gradient passes through it."""
     world, actor, starts = jax.lax.stop_gradient((world, actor, starts))
 
     def step(features: jax.Array, given: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Dream]:

@@ -38,7 +38,7 @@ def drawn(module: Module, key: jax.Array) -> Module:
 
 @stored_as("scale")
 class Activate(eqx.Module):
-    """RMS normalisation over the first axis (arXiv:1910.07467), and then the activation."""
+    """RMS normalization over the first axis (arXiv:1910.07467), and then the activation."""
 
     scale: jax.Array
     activation: Activation = eqx.field(static=True)

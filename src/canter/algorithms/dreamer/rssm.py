@@ -1,4 +1,4 @@
-"""The recurrent state-space model: a memory that actions move on, and categorical latents drawn at each step."""
+"""The recurrent state-space model (RSSM): a recurrent state, here called the memory, and categorical latents."""
 
 import equinox as eqx
 import jax

@@ -1,4 +1,4 @@
-"""How far ahead a team looks by default, which follows its env's step limit."""
+"""A multi-agent algorithm's default `gamma` and `gae_lambda`, which follow its env's step limit."""
 
 from canter.steps import Spec
 

@@ -1,4 +1,4 @@
-"""A player's past selves, and its Elo rating from games against them and against random play."""
+"""The earlier versions of a self-play policy, and its Elo rating from games against them and against random play."""
 
 import math
 from typing import NamedTuple
@@ -77,7 +77,7 @@ class Standings(NamedTuple):
 
 @stored_as("q", "pool", "standings")
 class League(NamedTuple):
-    """The player, and its past selves."""
+    """The policy that is being trained, and a pool of its earlier versions."""
 
     q: QNetwork
     pool: tuple[QNetwork, ...]

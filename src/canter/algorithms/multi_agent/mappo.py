@@ -31,7 +31,8 @@ from canter.steps import Seen, Spec, Steps, Tree
 from canter.stored import stored_as
 from canter.team import ACTIVE, ALIVE, REWARDS
 
-# With the usual bonus, agents settle on their roles too soon. Only choices get more: a Gaussian's entropy has no bound.
+# With the usual bonus, agents settle on their roles too soon. Only discrete actions get more, since a
+# Gaussian's entropy has no bound.
 _USUAL_ENT_COEF, _DISCRETE_ENT_COEF = 0.01, 0.05
 
 
@@ -60,7 +61,7 @@ class TeamActor(eqx.Module):
 
 @stored_as("encoder", "mlp")
 class CentralCritic(eqx.Module):
-    """Each agent's standardised value, `[..., agent]`."""
+    """Each agent's standardized value, `[..., agent]`."""
 
     encoder: StateEncoder
     mlp: MLP
@@ -98,11 +99,31 @@ class MappoState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class MAPPO(NeuralAlgorithm, Sided):
-    """PPO for a team: one actor for all agents, each on its own observation, and a critic of the global state.
+    """Multi-agent PPO (MAPPO), with decentralized actors and a centralized critic (arXiv:2103.01955).
 
-    Each agent maximises its own rewards until it leaves. With `shared_reward` all maximise the team's mean reward to
-    the episode's end, so that one which leaves is credited with what follows. `batch_size` counts the team's steps.
-    With an `lstm_hidden_size` the actor is recurrent, and its gradients reach back `sequence_length` steps.
+    All of a team's agents share one actor, and each acts on its own observation. The critic reads the global state and
+    gives a value for each agent. The loss is PPO's, over the agents that are present.
+
+    Args:
+        gamma: The discount factor. `"auto"` is between 0.95 and 0.99, by the env's step limit.
+        gae_lambda: The lambda of generalized advantage estimation (GAE). `"auto"` is between 0.8 and 0.95, by the env's
+            step limit.
+        normalize_reward: Must stay false, because the critic's targets are always standardized by their running mean
+            and variance.
+        hidden_sizes: The widths of each network's hidden layers, after the encoder.
+        activation: The activation function of the hidden layers.
+        feature_norm: Whether each network's input has layer normalization. A constant 0 and 1 are normalized with the
+            input, so that its mean and its size are not lost.
+        lstm_hidden_size: The number of units in the actor's LSTM, or 0 for none. Each agent has its own LSTM state.
+        sequence_length: How many steps back a recurrent actor's gradients reach, up to `n_steps`.
+        batch_size: The number of env steps in a minibatch. Each holds the samples of all the team's agents.
+        ent_coef: The weight of the entropy bonus in the loss. `"auto"` is 0.05 if every agent's actions are Discrete,
+            and otherwise 0.01.
+        huber_delta: The critic's error, in standard deviations of the returns, beyond which its loss is linear. `null`
+            is the squared error.
+        shared_reward: If false, each agent maximizes its own rewards until it leaves, and ignores any that it gets
+            while away. If true, all maximize the team's reward until the episode ends, so that an agent that leaves is
+            credited with what follows.
     """
 
     multi_agent = True
@@ -138,7 +159,7 @@ class MAPPO(NeuralAlgorithm, Sided):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.normalize_reward:
-            raise InvalidHyperparameter("mappo always normalises its values, and so takes no normalize_reward.")
+            raise InvalidHyperparameter("mappo always normalizes its values, and so takes no normalize_reward.")
 
     def sized_for(self, spec: Spec) -> Self:
         bonus = _DISCRETE_ENT_COEF if (spec.team or spec).action_kind == "discrete" else _USUAL_ENT_COEF

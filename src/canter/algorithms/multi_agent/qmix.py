@@ -119,12 +119,30 @@ class QmixState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class QMIX(OffPolicy, Sided):
-    """Double Q-learning of the team's mean reward, through a monotonic mix of each agent's own values.
+    """QMIX: cooperative multi-agent Q-learning, with a monotonic mixing network (arXiv:1803.11485).
 
-    A batch is `batch_size` stretches of `n_steps` steps, along which targets are TD(`td_lambda`); 0 is the paper's.
-    The memory in replay is an older network's, so each stretch follows `burn_in` steps that only bring it up to date.
-    `layer_norm` is the hypernetwork's: without it, values can grow without bound. A `mixer` of "none" is independent
-    Q-learning, in which each agent learns the team's reward on its own.
+    All of a team's agents share one recurrent Q-network, and each acts epsilon-greedily on its own observation. In
+    training, a mixer combines their values into the team's, which learns the team's reward by double Q-learning, from
+    TD(lambda) returns G:
+
+        Q_team = mixer(Q_1(o_1, a_1), ..., Q_n(o_n, a_n); state), which never falls as any Q_i rises
+        loss = mean((Q_team - G)^2)
+
+    Args:
+        gamma: The discount factor. `"auto"` is between 0.95 and 0.99, by the env's step limit.
+        hidden_sizes: The widths of the layers before each agent's LSTM, and of the hypernetwork's hidden layers.
+        mixer: How the agents' values are combined: `"qmix"` by a network whose non-negative weights a hypernetwork
+            makes from the state, `"vdn"` by a sum (arXiv:1706.05296), or `"none"`, with which each agent learns the
+            team's reward by itself (independent Q-learning).
+        mixer_size: The width of the mixing network's hidden layer.
+        layer_norm: Whether the hypernetwork has layer normalization, which bounds its outputs. Without it, values can
+            diverge.
+        lstm_hidden_size: The number of units in the agents' LSTM, which also sees each agent's last action.
+        batch_size: The number of sequences that each update samples.
+        n_steps: The length of those sequences, which is how far back gradients reach.
+        burn_in: The number of steps before each sequence that only bring the stored LSTM state up to date, and have no
+            loss.
+        td_lambda: The lambda of the TD(lambda) targets along a sequence. 0 gives the paper's one-step targets.
     """
 
     action_kinds = ("discrete",)

@@ -56,9 +56,29 @@ class SelfPlayState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SelfPlay(NeuralAlgorithm):
-    """Learns the value of each move to the player who makes it, if both play their best from then on.
+    """Self-play for turn-based, zero-sum games of two players, by minimax Q(lambda) with one network for both seats.
 
-    That holds whoever made the moves, so it learns from random ones and from its past selves' as from its own.
+    The network learns the value of each move to the player who makes it, assuming that both play their best afterward.
+    With Watkins's Q(lambda) returns G, in which the opponent minimizes:
+
+        loss = mean((Q(s, a) - G)^2)
+
+    That value does not depend on who made the moves, so the network also learns from random moves and from those of its
+    earlier versions. A quarter of the games are played against those or against random play, and give it an Elo rating.
+
+    Args:
+        normalize_obs: Whether to standardize float observations by their running mean and standard deviation. `"auto"`
+            does so unless the observation's bounds are all within ±1.
+        frame_stack: Must stay 1, because a stack would mix the two players' observations.
+        exploration_rate: The mean probability of a random move in a game against itself. Each game draws its own
+            probability, so that some games are well played and some are random.
+        pool_size: The number of earlier versions that are kept as opponents. They are spread over the whole run.
+
+    Metrics:
+        rating: The Elo rating that explains about the last 500 rated games. Random play is rated 0, and an earlier
+            version keeps the rating that it had. It compares only the policies of one run.
+        score_vs_random: The fraction of points won in recent games against random play, where a draw is half a point.
+        score_vs_pool: The same against earlier versions. It stays near 0.5 once the policy has stopped improving.
     """
 
     name = "self_play"

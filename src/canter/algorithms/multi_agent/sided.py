@@ -1,4 +1,4 @@
-"""The key `teams`: an algorithm for one team, run once for each of several."""
+"""The config key `teams`, which runs an algorithm that is written for one team once for each of several teams."""
 
 import copy
 import functools

@@ -32,9 +32,25 @@ class AwrState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class AWR(OffPolicy):
-    """Regression on replayed actions, each weighted by `exp(advantage / beta)` up to `max_weight`.
+    """Advantage-weighted regression (AWR), which learns online or from a dataset (arXiv:1910.00177).
 
-    A batch is `batch_size` stretches of `n_steps` steps, along which the critic's TD(lambda) targets are summed.
+    The critic learns TD(lambda) returns G along replayed sequences. The actor imitates the replayed actions, and favors
+    those that did better than expected:
+
+        w = min(exp((G - V(s)) / beta), max_weight)
+        actor_loss = -mean(w * log pi(a | s))
+
+    Even the actions before `learning_starts` come from the policy.
+
+    Args:
+        gamma: The discount factor. `"auto"` is 0.99 without a dataset. With one, it follows the length of the dataset's
+            episodes, as in `iql`.
+        batch_size: The number of sequences that each update samples.
+        n_steps: The length of those sequences, along which the critic's targets are summed.
+        beta: The temperature of the weights. A lower one favors the best actions more, and a very high one clones all
+            actions.
+        normalize_advantage: Whether to standardize advantages, so that `beta` is in standard deviations. If false,
+            `beta` is in the env's units of reward.
     """
 
     starts_offline = True
@@ -63,7 +79,7 @@ class AWR(OffPolicy):
     log_std_init: float = -0.5
 
     def sized_for(self, spec: Spec) -> Self:
-        """A `gamma` that no dataset has settled is the usual one."""
+        """A `gamma` of "auto" that no dataset has resolved becomes the usual default."""
         sized = super().sized_for(spec)
         return dataclasses.replace(sized, gamma=OffPolicy.gamma) if isinstance(self.gamma, str) else sized
 

@@ -61,7 +61,13 @@ class OffPolicy(NeuralAlgorithm):
     hindsight_goals: CountOrZero | Auto = "auto"
 
     def sized_for(self, spec: Spec) -> Self:
-        """Spaces do not make a goal env, so `hindsight_goals` that no env has settled are 0."""
+        """Return this algorithm with its `"auto"` network keys and `hindsight_goals` resolved.
+
+        Spaces alone do not make a goal env, so a `hindsight_goals` that is still `"auto"` here becomes 0.
+
+        Args:
+            spec: The env's spaces.
+        """
         return replace(super().sized_for(spec), hindsight_goals=self.data().hindsight_goals)
 
     def roles(self, spec: Spec) -> Roles:
@@ -70,7 +76,7 @@ class OffPolicy(NeuralAlgorithm):
             for key, role in zip(ROLE_KEYS, roles, strict=True):
                 if DESIRED not in entry_paths(role.own_observation_space):
                     raise InvalidHyperparameter(
-                        f"{key} leaves out {DESIRED}, so that network could not tell a relabelled goal from the real "
+                        f"{key} leaves out {DESIRED}, so that network could not tell a relabeled goal from the real "
                         "one. Add it, or set hindsight_goals=0."
                     )
         return roles

@@ -36,7 +36,7 @@ _Twins = tuple[RenormalizedNetwork, ...]
 
 
 class CrossQState(NamedTuple):
-    """`statistics` are the critics'. An actor that is not renormalised has none."""
+    """`statistics` are the critics'. An actor that is not renormalized has none."""
 
     actor: SoftActor
     critic: Trained[_Twins]
@@ -53,10 +53,16 @@ class CrossQState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CrossQ(OffPolicy):
-    """SAC with wide, batch-renormalised critics in place of target networks.
+    """CrossQ: SAC with wide, batch-renormalized critics and no target networks (arXiv:1902.05605).
 
-    The first `renorm_warmup_steps` updates use plain batch normalisation. A `critic_hidden_sizes` of "auto" is four
-    times as wide as `hidden_sizes`, and one of None is as wide.
+    The critics see a batch's observations and next observations in one pass, so that their batch statistics cover both.
+    The losses are SAC's, with the critics in place of their target networks.
+
+    Args:
+        critic_hidden_sizes: The widths of the critics' hidden layers. `"auto"` is four times `hidden_sizes`, and `null`
+            the same as `hidden_sizes`. The paper's critics are 2,048 wide.
+        renormalize_actor: Whether the actor has batch renormalization too. If false, only the critics do.
+        renorm_warmup_steps: The number of first updates that use plain batch normalization.
     """
 
     action_kinds = ("continuous",)

@@ -34,9 +34,13 @@ class DdpgState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DDPG(OffPolicy):
-    """A deterministic actor that climbs one critic, with slowly moving copies of both for the targets.
+    """Deep deterministic policy gradient (DDPG), an off-policy actor-critic for continuous actions (arXiv:1509.02971).
 
-    Noise is added to the action scaled to [-1, 1].
+    A deterministic actor mu maximizes one critic, and explores by added noise. Both have target networks:
+
+        y = r + gamma * Q_target(s', mu_target(s'))
+        critic_loss = mean((Q(s, a) - y)^2)
+        actor_loss = -mean(Q(s, mu(s)))
     """
 
     action_kinds = ("continuous",)

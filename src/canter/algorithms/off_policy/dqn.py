@@ -38,10 +38,21 @@ class DqnState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DQN(OffPolicy):
-    """Off-policy Q-learning for discrete actions, with a target network and epsilon-greedy exploration.
+    """Deep Q-network (DQN): off-policy Q-learning for discrete actions (arXiv:1312.5602).
 
-    Actions are uniform until the first update. `target_update_interval` counts the steps of all envs. The target
-    moves between rounds of `gradient_steps` updates, never within one.
+    Exploration is epsilon-greedy, and actions are uniformly random until the first update. Double Q-learning, a dueling
+    head and 3-step returns are on by default. With one-step returns:
+
+        y = r + gamma * Q_target(s', argmax over a' of Q(s', a'))
+        loss = mean((Q(s, a) - y)^2)
+
+    Args:
+        target_update_interval: The env steps, over all envs, between updates of the target network. It is updated
+            between rounds of `gradient_steps` updates, and never within one.
+        huber_delta: The TD error, in normalized units, beyond which the loss is linear (the Huber loss). `null` is the
+            squared error, which alone learns the mean of a return that has rare large losses.
+        double: Whether the trained network chooses the next action that the target network values (double Q-learning).
+            If false, the target network does both.
     """
 
     action_kinds = ("discrete",)
@@ -52,7 +63,7 @@ class DQN(OffPolicy):
     learning_rate: NonNegative = falling(1e-3)
     hidden_sizes: Sizes | Auto = "auto"
     actor_obs: Entries | None = None
-    buffer_size: LargeCount = 100_000
+    buffer_size: LargeCount = 100_000  # With a whole run kept, LunarLander hovers. With half this, CartPole forgets.
     learning_starts: CountOrZero = 1_000
     batch_size: Count = 128
     n_steps: Count = 3

@@ -1,4 +1,4 @@
-"""Maximum a posteriori policy optimisation (arXiv:1806.06920), with the decoupled M-step of arXiv:1812.02256."""
+"""Maximum a posteriori policy optimization (arXiv:1806.06920), with the decoupled M-step of arXiv:1812.02256."""
 
 import dataclasses
 import math
@@ -46,7 +46,7 @@ class MpoState(NamedTuple):
 
 
 def e_step(q: jax.Array, epsilon: Scalar) -> tuple[jax.Array, jax.Array]:
-    """Weights for `q`, `[n_actions, batch]`, and the temperature that minimises their dual.
+    """Weights for `q`, `[n_actions, batch]`, and the temperature that minimizes their dual.
 
     The dual's slope is `epsilon` less the weights' mean KL divergence from uniform, so bisection finds its zero.
     """
@@ -84,12 +84,38 @@ def _value(critic: Critic, obs: Tree, action: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True, kw_only=True)
 class MPO(OffPolicy):
-    """An actor-critic that reweights sampled actions by their value, within `epsilon`, and fits a Gaussian to them.
+    """Maximum a posteriori policy optimization (MPO), an off-policy actor-critic (arXiv:1806.06920).
 
-    The fit keeps within `epsilon_mean` and `epsilon_std` of an older policy, which catches up once in `policy_period`
-    updates; with `per_entry_bounds`, each entry of the action does. `epsilon_penalty` bounds a second reweighting,
-    against actions outside their bounds.
-    With `retrace`, targets are Retrace's over windows of `n_steps`, in place of plain n-step returns.
+    The E-step samples actions from an older copy of the policy, and weighs them by their values. The M-step fits a
+    Gaussian to the weighted actions, with separate KL bounds on its mean and its standard deviation (arXiv:1812.02256):
+
+        w = softmax over the sampled actions of Q(s, a) / temperature
+        actor_loss = -mean(sum(w * log pi(a | s)))
+
+    The temperature is solved for on each batch, and not learned, so the scale of rewards does not matter to it. Even
+    the actions before `learning_starts` come from the policy.
+
+    Args:
+        dual_learning_rate: The learning rate of the Lagrange multipliers of `epsilon_mean` and `epsilon_std`.
+        epsilon: The E-step's bound: the KL divergence of the actions' weights from uniform weights.
+        epsilon_mean: The M-step's bound on the KL divergence that comes from moving the Gaussian's mean.
+        epsilon_std: The M-step's bound on the KL divergence that comes from changing its standard deviation.
+        epsilon_penalty: The KL bound of a second weighting, which penalizes actions outside their bounds. `null` is no
+            penalty.
+        per_entry_bounds: Whether `epsilon_mean` and `epsilon_std` bound each action dimension. If false, they bound the
+            sum.
+        layer_norm: Whether the actor and the critic have layer normalization.
+        policy_period: The number of updates between renewals of the older policy.
+        n_action_samples: The number of actions that the E-step samples for each observation, at least 2.
+        n_value_samples: The number of actions that are averaged for the value of the next observation.
+        retrace: Whether the critic learns Retrace targets for each step of a window of `n_steps`, which must then be at
+            least 2. If false, it learns plain n-step returns.
+        retrace_lambda: The lambda of Retrace's traces.
+
+    Metrics:
+        temperature: The E-step's temperature, in normalized units of reward.
+        kl_mean: The KL divergence from the older policy that comes from the mean. Compare it with `epsilon_mean`.
+        kl_std: The KL divergence that comes from the standard deviation. Compare it with `epsilon_std`.
     """
 
     action_kinds = ("continuous",)

@@ -33,10 +33,13 @@ class SacState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SAC(OffPolicy):
-    """Off-policy maximum-entropy learning for continuous actions, with twin critics.
+    """Soft actor-critic (SAC): off-policy maximum-entropy RL for continuous actions (arXiv:1812.05905).
 
-    With `ent_coef="auto"` the temperature is learned toward `target_entropy`, by default minus the action's size.
-    Entropy is that of the action scaled to [-1, 1].
+    The policy is a Gaussian squashed by tanh. Two critics learn the target y, and the temperature alpha is learned by
+    default. With actions a and a' sampled from the policy:
+
+        y = r + gamma * (min(Q1_target(s', a'), Q2_target(s', a')) - alpha * log pi(a' | s'))
+        actor_loss = mean(alpha * log pi(a | s) - min(Q1(s, a), Q2(s, a)))
     """
 
     action_kinds = ("continuous",)

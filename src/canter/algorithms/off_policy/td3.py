@@ -37,9 +37,14 @@ class Td3State(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TD3(OffPolicy):
-    """DDPG whose targets take the lesser of two critics, at a noisy action.
+    """Twin delayed DDPG (TD3), which curbs DDPG's overestimation of values (arXiv:1802.09477).
 
-    The actor and the target networks move once in `policy_delay` updates of the critics.
+    Targets take the smaller of two critics, at an action with clipped noise. The actor and the target networks are
+    updated once in `policy_delay` updates of the critics:
+
+        a' = mu_target(s') + clip(noise, -target_noise_clip, target_noise_clip)
+        y = r + gamma * min(Q1_target(s', a'), Q2_target(s', a'))
+        actor_loss = -mean(Q1(s, mu(s)))
     """
 
     action_kinds = ("continuous",)

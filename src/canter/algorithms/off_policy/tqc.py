@@ -73,7 +73,18 @@ def quantile_huber_loss(atoms: jax.Array, levels: jax.Array, targets: jax.Array,
 
 @dataclass(frozen=True, kw_only=True)
 class TQC(OffPolicy):
-    """SAC with critics that give quantiles of the return. Dropping the targets' largest curbs overestimation."""
+    """Truncated quantile critics (TQC): SAC with distributional critics (arXiv:2005.04269).
+
+    Each critic predicts quantiles of the return, and learns by the quantile Huber loss. A target pools all the critics'
+    quantiles and drops the largest, which curbs overestimation. The actor maximizes the mean of all the quantiles, plus
+    its entropy.
+
+    Args:
+        n_critics: The number of critics.
+        n_quantiles: The number of quantiles that each critic predicts.
+        top_quantiles_to_drop_per_net: A target drops this many times `n_critics` of its largest quantiles. It must be
+            less than `n_quantiles`.
+    """
 
     action_kinds = ("continuous",)
     needs_bounded_actions = True

@@ -34,7 +34,7 @@ _Twins = tuple[RenormalizedNetwork, ...]
 
 
 class XqcState(NamedTuple):
-    """`statistics` are the critics'. The target needs none, since it is normalised by each batch."""
+    """`statistics` are the critics'. The target needs none, since it is normalized by each batch."""
 
     actor: SoftActor
     actor_statistics: Running
@@ -70,11 +70,25 @@ def _on_sphere(networks: Tree) -> Tree:
 
 @dataclass(frozen=True, kw_only=True)
 class XQC(OffPolicy):
-    """SAC made well-conditioned, so that it learns much from few env steps, at a high cost for each.
+    """XQC: a well-conditioned SAC that spends much computation to need few env steps (arXiv:2509.25174).
 
-    Batch normalisation comes before each activation, each unit's weights keep a norm of 1, and the critics give a
-    distribution over `n_atoms` normalized returns on ±`max_value`. "auto" gives the actor four layers, the critics
-    twice its widths, and a `target_entropy` of minus half the action's size.
+    Batch normalization comes before each activation, and each unit's weights are kept at a norm of 1. The critics
+    predict a categorical distribution of the return, learn by cross-entropy, and have target networks. On a large
+    problem the default sizes are the paper's.
+
+    Args:
+        hidden_sizes: The widths of the actor's hidden layers. `"auto"` is four layers, whose width follows the size of
+            the observation and the action.
+        critic_hidden_sizes: The widths of the critics' hidden layers. `"auto"` is twice `hidden_sizes`, and `null` the
+            same as `hidden_sizes`.
+        target_entropy: The entropy that a learned temperature aims for, in nats, of the action scaled to [-1, 1].
+            `"auto"` is minus half the number of action dimensions.
+        n_atoms: The number of evenly spaced values in the critics' distribution, at least 2.
+        max_value: The distribution spans ±`max_value`, in normalized units of reward.
+
+    Metrics:
+        clipped_share: The fraction of the targets' probability that falls well outside ±`max_value`. Above 0.1 the
+            critics cannot represent the returns: raise `max_value`, or turn on `normalize_reward`.
     """
 
     action_kinds = ("continuous",)

@@ -28,7 +28,13 @@ class A2cState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class A2C(NeuralAlgorithm):
-    """An actor-critic that takes one step on each short rollout of many envs, from n-step returns."""
+    """Advantage actor-critic (A2C), the synchronous form of A3C (arXiv:1602.01783).
+
+    Many envs each take a few steps, and the actor and the critic then take one gradient step together. With advantages
+    A and value targets G, which by default are n-step returns:
+
+        loss = -mean(A * log pi(a | s)) + vf_coef * mean((V(s) - G)^2) - ent_coef * entropy
+    """
 
     widths = (64, 64, 256)
 

@@ -45,13 +45,26 @@ class Lessons(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Distill(NeuralAlgorithm):
-    """The student plays, and learns the teacher's deterministic action in each state that it reached.
+    """Policy distillation by DAgger: a student acts in the env, and imitates a teacher there (arXiv:1011.0686).
 
-    The run labels the steps: in a batch, `action` is the teacher's. As in rsl_rl, only the latest rollout is learned
-    from, and continuous actions get noise of a fixed spread. With a `teacher_share`, DAgger's beta, the teacher takes
-    that share of the steps. `teacher_obs` names the entry that it is shown, if it knew that by another name.
+    The Trainer labels each state that the student reached with the teacher's deterministic action. The loss is the
+    cross-entropy of discrete actions, plus half the squared error of continuous ones. Unlike DAgger, and as in rsl_rl,
+    the student learns only from the latest rollout.
 
-    A student with an `lstm_hidden_size` is recurrent, and its gradients reach back `sequence_length` steps.
+    Args:
+        gamma: Not used by the loss, which has no rewards.
+        teacher_obs: The entry of the Dict observation to show a teacher that knew it by another name, or as its
+            env's whole observation.
+        lstm_hidden_size: The number of units in the student's LSTM, or 0 for none. `"auto"` gives it an LSTM if
+            `actor_obs` hides entries from it and there is no `frame_stack`.
+        sequence_length: How many steps back a recurrent student's gradients reach, up to `n_steps`.
+        log_std_init: The log of the standard deviation of the noise on continuous actions, scaled to [-1, 1]. It stays
+            fixed.
+        teacher_share: The fraction of steps in which the teacher's action is taken, which is DAgger's beta. `null` is
+            none.
+
+    Metrics:
+        loss: The student's imitation loss.
     """
 
     widths = (64, 64, 256)
@@ -106,7 +119,7 @@ class Distill(NeuralAlgorithm):
         return policy.probabilities(obs)
 
     def loss(self, student: Student, lessons: Lessons, memory: Tree) -> tuple[jax.Array, Metrics]:
-        """The cross-entropy of each choice, plus half the squared error of each real number."""
+        """The cross-entropy of each discrete action, plus half the squared error of each continuous one."""
         if isinstance(student, Actor):
             outputs = student.parameters(lessons.obs).outputs
         else:

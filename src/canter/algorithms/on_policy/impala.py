@@ -28,7 +28,28 @@ class ImpalaState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class IMPALA(NeuralAlgorithm):
-    """An actor-critic whose rollouts may come from an older policy, which V-trace corrects for."""
+    """IMPALA, an actor-critic for rollouts that actors collect with older weights (arXiv:1802.01561).
+
+    Both networks take one gradient step on each batch of rollouts. V-trace corrects for the lag of the policy mu that
+    collected them, and gives the advantages A and the value targets G:
+
+        rho = min(rho_bar, pi(a | s) / mu(a | s))
+        loss = -mean(A * log pi(a | s)) + vf_coef * mean((V(s) - G)^2) - ent_coef * entropy
+
+    The actors are Ray processes. Without `n_workers`, it runs in one process and has no lag. Unlike the paper's, its
+    networks have no LSTM.
+
+    Args:
+        queue_size: The number of rollouts that each actor may collect ahead of the learner. At 0, the actors wait for
+            each update.
+        rho_bar: The cap on the importance ratio in each TD error and in the policy gradient. It decides which policy's
+            value is learned.
+        c_bar: The cap on the importance ratio in the trace. It changes only the variance and the speed of learning.
+
+    Metrics:
+        mean_rho: The mean of the capped importance ratios. With the default cap it is 1 if there is no lag, and falls
+            as the actors' policy drifts from the learner's.
+    """
 
     widths = (64, 64, 256)
 

@@ -32,12 +32,19 @@ class PpoState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PPO(NeuralAlgorithm):
-    """An on-policy actor-critic, with a clipped probability ratio and several shuffled epochs over each rollout.
+    """Proximal policy optimization (PPO), an on-policy actor-critic with a clipped objective (arXiv:1707.06347).
 
-    With `target_kl`, an update stops at the first minibatch whose KL estimate exceeds 1.5 times it. With
-    `adaptive_kl`, `learning_rate` is only where the rate starts, and it moves to hold an update's mean KL near that.
-    Advantages are normalized over the whole rollout, since within each minibatch a rare large loss would count for
-    little beside the small gains of all the others.
+    Each update makes `n_epochs` passes over a rollout, in shuffled minibatches. With advantages A from GAE and value
+    targets G:
+
+        ratio = pi(a | s) / pi_old(a | s)
+        policy_loss = -mean(min(ratio * A, clip(ratio, 1 - clip_range, 1 + clip_range) * A))
+        loss = policy_loss + vf_coef * mean((V(s) - G)^2) - ent_coef * entropy
+
+    Args:
+        log_std_init: The log of a Gaussian policy's initial standard deviation, for the action scaled to [-1, 1].
+            `"auto"` gives a standard deviation of 2.5 divided by the number of action dimensions, held between 0.2 and
+            1. It takes no schedule.
     """
 
     widths = (64, 64, 256)
@@ -73,7 +80,7 @@ class PPO(NeuralAlgorithm):
         return replace(super().sized_for(spec), log_std_init=self._log_std(spec))
 
     def _log_std(self, spec: Spec) -> float:
-        """With "auto", an action of many entries gets less noise on each, or its every move would be drowned."""
+        """With "auto", each of many action dimensions gets less noise, or their sum would drown the policy's signal."""
         is_auto = isinstance(self.log_std_init, str)
         return round(math.log(min(1, max(0.2, 2.5 / max(1, spec.action_size)))), 2) if is_auto else self.log_std_init  # type: ignore[return-value]
 

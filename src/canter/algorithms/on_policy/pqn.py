@@ -1,4 +1,4 @@
-"""Parallelised Q-network (arXiv:2407.04811)."""
+"""Parallelized Q-network (arXiv:2407.04811)."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,7 +31,13 @@ class PqnState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PQN(NeuralAlgorithm):
-    """Q(lambda) on fresh rollouts of many envs. Layer normalisation stands in for replay and a target network."""
+    """Parallelized Q-network (PQN): Q-learning on fresh rollouts of many envs (arXiv:2407.04811).
+
+    Layer normalization takes the place of DQN's replay buffer and target network. Exploration is epsilon-greedy. With
+    Peng's Q(lambda) returns G, each update makes `n_epochs` passes over a rollout on:
+
+        loss = mean((Q(s, a) - G)^2)
+    """
 
     action_kinds = ("discrete",)
     widths = (128, 128, 256)
@@ -70,7 +76,7 @@ class PQN(NeuralAlgorithm):
         return state.q.model(obs)
 
     def targets(self, q: QNetwork, steps: Steps) -> jax.Array:
-        """Peng's Q(lambda), whose traces run on through exploring actions."""
+        """Peng's Q(lambda) returns, whose traces are not cut at exploratory actions."""
         best = q.best_value(steps.next_obs)
         return compute_td_lambda(
             steps.reward, best, steps.terminated, steps.truncated, gamma=self.gamma, lam=self.q_lambda

@@ -26,7 +26,7 @@ from canter.steps import Seen, Spec
 
 
 class RecurrentState(NamedTuple):
-    """The critic takes no part in acting, so its memory of each env moves on with each update."""
+    """The critic takes no part in acting, so each update advances its LSTM state for each env."""
 
     networks: Trained[ActorCritic]
     critic_memory: Memory
@@ -51,10 +51,18 @@ class Sequences(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RecurrentPPO(NeuralAlgorithm):
-    """PPO with recurrent networks, for envs that one observation does not describe.
+    """PPO with an LSTM in the actor and another in the critic, for partially observable envs.
 
-    A minibatch holds `batch_size` steps, as sequences of `sequence_length` that start from the memory stored there.
-    Gradients reach back no further than a sequence, which by default is the whole rollout.
+    The loss is PPO's. A minibatch is made of sequences, each of which starts from the LSTM state that was stored at its
+    first step. That state is cleared whenever an episode starts.
+
+    Args:
+        hidden_sizes: The widths of each network's hidden layers, after its LSTM.
+        batch_size: The number of steps in a minibatch, rounded down to whole sequences.
+        sequence_length: The length of the sequences that a rollout is cut into, which is how far back gradients reach.
+            It is at most `n_steps`, and `null` is the whole rollout.
+        lstm_hidden_size: The number of units in each LSTM. `"auto"` is 64, 128 or 256, by the size of the observation
+            and the action.
     """
 
     name = "recurrent_ppo"

@@ -55,10 +55,34 @@ def fisher_product(actor: Actor, obs: Tree) -> Callable[[jax.Array], jax.Array]:
 
 @dataclass(frozen=True, kw_only=True)
 class TRPO(NeuralAlgorithm):
-    """A policy gradient that steps along the natural gradient, as far as keeps the mean KL within `target_kl`.
+    """Trust region policy optimization (TRPO), a policy gradient with a hard limit on each step (arXiv:1502.05477).
 
-    The step shrinks until it is within that and an improvement, and is otherwise not taken. `learning_rate`,
-    `n_epochs` and `batch_size` are the critic's. The Fisher matrix uses one sample in `sub_sampling_factor`.
+    With advantages A from GAE, each update solves:
+
+        maximize mean(A * pi(a | s) / pi_old(a | s))  subject to  mean(KL(pi_old, pi)) <= target_kl
+
+    Conjugate gradients give the natural gradient. A line search then shrinks the step until it is within the limit and
+    improves the objective. If no step does, the policy stays as it is. The critic is fitted separately.
+
+    Args:
+        learning_rate: The critic's learning rate. The policy's step is set by `target_kl`.
+        optimizer: The critic's optimizer, by name. In Python it may also be an Optax optimizer, or a function from a
+            learning rate to one.
+        n_epochs: The number of passes that the critic makes over each rollout.
+        batch_size: The number of samples in each of the critic's minibatches.
+        target_kl: The limit on the mean KL divergence of a policy step.
+        cg_max_steps: The most iterations of conjugate gradients.
+        cg_damping: The multiple of the identity that is added to the Fisher matrix.
+        line_search_max_iter: The most step sizes that the line search tries.
+        line_search_shrinking_factor: The factor by which the line search shrinks a step that it rejects.
+        sub_sampling_factor: The Fisher matrix is estimated from one time step in this many.
+
+    Metrics:
+        policy_gain: The improvement of the surrogate objective by the policy's step. It is 0 if the step was rejected.
+        kl: The mean KL divergence of the policy's step, in nats. It is at most `target_kl`, and 0 if the step was
+            rejected.
+        line_search_steps: The number of step sizes that were tried. If it often reaches `line_search_max_iter`, steps
+            are being rejected.
     """
 
     widths = (64, 64, 256)

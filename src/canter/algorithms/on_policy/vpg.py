@@ -28,9 +28,19 @@ class VpgState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class VPG(NeuralAlgorithm):
-    """The policy gradient, with one step on each rollout. The baseline then takes `n_epochs` over it, in minibatches.
+    """The vanilla policy gradient, or REINFORCE with a learned baseline (Williams, 1992).
 
-    With `gae_lambda=1`, the advantage is the reward-to-go less the baseline.
+    The policy takes one gradient step on each rollout, and the critic is then fitted to the same rollout in
+    minibatches. With advantages A from GAE, the policy's loss is:
+
+        loss = -mean(A * log pi(a | s)) - ent_coef * entropy
+
+    Args:
+        learning_rate: The policy's learning rate.
+        critic_learning_rate: The critic's learning rate.
+        n_epochs: The number of passes that the critic makes over each rollout.
+        batch_size: The number of samples in each of the critic's minibatches.
+        max_grad_norm: The global norm to which the policy's gradient is clipped. `null` does not clip.
     """
 
     widths = (64, 64, 256)
