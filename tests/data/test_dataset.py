@@ -217,6 +217,10 @@ def test_printing_shows_spaces_episodes_and_returns():
         demonstrations.returns_to_go(gamma=1)
 
 
+def test_large_returns_are_printed_with_no_exponent():
+    assert "mean 52,231, from -10,658 to 115,120" in repr(made(rewards=[-10658, 0, 115120], timeouts=[0, 1, 0]))
+
+
 def three_episodes():
     """Of 2, 1 and 3 steps. Only the last has action 2."""
     rows = np.arange(6.0)

@@ -116,7 +116,7 @@ def test_a_payment_that_comes_only_on_last_rows_is_paid_once(ends):
 def test_a_few_paid_cuts_among_paid_terminations_are_asked_about():
     rewards, terminals = [0, 5, 0, 5, 0, 0, 0, 0, 0, 5], [0, 1, 0, 1, 0, 0, 0, 0, 0, 0]
     dataset = Dataset.from_arrays(np.zeros(10), [0] * 10, rewards, terminals, time_limit=2)
-    with pytest.raises(DatasetError, match="pay unlike the other rows"):
+    with pytest.raises(DatasetError, match="last rewards are unlike the other rows"):
         dataset.with_known_ends()
 
 
@@ -125,7 +125,7 @@ def test_a_last_payment_among_running_costs_is_asked_about(noise, payment, share
     rng = np.random.default_rng(0)
     rewards = noise * rng.normal(size=(200, 5)) - 1
     rewards[: int(200 * share), -1] += payment
-    with pytest.raises(DatasetError, match=r"200 episodes are cut off.*row 4.*pay unlike"):
+    with pytest.raises(DatasetError, match=r"200 episodes are cut off.*row 4.*rewards are unlike"):
         cut(rewards).with_known_ends()
     assert cut(rewards, ends="terminated").with_known_ends().terminated.sum() == 200
     assert cut(rewards, ends="truncated").with_known_ends().truncated.sum() == 200

@@ -58,6 +58,11 @@ def test_a_likely_part_that_cannot_be_placed_is_refused(names, message):
         match_names([*names, *REST], {})
 
 
+def test_one_error_names_every_missing_field():
+    with pytest.raises(DatasetError, match=r"^observations is.*Also missing: rewards, terminals or episode_ids\.$"):
+        match_names(["hours", "action", "profit"], {})
+
+
 @pytest.mark.parametrize(
     ("name", "keys"),
     [

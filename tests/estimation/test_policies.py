@@ -47,7 +47,7 @@ def test_a_table_is_read_as_the_policys_own_was_and_a_function_goes_by_its_names
 
     trainer = Trainer("bc", config=SMALL, dataset=data)
     trainer.train(1)
-    assert "trained on episodes among these" in estimate_value(trainer, tmp_path / "log.csv").doubt
+    assert "trained on some of these episodes" in estimate_value(trainer, tmp_path / "log.csv").doubt
     rows = [play(300, 1, seed=1)[name] for name in ("observations", "actions", "rewards")]
     later = [x[rows[0] != 1] for x in rows]  # Without Bern, each other city would get another code.
     chosen = ["ABC".index(name) for name in trainer.predict({"city": cities[later[0]]})]

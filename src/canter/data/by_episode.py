@@ -1,4 +1,4 @@
-"""For formats that store each episode apart."""
+"""Joining the episodes of formats that store each one separately."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Recorded episodes, in the env's own units."""
+"""`Dataset`: recorded episodes, for offline RL and off-policy evaluation."""
 
 import dataclasses
 import operator
@@ -25,12 +25,33 @@ from canter.steps import Tree
 
 
 class Dataset:
-    """Episodes laid end to end, with a row for each step. Make one with `load_dataset` or `Dataset.from_arrays`.
+    """Recorded episodes, for offline RL, imitation and off-policy evaluation.
 
-    Its arrays are read-only, and nested as their spaces are. An episode's last row is either `terminated` or
-    `truncated`, and no other row is. `rewards` is None for demonstrations that have none. `propensities` is the
-    logging policy's probability, or density, of each action, if that is known. `unused` names the file's columns or
-    arrays that were not read.
+    Make one with `load_dataset` or `Dataset.from_arrays`, not with the constructor. Episodes are stored end to end,
+    with a row for each step, and `len(dataset)` is the number of steps. The arrays are read-only and not normalized.
+    Observations and actions of a Dict or Tuple space are dicts or tuples of arrays. `print(dataset)` gives a summary.
+
+    Args:
+        episodes: The checked episodes, in the internal form that the loaders build.
+        name: What logs and messages call the dataset.
+
+    Attributes:
+        observations: The observation at each step, `[steps, ...]`.
+        actions: The action taken at each step, `[steps, ...]`.
+        rewards: The reward for each action, `[steps]`, or None if the data has no rewards.
+        terminated: True on the last row of each episode that reached a terminal state, `[steps]`.
+        truncated: True on the last row of every other episode, `[steps]`.
+        has_next: False on the last row of an episode whose final observation was not recorded, `[steps]`.
+        final_observations: The observation after each episode's last step, `[episodes, ...]`. Where it was not
+            recorded, this repeats the observation of the last step.
+        propensities: The behavior policy's probability of each logged action (its density, for continuous actions),
+            `[steps]`, or None if the data has none.
+        episode_lengths: The number of steps in each episode, `[episodes]`.
+        observation_space: The Gymnasium space of the observations, as the file declares it or inferred from the data.
+        action_space: The Gymnasium space of the actions, declared or inferred in the same way.
+        schema: How the data was read. For a table, printing it lists each column's role and kind. It may be None for
+            other data.
+        unused: The names of the file's columns or arrays that were not read.
     """
 
     def __init__(self, episodes: Episodes, name: str = "arrays") -> None:
@@ -64,11 +85,27 @@ class Dataset:
         ends: Ends | None = None,
         propensities: Any = None,
     ) -> "Dataset":
-        """From a copy of arrays with a row for each step, in time order. Observations and actions may be dicts of them.
+        """Build a dataset from arrays that have a row for each step, in time order.
 
-        `terminals` marks true ends and `timeouts` episodes that were cut off. Without `timeouts`, `time_limit` cuts an
-        episode after that many steps. `ends` settles those that the arrays leave in doubt. Integer actions are choices,
-        and floats are real numbers.
+        The arrays are copied. Integer actions are taken as discrete, and float actions as continuous.
+
+        Args:
+            observations: The observation at each step, `[steps, ...]`, or a dict of such arrays.
+            actions: The action at each step, `[steps, ...]`, or a dict of such arrays.
+            rewards: The reward for each action, `[steps]`, or None for demonstrations without rewards.
+            terminals: True where a step reached a terminal state, `[steps]`.
+            timeouts: True where an episode was truncated, as by a time limit, `[steps]`.
+            next_observations: The observation that each step led to, shaped as `observations`. It supplies each
+                episode's final observation.
+            time_limit: The env's time limit in steps. Without `timeouts`, episodes are truncated at this length.
+            ends: "terminated" or "truncated": how to read episode ends that the arrays leave ambiguous.
+            propensities: The behavior policy's probability or density of each action, `[steps]`.
+
+        Returns:
+            The dataset, with spaces inferred from the arrays.
+
+        Raises:
+            DatasetError: If the arrays differ in length, hold NaN or infinity, or mark no episode's end.
         """
         time_limit = parse("time_limit", time_limit, LargeCount | None)
         optional = {
@@ -87,12 +124,15 @@ class Dataset:
 
     @property
     def n_episodes(self) -> int:
-        """Terminated and truncated ones alike."""
+        """The number of episodes, terminated or truncated."""
         return len(self._last_rows)
 
     @property
     def next_observations(self) -> Tree:
-        """What each step led to, built anew on each use. Where not `has_next`, it repeats the row's own observation."""
+        """The observation that each step led to, `[steps, ...]`.
+
+        The array is built on every access. Where `has_next` is false, a row repeats the step's own observation.
+        """
 
         def shifted(rows: np.ndarray, finals: np.ndarray) -> np.ndarray:
             following = np.roll(rows, -1, axis=0)
@@ -103,24 +143,44 @@ class Dataset:
 
     @property
     def episode_returns(self) -> np.ndarray:
-        """Each episode's undiscounted return."""
+        """The undiscounted return of each episode, `[episodes]`. Without rewards, this raises `DatasetError`."""
         return np.add.reduceat(self._rewards_as_float64(), self._last_rows - self.episode_lengths + 1)
 
     def returns_to_go(self, *, gamma: float, next_values: Any = None) -> np.ndarray:
-        """For each row, the discounted sum of its episode's rewards from there on.
+        """Compute the discounted return from each step to the end of its episode.
 
-        That stops short at a truncation. Where it is to stand for a value, give `next_values`, an estimate for each of
-        `next_observations`, which is added on the truncated rows.
+        The sum stops at a truncation, so it leaves out what would have followed. To use the result as a value target,
+        bootstrap with `next_values`, or call `values`.
+
+        Args:
+            gamma: The discount factor.
+            next_values: A value estimate for each of `next_observations`, `[steps]`. Only truncated rows use it.
+
+        Returns:
+            The returns-to-go, `[steps]`, as float64.
+
+        Raises:
+            DatasetError: If the dataset has no rewards.
         """
         tails = None if next_values is None else np.asarray(next_values, np.float64)
         flags = self.terminated.copy(), self.truncated.copy()  # Numba would compile again for read-only arrays.
         return compute_returns(self._rewards_as_float64(), *flags, gamma=gamma, next_values=tails)
 
     def values(self, *, gamma: float, clip: bool = False) -> np.ndarray:
-        """For each row, an estimate of the discounted return had its episode never been cut off.
+        """Compute Monte Carlo values: returns-to-go, with truncated episodes bootstrapped by their recent mean reward.
 
-        A truncated episode is bootstrapped with its recent mean reward: over its second half, or over its last
-        `1 / (1 - gamma)` steps if those are fewer. At a `gamma` of 1 nothing is added. `clip` holds rewards to [-1, 1].
+        The bootstrap value is `mean_reward / (1 - gamma)`. The mean is over the second half of the episode, or over
+        its last `1 / (1 - gamma)` steps if those are fewer.
+
+        Args:
+            gamma: The discount factor. At 1, nothing is bootstrapped.
+            clip: Whether to clip rewards to [-1, 1] first.
+
+        Returns:
+            The value of each step under the behavior policy, `[steps]`, as float64.
+
+        Raises:
+            DatasetError: If the dataset has no rewards, or its episode ends are ambiguous.
         """
         gamma, rewards, tails = parse("gamma", gamma, Fraction), self._rewards_as_float64(), np.zeros(len(self))
         terminated = self._on_last_rows(self._true_ends()).copy()
@@ -132,22 +192,53 @@ class Dataset:
         return compute_returns(rewards, terminated, self.truncated & ~terminated, gamma=gamma, next_values=tails)
 
     def with_known_ends(self) -> "Dataset":
-        """The same data, with every row fit to be a TD target. It is refused while how episodes end is in doubt.
+        """Prepare the data for a TD learner of your own, so that every row has a usable target.
 
-        Where last rows alone pay, they are `terminated`. Any other missing final observation gets a stand-in.
+        If only the last rows of episodes have rewards, truncated episodes with no final observation become terminated.
+        Any other missing final observation is replaced by what the same observation and action led to elsewhere in the
+        data, or failing that by the last step's own observation.
+
+        Returns:
+            A new dataset of the same steps.
+
+        Raises:
+            DatasetError: If the episode ends are ambiguous. The message says which argument of `load_dataset` to give.
         """
         episodes = dataclasses.replace(self._episodes, terminated=self._true_ends())
         return Dataset(dataclasses.replace(episodes, final_observations=with_stand_ins(episodes)), self.name)
 
     def for_env(self, env: Any) -> "Dataset":
-        """The same data in the spaces of `env`, or of anything with an `observation_space` and an `action_space`."""
+        """Convert the data to an env's observation and action spaces.
+
+        Dtypes are converted, and flat rows are reshaped. The bounds of continuous observations are not checked.
+
+        Args:
+            env: A Gymnasium env, or any object with an `observation_space` and an `action_space`.
+
+        Returns:
+            A new dataset of the same steps, whose spaces are the env's.
+
+        Raises:
+            DatasetError: If a shape differs, an action or a discrete observation lies outside its space, or the
+                dataset declares spaces unlike the env's.
+        """
         found: list[Any] = [getattr(env, name, None) for name in ("observation_space", "action_space")]
         if not all(isinstance(space, Space) for space in found):
             raise InvalidHyperparameter(f"env needs Gymnasium spaces, as gymnasium.make(id) gives them; got {env!r}.")
         return Dataset(_in_spaces(self._episodes, *found), self.name)
 
     def take(self, episodes: Any) -> "Dataset":
-        """A new dataset of the episodes with these indices, in their order, or of those where a mask is true."""
+        """Select some of the episodes.
+
+        Args:
+            episodes: The indices of the episodes, in the order wanted, or a boolean mask of shape `[n_episodes]`.
+
+        Returns:
+            A new dataset of those episodes, with the same spaces.
+
+        Raises:
+            InvalidHyperparameter: If `episodes` selects nothing, or an index is out of range.
+        """
         try:
             chosen = np.arange(self.n_episodes)[np.asarray(episodes)]
         except (IndexError, ValueError):
@@ -168,9 +259,18 @@ class Dataset:
         return Dataset(dataclasses.replace(self._episodes, **taken), self.name)
 
     def split(self, share: float, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """`(train, held_out)`, where `held_out` has that share of the episodes, drawn at random, and at least one.
+        """Split the episodes at random into a training set and a held-out set.
 
-        Both keep the whole dataset's spaces, and its order.
+        Args:
+            share: The fraction of the episodes to hold out, above 0 and below 1. The count is rounded down, but is at
+                least one.
+            seed: The seed of the split.
+
+        Returns:
+            `(train, held_out)`. Both keep this dataset's spaces and its order of episodes.
+
+        Raises:
+            DatasetError: If the dataset has only one episode.
         """
         share, seed = parse("share", share, Fraction), parse("seed", seed, Seed)
         if share in (0, 1):
@@ -181,7 +281,20 @@ class Dataset:
         return self.take(~held_out), self.take(held_out)
 
     def join(self, *others: "Dataset") -> "Dataset":
-        """A new dataset, of these episodes followed by those of `others`. It has propensities if all do."""
+        """Concatenate this dataset with others.
+
+        If any of them declares its spaces, the rest must fit those. Otherwise the inferred spaces are widened to hold
+        all of the data, and a table's categorical columns get the options of every dataset.
+
+        Args:
+            *others: The datasets whose episodes are to follow this one's.
+
+        Returns:
+            A new dataset. It has propensities only if all of the datasets do.
+
+        Raises:
+            DatasetError: If the spaces are incompatible, or only some of the datasets have rewards.
+        """
         for dataset in (self, *others):
             if not isinstance(dataset, Dataset):
                 raise InvalidHyperparameter(f"join takes datasets, as in a.join(b, c); got a {type(dataset).__name__}.")
@@ -193,7 +306,7 @@ class Dataset:
         returns = "no rewards"
         if self.rewards is not None:
             sums = self.episode_returns
-            returns = f"mean {sums.mean():.5g}, from {sums.min():.5g} to {sums.max():.5g}"
+            returns = f"mean {_rounded(sums.mean())}, from {_rounded(sums.min())} to {_rounded(sums.max())}"
         origin = "" if self._episodes.has_declared_spaces else " (inferred)"
         lines = {
             "observations": f"{self.observation_space}{origin}",
@@ -205,14 +318,14 @@ class Dataset:
         if doubt := doubts(self._episodes.notes, lengths):
             lines["in doubt"] = doubt
         elif (self._episodes.notes == Note.ONLY_PAYMENT).any():
-            lines["episodes"] += "; only last rows pay, so none is bootstrapped"
+            lines["episodes"] += "; only last rows have rewards, so none is bootstrapped"
         if self.unused:
             lines["not used"] = ", ".join(self.unused)
         body = "".join(f"\n  {label:<13} {' '.join(text.split())}" for label, text in lines.items())
         return f"Dataset of {len(self):,} steps in {self.n_episodes:,} episode{'s' * (self.n_episodes > 1)}{body}"
 
     def _true_ends(self) -> np.ndarray:
-        """For each episode, whether nothing is to be expected after it."""
+        """For each episode, whether a learner should treat it as terminated."""
         if doubt := doubts(self._episodes.notes, self.episode_lengths):
             raise DatasetError(f"{doubt} Pass the answer to load_dataset, or after --dataset-option as KEY=VALUE.")
         return self._episodes.terminated | (self._episodes.notes == Note.ONLY_PAYMENT)
@@ -229,13 +342,13 @@ class Dataset:
 
 
 def held_out_episodes(n_episodes: int, share: float, seed: int) -> np.ndarray:
-    """A flag for each episode. The count is rounded down, though not where 0.29 * 100 gives 28.999."""
+    """A mask of the episodes to hold out. The count is rounded down, though not where 0.29 * 100 gives 28.999."""
     count = min(int(share * n_episodes + 1e-6), n_episodes - 1)
     return np.random.default_rng([seed, 6]).permutation(n_episodes) < count
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Tells apart datasets of one name, from their episodes' lengths and about a thousand evenly spaced rows."""
+    """A checksum of the episode lengths and about a thousand evenly spaced rows, to tell datasets apart."""
     parts = [dataset.episode_lengths]
     for rows in (dataset.observations, dataset.actions, *([] if dataset.rewards is None else [dataset.rewards])):
         map_rows(lambda x: parts.append(x[:: 1 + len(dataset) // 1000]), rows)
@@ -243,7 +356,7 @@ def fingerprint(dataset: Dataset) -> str:
 
 
 def as_first_released(dataset: Dataset) -> Dataset:
-    """As 0.1.0 read it: no end is in doubt, and a table's observations stay integers if all of them were."""
+    """The dataset as 0.1.0 read it: no end is ambiguous, and a table's all-integer observations stay integers."""
     episodes = dataclasses.replace(dataset._episodes, notes=dataset._episodes.notes & Note.ONLY_PAYMENT.value)
     columns = dataset.schema.observations if dataset.schema else ()
     dtype = np.result_type(bool, *(column.read_from or column.dtype for column in columns))
@@ -252,6 +365,11 @@ def as_first_released(dataset: Dataset) -> Dataset:
         space = infer_observations(rows, finals)
         episodes = dataclasses.replace(episodes, observation_space=space, observations=rows, final_observations=finals)
     return Dataset(episodes, dataset.name)
+
+
+def _rounded(number: float) -> str:
+    """Five significant digits, but with no exponent for amounts such as 115,120."""
+    return f"{number:,.0f}" if 1e4 <= abs(number) < 1e12 else f"{number:,.5g}"
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How each episode ends, and what the data leaves in doubt about that."""
+"""Whether each episode terminated or was truncated, and where the data leaves that ambiguous."""
 
 import enum
 from typing import Literal, TypeAlias
@@ -14,7 +14,7 @@ _SAMPLED_ROWS = 100_000
 
 
 class Note(enum.IntEnum):
-    """The bits of an episode's note. All but the last are doubts, which only the user can settle."""
+    """Bit flags on an episode's end. All but the last are ambiguities, which only the user can settle."""
 
     UNMARKED = 1
     LONGEST = 2
@@ -75,7 +75,7 @@ def read_ends(
 
 
 def _payment_note(rewards: np.ndarray, last: np.ndarray, lengths: np.ndarray, terminated: np.ndarray) -> int:
-    """Whether truncated episodes pay for ending. A bootstrap from such a last row would pay that again and again."""
+    """The note for truncated episodes that end on a terminal reward, which bootstrapping would count many times."""
     paid, is_inner = rewards[last[~terminated]].astype(np.float64), np.ones(len(rewards), bool)
     is_inner[last] = False
     if not paid.any() or not is_inner.any():
@@ -103,7 +103,7 @@ def _payment_note(rewards: np.ndarray, last: np.ndarray, lengths: np.ndarray, te
 
 
 def doubts(notes: np.ndarray, lengths: np.ndarray) -> str:
-    """What is in doubt, and how to settle it. It is empty if nothing is."""
+    """A message that says which episode ends are ambiguous and how to settle them, or an empty string."""
     found = []
     for note, question in _QUESTIONS.items():
         if (has := (notes & note.value) > 0).any():
@@ -134,8 +134,8 @@ _QUESTIONS = {
         "them, or missing_steps='ignore' if each row does lead to the next."
     ),
     Note.ODD_PAYMENT: (
-        "{count} episodes are cut off with no final observation, the first in row {row}, and their last rows pay "
-        "unlike the other rows. Give ends='terminated' if that is a final payment, or ends='truncated' if such rewards "
-        "would have gone on."
+        "{count} episodes are cut off with no final observation, the first in row {row}, and their last rewards are "
+        "unlike the other rows'. Give ends='terminated' if those are terminal rewards, or ends='truncated' if such "
+        "rewards would have continued."
     ),
 }

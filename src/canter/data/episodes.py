@@ -1,4 +1,4 @@
-"""From what a file says, to checked episodes: where each ends, how, and on what observation."""
+"""Checking a file's fields, and dividing their rows into episodes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -128,7 +128,7 @@ def _check_propensities(propensities: np.ndarray, action_space: Space) -> None:
 
 
 def _check(fields: Fields) -> int:
-    """The number of rows. It leaves flags as bool, and whatever has one value a row as `[n]`."""
+    """Validate the fields and return the number of rows. Flags become bool, and scalar fields `[n]`."""
     n_rows = max((len(np.atleast_1d(array)) for _, array in named_rows("actions", fields.actions)), default=0)
     if not n_rows:
         raise DatasetError("actions has no rows.")
@@ -246,7 +246,7 @@ def _stated_ends(fields: Fields, n_rows: int) -> np.ndarray | None:
 
 
 def _cut_at_limit(ended: np.ndarray, time_limit: int) -> None:
-    """The count starts again after each marked end."""
+    """Mark an end in `ended` every `time_limit` steps, counting from the previous end."""
     stops = np.append(np.flatnonzero(ended) + 1, len(ended))
     starts = np.append(0, stops[:-1])
     is_long = stops - starts >= time_limit

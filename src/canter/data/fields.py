@@ -144,19 +144,8 @@ def match_names(names: Sequence[str], keys: Keys, has_episodes: bool = False) ->
         needed.append("terminals")
     left = unused_names(names, matched)
     alike = {field: [name for name in left if _hints_at(field, name)] for field in _HINTS if field not in keys}
-    for field in needed:
-        if field not in matched and field not in keys:
-            without = "" if field in VECTORS else ", or None to go without"
-            hint = f" {_listed(alike[field])} may belong to it." if alike[field] else ""
-            if field == "terminals":
-                hint += " Or name what tells episodes apart, as keys={'episode_ids': NAME}."
-                hint += " For one long series, or a separate decision in each row, give keys={'episode_ids': None}."
-            if field == "rewards":
-                hint += " For an amount to keep low, give keys={'costs': NAME}."
-            raise DatasetError(
-                f"{field} is missing: none of {_listed(names)} is {' or '.join(USUAL_NAMES[field])}. "
-                f"Give its name as keys={{{field!r}: NAME}}{without}.{hint}"
-            )
+    if missing := [field for field in needed if field not in matched and field not in keys]:
+        raise _missing(missing, names, alike[missing[0]])
     if "next_observations" not in matched and "next_observations" not in keys:
         observed = {_words(name) for name in matched["observations"]}
         alike["next_observations"] = [name for name in left if _without_next(_words(name)) in observed]
@@ -193,6 +182,24 @@ def side_by_side(field: str, names: Sequence[str], read: Callable[[str], Tree]) 
             raise DatasetError(f"{name!r} is a group, so it cannot be set beside the other parts of {field}.")
         check_length(name, part, len(np.atleast_1d(parts[0])), names[0])
     return np.concatenate([part.reshape(len(part), math.prod(part.shape[1:])) for part in parts], axis=1)
+
+
+def _missing(fields: Sequence[str], names: Sequence[str], alike: Sequence[str]) -> DatasetError:
+    """The error explains the first of `fields`, and names the rest so that one more try can give them all."""
+    field, *rest = fields
+    otherwise = ", or several names" if field in VECTORS else ", or None to go without"
+    hint = f" {_listed(alike)} may belong to it." if alike else ""
+    if field == "terminals":
+        hint += " Or name what tells episodes apart, as keys={'episode_ids': NAME}."
+        hint += " For one long series, or a separate decision in each row, give keys={'episode_ids': None}."
+    if field == "rewards":
+        hint += " For an amount to keep low, give keys={'costs': NAME}."
+    if rest:
+        hint += f" Also missing: {', '.join(rest).replace('terminals', 'terminals or episode_ids')}."
+    return DatasetError(
+        f"{field} is missing: none of {_listed(names)} has one of its usual names ({', '.join(USUAL_NAMES[field])}). "
+        f"Give its name as keys={{{field!r}: NAME}}{otherwise}.{hint}"
+    )
 
 
 def _listed(names: Sequence[str]) -> str:

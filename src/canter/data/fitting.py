@@ -1,4 +1,4 @@
-"""Inferring spaces from data, and holding data to spaces."""
+"""Inferring spaces from data, and converting data to given spaces."""
 
 import math
 import warnings
@@ -23,7 +23,7 @@ def infer_observations(observations: Tree, finals: Tree) -> Space:
 
 
 def infer_actions(actions: Tree) -> Space:
-    """Real actions are bounded by their range in the data, which is all that is known to be allowed."""
+    """The action space. Continuous actions are bounded by their range in the data: no more is known to be allowed."""
     return _as_space(map_rows(_action_leaf, actions))
 
 

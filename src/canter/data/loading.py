@@ -48,22 +48,45 @@ def load_dataset(
     decimal: str | None = None,
     time_format: str | None = None,
 ) -> Dataset:
-    """Read a pandas, Polars or Arrow table; a CSV, Parquet, HDF5 or `.npz` file; or a Minari id or folder.
+    """Load recorded episodes from a table, a file or a Minari dataset.
 
-    `keys` gives its names for fields that go by unusual ones, as in `{"observations": ["x", "speed"]}`.
-    `kinds` says that a column is "real" or "discrete", or lists its options in order.
-    `time_limit` is the env's, for a file that does not mark timeouts. `ends` says how episodes end, `missing_steps`
-    whether to cut one whose steps jump, and `layout` how rows are shifted, where the file leaves that in doubt.
-    `delimiter`, `decimal` and `time_format` say how a table is written, where it does not show that itself.
-    Nothing is downloaded.
+    Fields are found by their usual names, such as `obs`, `action`, `reward` and `terminated`. The whole dataset is read
+    into memory, and nothing is downloaded or unpickled. Every format but `.npz` needs the `offline` extra.
+
+    Args:
+        source: A pandas, Polars or Arrow table; the path of a CSV, TSV, Parquet, HDF5 or `.npz` file, or of a folder of
+            `.npz` episodes; or the id or folder of a Minari dataset that is already on disk.
+        keys: The data's own name for each field that has an unusual one, as in `{"rewards": "profit"}`. Observations,
+            actions and episode ids can take a list of names. None in place of a name omits the field.
+        kinds: The kind of each table column that needs declaring: "real" (continuous), "discrete", "index" (an env's
+            own action numbers), or a list of its options in order. The name "actions" stands for every action column,
+            and is the only name allowed for `.npz` and HDF5 files.
+        time_limit: The env's time limit in steps, for data that does not mark truncations.
+        ends: "terminated" or "truncated": how to read episode ends that the data leaves ambiguous.
+        missing_steps: What to do where the step or time skips inside an episode. "cut" truncates the episode there and
+            starts a new one; "ignore" takes the rows as consecutive.
+        layout: How actions and rewards line up with observations: "transitions", "rlds", "late_rewards" or "dreamer".
+            By default it is detected.
+        delimiter: The separator of a CSV file. By default it is detected.
+        decimal: The decimal mark of numbers that are written as text, "." or ",". By default it is detected.
+        time_format: The `strptime` format of the column of times, such as "%d/%m/%Y". By default it is detected.
+
+    Returns:
+        The `Dataset`. Ambiguous episode ends do not stop it from loading: printing it shows them, and anything that
+        depends on them raises `DatasetError`.
+
+    Raises:
+        DatasetError: If the data cannot be read, lacks a field, is inconsistent, or can be read in more than one way.
+            The message says what to pass, and counts rows from 0.
+        InvalidHyperparameter: If an argument is invalid, or does not apply to this kind of source.
     """
     return _load(like=Schema(), **locals())
 
 
 def as_dataset(given: Any, schema: Schema | None = None, **arguments: Any) -> Dataset:
-    """A Dataset, or what `load_dataset` takes, with the columns, codes and fills of a policy's `schema`.
+    """Load or re-encode a dataset with the columns, category codes and fill values of a policy's `schema`.
 
-    It is read as that policy's data was, but for any `arguments` of `load_dataset`.
+    A file is read with the arguments that the policy's data was read with, which `arguments` override.
     """
     if not isinstance(given, Dataset):
         given = _load(given, schema or Schema(), **arguments)

@@ -1,4 +1,4 @@
-"""Putting episodes that were read on their own into another schema's columns, codes and fills."""
+"""Re-encoding episodes in another schema's columns, category codes and fill values."""
 
 import dataclasses
 from collections.abc import Sequence

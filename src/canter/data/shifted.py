@@ -1,4 +1,4 @@
-"""Layouts with a row for each observation, the final one included, so that a row is no transition."""
+"""Layouts with a row for each observation, the final one included, and their conversion to transitions."""
 
 import operator
 from typing import Literal, TypeAlias
@@ -26,7 +26,7 @@ def may_be_shifted(fields: Fields) -> bool:
 
 
 def find_layout(fields: Fields, last: np.ndarray) -> Layout:
-    """By where the zeros are that writers pad with. A zero can also be real, so only a clear pattern counts."""
+    """Detect the layout from where its zero padding lies. A zero can also be real, so only a clear pattern counts."""
     first, rewards = np.append(0, last[:-1] + 1), fields.rewards
     if fields.is_last is not None and fields.is_last.any():
         last = last[fields.is_last[last]]

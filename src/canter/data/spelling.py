@@ -1,4 +1,4 @@
-"""How a table writes its numbers and dates. Each is settled by the table itself or by the user, or else refused."""
+"""Detecting a table's decimal mark and date format. If either is ambiguous, the user has to give it."""
 
 import contextlib
 import itertools

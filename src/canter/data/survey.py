@@ -1,4 +1,4 @@
-"""What a column of observations or actions holds, and so which kind it is."""
+"""Inferring the kind of each observation and action column from its values."""
 
 import math
 import re
@@ -38,7 +38,7 @@ def check_kinds(kinds: Any) -> None:
 
 
 class Survey:
-    """Takes in a column a batch at a time. `kind` is what the user declared, if anything."""
+    """Gathers a column's statistics, a batch at a time. `kind` is what the user declared, if anything."""
 
     def __init__(self, name: str, kind: Kind | None, decimal: str) -> None:
         self.name, self.kind, self._decimal = name, kind, decimal

@@ -36,7 +36,7 @@ class Table(NamedTuple):
 
 
 def is_table(given: Any) -> bool:
-    """A library that has not been imported has made no table."""
+    """Whether it is a pandas, Polars or Arrow table. This imports none of those libraries."""
     return any(
         isinstance(given, getattr(sys.modules.get(module), name, ()))
         for module, classes in _TABLES.items()

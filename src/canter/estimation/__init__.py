@@ -1,1 +1,1 @@
-"""Off-policy evaluation: what a policy is worth, from a log of another's episodes. NumPy only."""
+"""Off-policy evaluation: estimating a policy's value from another policy's episodes. NumPy only."""

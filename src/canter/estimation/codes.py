@@ -1,4 +1,4 @@
-"""Observations and actions as points, in no units."""
+"""Encoding observations and actions as unit-free vectors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ _HEAVY = 5
 
 
 def split(space: Space, rows: Tree) -> tuple[np.ndarray, np.ndarray]:
-    """The choices and the real numbers in each row, both as `[n, entries]`."""
+    """The discrete and the continuous entries of each row, both as `[n, entries]`."""
     parts = [(isinstance(leaf, spaces.Box), np.reshape(x, (len(x), -1))) for leaf, x in leaves(space, rows)]
 
     def joined(real: bool, dtype: Any) -> np.ndarray:
@@ -26,7 +26,7 @@ def split(space: Space, rows: Tree) -> tuple[np.ndarray, np.ndarray]:
 
 
 def coder(space: Space, like: Tree) -> Callable[[Tree], np.ndarray]:
-    """Makes choices one-hot, and scales real numbers by their spread in `like`, with far ones drawn in."""
+    """An encoder: discrete entries become one-hot, and the rest are scaled as in `like`, with outliers squashed."""
     choices, reals = split(space, like)
     most = min(_MOST_OPTIONS, _MOST_IN_ALL // max(choices.shape[1], 1) + 1)  # Rarer options pass for one.
     counted = (np.unique(column, return_counts=True) for column in choices.T)

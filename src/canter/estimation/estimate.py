@@ -1,4 +1,4 @@
-"""An estimate of a policy's value, and what it lets a reader conclude."""
+"""The result of off-policy evaluation."""
 
 import math
 from dataclasses import dataclass
@@ -10,21 +10,34 @@ MIN_SUPPORT = 0.9
 _VERDICTS = {
     "better": "The policy is better than the one that made the log.",
     "worse": "The policy is worse than the one that made the log.",
-    "unclear": "The log shows no clear difference between the policy and its own.",
+    "unclear": "There is no clear difference between the policy and the one that made the log.",
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """What a log says of a policy. Intervals are of 95%, and `print` gives the verdict.
+    """The result of off-policy evaluation, from `estimate_value` or `Trainer.estimate`.
 
-    `value` is the policy's expected return from the log's first states, over `horizon` steps, discounted by `gamma`.
-    `logged_value` is the same for the policy that made the log, and `gain` is their difference. `support` is the share
-    of the policy's decisions whose like the log has seen. `doubly_robust` is a second estimate of `value`, for a log
-    with propensities. `doubt` says why the log cannot tell, if it cannot; `value` is then a guess.
-    `n_left_out` counts the episodes that were not used, since the policy had been trained on them.
+    Printing it gives the verdict and the main numbers. Every interval is a 95% confidence interval, as `(low, high)`.
 
-    Rank policies by `score`: `value` less one standard error. Those with a `doubt` come last, in order of `support`.
+    Attributes:
+        value: The policy's expected discounted return from the log's initial states, over `horizon` steps. If there is
+            a `doubt`, this is only a guess, and is not printed.
+        interval: The interval of `value`.
+        logged_value: The same return for the behavior policy, which made the log.
+        logged_interval: The interval of `logged_value`.
+        gain: `value - logged_value`.
+        gain_interval: The interval of `gain`. Decide by this one: noise that both values share cancels in it.
+        support: The fraction of the policy's decisions that resemble some in the log, from 0 to 1.
+        doubly_robust: A second estimate of `value`, or None unless the log has discrete actions and propensities.
+        doubly_robust_interval: The interval of `doubly_robust`, or None.
+        gamma: The discount factor.
+        horizon: The number of steps that returns are summed over.
+        n_episodes: The number of episodes that the estimate uses.
+        doubt: The reason why the estimate cannot be trusted, or None.
+        score: The number to rank policies by: `value` minus one standard error. Estimates with a `doubt` score below
+            all others, in order of `support`.
+        n_left_out: The number of episodes that were left out because the policy was trained on them.
     """
 
     value: float
@@ -45,13 +58,24 @@ class Estimate:
 
     @property
     def verdict(self) -> Literal["better", "worse", "unclear", "unknown"]:
-        """Against the log's own policy: "unclear" if `gain_interval` holds 0, and "unknown" if there is a `doubt`."""
+        """How the policy compares with the behavior policy: "better", "worse", "unclear" or "unknown".
+
+        It is "unknown" if there is a `doubt`, and otherwise "unclear" if `gain_interval` contains 0.
+        """
         if self.doubt:
             return "unknown"
         return "better" if self.gain_interval[0] > 0 else "worse" if self.gain_interval[1] < 0 else "unclear"
 
     def as_metrics(self, prefix: str = "estimate") -> dict[str, float]:
-        """Its numbers, for a row of metrics."""
+        """Flatten the estimate into a dict of floats, for logging.
+
+        Args:
+            prefix: The start of each name, as in `estimate_value`.
+
+        Returns:
+            `value`, `low`, `high`, `logged_value`, `gain`, `gain_low`, `gain_high`, `support`, `score`, `episodes`,
+            `gamma`, `horizon`, `trusted` (1 if there is no `doubt`) and any `doubly_robust`, each after the prefix.
+        """
         numbers = {
             "value": self.value,
             "low": self.interval[0],

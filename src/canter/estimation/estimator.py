@@ -1,4 +1,4 @@
-"""From a log to estimates of any number of policies."""
+"""The off-policy estimator: fitted Q evaluation, its intervals, and the checks on it."""
 
 import math
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _ROUNDING = 1e-5
 
 
 def dataset_refusal(dataset: Dataset) -> str | None:
-    """Why no policy can be estimated from it, if that is so."""
+    """The reason why no policy can be evaluated on this dataset, or None."""
     if dataset.rewards is None:
         return "The dataset has no rewards, so it cannot say what a policy is worth."
     parts = [leaf for (leaf,) in leaves(dataset.observation_space)]
@@ -45,7 +45,7 @@ def dataset_refusal(dataset: Dataset) -> str | None:
 
 
 class Estimator:
-    """Prepared once for a dataset. Its estimates of several policies share their features and their episodes."""
+    """Estimates the values of any number of policies on one dataset, with the same features and episodes."""
 
     def __init__(
         self, dataset: Dataset, gamma: float, horizon: int | None = None, max_rows: int = MAX_ROWS, seed: int = 0
@@ -63,9 +63,9 @@ class Estimator:
     def estimate(
         self, act: Callable[[Tree], Tree], deterministic: bool = True, is_trained_on: bool = False
     ) -> Estimate:
-        """`act` maps a batch of observations to their actions. Unless `deterministic`, it is asked several times.
+        """Evaluate `act`, which maps a batch of observations to actions, and is sampled unless `deterministic`.
 
-        A policy that `is_trained_on` these episodes has fitted their luck, which an estimate takes for skill.
+        `is_trained_on` says that the policy was fitted to these episodes, which biases its estimate upward.
         """
         log, features = self._log, self._features
         draws = [act(log.states) for _ in range(1 if deterministic else _N_DRAWS)]
@@ -86,13 +86,13 @@ class Estimator:
 
         doubt = None
         if is_trained_on:
-            doubt = "it was trained on episodes among these, which flatter it. Use only new or held-out ones."
+            doubt = "it was trained on some of these episodes, which biases the estimate. Use new or held-out ones."
         elif log.n_episodes < MIN_EPISODES:
             doubt = f"an estimate needs at least {MIN_EPISODES} episodes."
         elif support < MIN_SUPPORT:
             doubt = "it strays too far from the logged states and actions."
         elif second_interval and (second_interval[1] < interval[0] or interval[1] < second_interval[0]):
-            doubt = "its propensities contradict the fitted values. The observations may lack what decided its actions."
+            doubt = "the propensities contradict the fitted values. The observations may omit what decided the actions."
         return Estimate(
             value=fit.value,
             interval=interval,
@@ -111,7 +111,7 @@ class Estimator:
         )
 
     def _ratios(self, draws: list[Tree]) -> np.ndarray | None:
-        """A policy's real action is never exactly the logged one, so those have none."""
+        """Each step's importance ratio, or None without propensities or with continuous actions."""
         log, (choices, reals) = self._log, split(self._space, self._log.actions)
         if log.propensities is None or reals.size:
             return None

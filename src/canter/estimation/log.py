@@ -1,4 +1,4 @@
-"""The episodes that an estimate rests on, how far they reach, and what they earned."""
+"""The episodes that an estimate uses, its horizon, and the behavior policy's value."""
 
 import math
 from functools import cached_property
@@ -69,7 +69,7 @@ class Log:
 
     @cached_property
     def reward_range(self) -> tuple[float, float]:
-        """It holds 0 if episodes can terminate, since that is what the steps after pay."""
+        """The lowest and highest reward. It includes 0, the reward after a termination, if there is any."""
         rewards = [self.rewards.min(), self.rewards.max(), *[0.0] * bool(self.terminated.any())]
         return float(min(rewards)), float(max(rewards))
 

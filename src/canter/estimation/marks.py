@@ -1,4 +1,4 @@
-"""Recognising the episodes that a policy was trained on, whose luck an estimate would take for skill."""
+"""Recognizing the episodes that a policy was trained on, which would bias its estimate upward."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Whether the log has seen what a policy does: the same action, or a near one, in a state like this one."""
+"""Support: whether the log has the policy's action, or a near one, in a similar state."""
 
 import math
 
@@ -45,7 +45,7 @@ class Support:
         self._tolerance = np.quantile(np.append(own[np.isfinite(own)], 0), 0.95).clip(_LEAST_TOLERANCE)
 
     def share(self, actions: Tree, visits: np.ndarray) -> float:
-        """Of a policy's decisions. It takes `actions` in the log's states, and comes to each as often as `visits`."""
+        """The supported fraction of a policy's `actions` in the log's states, weighted by its `visits` to each."""
         seen, weights = self._gaps(actions) <= self._tolerance, np.maximum(visits[self._probes], 0)
         return float(np.average(seen, weights=weights if weights.any() else None))
 

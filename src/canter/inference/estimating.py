@@ -1,4 +1,4 @@
-"""Estimating a policy's value from a log."""
+"""Off-policy evaluation of a Trainer or a function."""
 
 import contextlib
 import dataclasses
@@ -42,13 +42,33 @@ def estimate_value(
     max_rows: int = MAX_ROWS,
     seed: int = 0,
 ) -> Estimate:
-    """What `policy` would earn from the first states of `dataset`, by fitted Q evaluation. It needs no env.
+    """Estimate a policy's value from another policy's logged episodes (off-policy evaluation).
 
-    `policy` is a Trainer, or a function from a batch of observations to their actions, which for a table are a dict of
-    columns and the actions' names. `dataset` is a `Dataset` or what `load_dataset` takes. Episodes that a Trainer
-    learned from are left out; give a function only others. `gamma` is by default the Trainer's, or else 0.99. Returns
-    are summed over `horizon` steps, by default the log's own time limit. Of a log with more than `max_rows` rows,
-    episodes are drawn at random.
+    The method is fitted Q evaluation (Le et al., arXiv:1903.08738), and needs no env. If the actions are discrete and
+    the log has propensities, a weighted doubly robust estimate (Thomas and Brunskill, arXiv:1604.00923) is added.
+
+    Args:
+        policy: A `Trainer`, or a function from a batch of observations to a batch of actions. For a dataset that came
+            from a table, the function takes a dict of columns, and returns values as the action column has them.
+        dataset: A `Dataset` with rewards, or a source that `load_dataset` accepts. Episodes that a Trainer was trained
+            on are left out. With a function, pass only episodes that it was not fitted to.
+        gamma: The discount factor. None means the Trainer's, or 0.99 for a function.
+        horizon: The number of steps that a return is summed over. None means the log's own time limit, or ten times its
+            longest episode if all of its episodes terminate.
+        deterministic: Whether to evaluate a Trainer's deterministic actions. If false, the policy is sampled 8 times in
+            each state; so is a function, which may then be random.
+        max_rows: The most steps to use. From a larger log, episodes are drawn at random.
+        seed: The seed of that draw, of the features and of sampled actions.
+
+    Returns:
+        An `Estimate`, with confidence intervals and a comparison with the policy that made the log.
+
+    Raises:
+        DatasetError: If the log has no rewards, has ambiguous episode ends, does not fit the policy's spaces, or has
+            observations that are images or over 1,000 numbers.
+        InvalidHyperparameter: If the policy is a team's or depends on the episode's history, or if `horizon` is beyond
+            the log's time limit.
+        DimensionMismatch: If a function does not return one valid action for each observation.
     """
     gamma, horizon = parse("gamma", gamma, Fraction | None), parse("horizon", horizon, Count | None)
     max_rows, seed = parse("max_rows", max_rows, LargeCount), parse("seed", seed, Seed)
@@ -78,7 +98,7 @@ def estimate_value(
 
 
 def _in_policys_spaces(dataset: Dataset, spec: Spec) -> Dataset:
-    """A later log's real actions may lie outside the range of the one that the policy learned from."""
+    """The dataset in the policy's spaces. A later log's continuous actions may exceed the policy's bounds."""
     try:
         return dataset.for_env(spec)
     except DatasetError:
@@ -88,7 +108,7 @@ def _in_policys_spaces(dataset: Dataset, spec: Spec) -> Dataset:
 
 
 def refusal(inference: Inference, dataset: Dataset) -> str | None:
-    """Why this policy's value cannot be estimated from this dataset, if it cannot."""
+    """The reason why this policy's value cannot be estimated from this dataset, or None."""
     algorithm = inference.learner.algorithm
     if reason := dataset_refusal(dataset):
         return reason
@@ -104,7 +124,7 @@ def refusal(inference: Inference, dataset: Dataset) -> str | None:
 
 
 def acting(inference: Inference, deterministic: bool = True, seed: int = 0) -> Callable[[Tree], Tree]:
-    """The current weights' actions in any number of states. Batches have one size, so the policy is compiled once."""
+    """A function from states to the current policy's actions. Batches have one size, so it is compiled once."""
     calls = itertools.count()
 
     def act_on(states: Tree, rows: np.ndarray) -> Tree:
@@ -120,7 +140,7 @@ def acting(inference: Inference, deterministic: bool = True, seed: int = 0) -> C
 
 
 def _actions_of(function: Callable[[Tree], Tree], dataset: Dataset, states: Tree) -> Tree:
-    """A user's function is given a copy of the states; those of a table go by name, as its actions do."""
+    """Call a user's policy on a copy of the states. A table's observations and actions are passed by name."""
     space, states = dataset.action_space, map_rows(np.copy, states)
     if dataset.schema and dataset.schema.observations:
         names = Names(dataset.schema, Spec(dataset.observation_space, space), has_env=False)
