@@ -1,7 +1,7 @@
-"""Writes a year's log of a fleet of machines, as a business keeps it: `python examples/machine_upkeep.py FILE.csv`.
+"""Simulates a year of maintenance for a fleet, and writes the log: `python examples/machine_upkeep.py FILE.csv`.
 
 Each week a machine is run, serviced or overhauled. Wear shows as vibration: it lowers the output, and leads to
-breakdowns, some of which scrap the machine. `play` takes any policy, so the true value of one can be measured.
+breakdowns, some of which scrap the machine. `play` runs any policy, so an estimate can be checked against the truth.
 """
 
 import csv

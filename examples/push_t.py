@@ -1,4 +1,4 @@
-"""Diffusion Policy beside behaviour cloning on the Push-T demonstrations: `python examples/push_t.py FILE.npz`.
+"""Compares Diffusion Policy with behavior cloning on the Push-T demonstrations: `python examples/push_t.py FILE.npz`.
 
 The file holds `state`, `action` and `episode_ends` of the data of Chi et al. (arXiv:2303.04137).
 """

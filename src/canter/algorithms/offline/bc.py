@@ -1,4 +1,4 @@
-"""Behaviour cloning."""
+"""Behavior cloning."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,9 +26,17 @@ class BcState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BC(NeuralAlgorithm):
-    """Maximum likelihood of the dataset's actions: categorical for discrete ones, and Gaussian for continuous ones.
+    """Behavior cloning: supervised learning of the dataset's actions (Pomerleau, 1988). It needs no rewards.
 
-    `validation_percent` of the episodes, rounded down, are held out.
+    The policy is categorical for discrete actions and Gaussian for continuous ones. It minimizes
+
+        loss = -mean(log pi(a | s))
+
+    Args:
+        batch_size: The number of steps that each update samples from the dataset.
+
+    Metrics:
+        loss: The negative log-likelihood of the dataset's actions.
     """
 
     needs_dataset = starts_offline = True

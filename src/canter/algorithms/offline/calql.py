@@ -34,10 +34,23 @@ class CalQlState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CalQL(OffPolicy):
-    """CQL whose penalty stops at the return of the play that it learns from, so that values keep their true scale.
+    """Calibrated Q-learning: CQL for offline pretraining and online fine-tuning (Nakamoto et al., arXiv:2303.05479).
 
-    With `online_floor`, a step from replay has its own episode's return as a floor, as the dataset's steps do.
-    Online the env corrects a value that is too high, so the penalty's weight is then at most `online_weight`.
+    The penalty does not push the value of the policy's actions below G, the Monte Carlo return that followed the step,
+    so values keep their true scale:
+
+        action_gap  = mean(logsumexp(max(Q(s, b), G) over sampled actions b) - Q(s, a))
+        critic_loss = td_loss + conservative_weight * action_gap
+
+    Args:
+        conservative_weight: The weight of the penalty. Raise it if `mean_q` exceeds any return in the data, and lower
+            it if the policy only repeats the data.
+        online_floor: Whether steps that are collected online also have their episode's return as a floor, as the
+            dataset's steps do.
+        online_weight: The most that the penalty weighs once the run is online, where the env corrects values that are
+            too high. `null` keeps the offline weight.
+        uniform_floor: Whether the floor also applies to the uniformly sampled actions. In the authors' code it does
+            not.
     """
 
     action_kinds = ("continuous",)

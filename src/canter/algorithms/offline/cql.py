@@ -41,10 +41,20 @@ class CqlState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CQL(OffPolicy):
-    """SAC, or for discrete actions double DQN, with a penalty on the values of actions that the data lacks.
+    """Conservative Q-learning: offline RL that penalizes Q on unseen actions (Kumar et al., arXiv:2006.04779).
 
-    The penalty is `conservative_weight` times the gap between a soft maximum of Q over actions and the Q of the
-    dataset's own. With a `target_action_gap`, a Lagrange multiplier scales that weight until the gap equals it.
+    It is SAC for continuous actions and double DQN for discrete ones, with a penalty added to the critic's loss:
+
+        action_gap  = mean(logsumexp(Q(s, b) over actions b) - Q(s, a))
+        critic_loss = td_loss + conservative_weight * action_gap
+
+    For continuous actions, the logsumexp is estimated by importance sampling.
+
+    Args:
+        conservative_weight: The weight of the penalty. Raise it if `mean_q` exceeds any return in the data, and lower
+            it if the policy only repeats the data. `"auto"` is 4 for continuous actions and 0.3 for discrete ones.
+        layer_norm: Whether the critic has layer normalization. `"auto"` is true only for discrete actions.
+        weight_decay: The critic's decoupled weight decay. `"auto"` is 0.1 for discrete actions and 0 for continuous ones.
     """
 
     action_kinds = ("discrete", "continuous")
@@ -78,8 +88,10 @@ class CQL(OffPolicy):
     weight_decay: NonNegative | Auto = "auto"
 
     def sized_for(self, spec: Spec) -> Self:
-        """Among a few choices, a heavy penalty only repeats the data's commonest. Under a light one, values run away
-        unless layers are normalized, and follow the noise in rare actions' rewards unless weights decay.
+        """Resolve the keys that are "auto", by the kind of action.
+
+        With discrete actions, a heavy penalty only repeats the data's most common one. Under a light penalty, values
+        diverge without layer normalization, and fit the noise in rare actions' rewards without weight decay.
         """
         found: dict[str, Any] = {"conservative_weight": 4.0, "layer_norm": False, "weight_decay": 0.0}
         if spec.action_kind == "discrete":

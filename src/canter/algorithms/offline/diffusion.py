@@ -59,7 +59,7 @@ class Denoiser(eqx.Module):
 
 
 class DiffusionState(NamedTuple):
-    """`policy` is the running average of the network's weights."""
+    """`policy` is the exponential moving average of the network's weights."""
 
     network: Trained[Denoiser]
     policy: Denoiser
@@ -76,11 +76,35 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Diffusion(NeuralAlgorithm):
-    """A policy that denoises `horizon` actions from the last `n_obs_steps` observations, and takes `n_action_steps`.
+    """Diffusion Policy: imitation by denoising a sequence of actions (Chi et al., arXiv:2303.04137).
 
-    It learns on `n_noise_levels` levels, and samples over `n_sampling_steps` of them. `channels` are the widths of the
-    U-Net's levels, and `hidden_sizes` of the layers that condition it. A deterministic action is a sample from fixed
-    noise, since the mean of two ways round an obstacle is to hit it.
+    It needs no rewards, and can represent several ways to act in one state. A FiLM-conditioned U-Net learns to predict
+    the Gaussian noise that was added to a sequence of the dataset's actions, at a random level k:
+
+        noised = sqrt(signal[k]) * actions + sqrt(1 - signal[k]) * noise
+        loss   = mean((network(observations, noised, k) - noise) ** 2)
+
+    The policy acts with an exponential moving average of the weights. A deterministic action is a sample from small,
+    fixed noise.
+
+    Args:
+        n_obs_steps: The number of recent observations that a plan is conditioned on.
+        horizon: The number of actions in a plan.
+        n_action_steps: The number of a plan's actions that are taken before planning again. At most `horizon`.
+        n_noise_levels: The number of levels in the cosine noise schedule that training uses.
+        n_sampling_steps: The number of those levels that sampling visits, from 2 to `n_noise_levels`. Fewer is faster.
+        sampler: `"ddim"` denoises deterministically from the initial noise, and `"ddpm"` adds fresh noise at each level.
+        ema_decay: The highest decay of the weights' moving average. The decay rises toward this during training.
+        channels: The width of each level of the U-Net. Each level doubles how far apart two actions can be and still be
+            coordinated.
+        hidden_sizes: The widths of the layers that turn the observations and the noise level into the U-Net's
+            conditioning.
+        batch_size: The number of action sequences that each update samples from the dataset.
+
+    Metrics:
+        loss: The mean squared error of the predicted noise.
+        validation_action_error: The energy score of sampled plans on the held-out episodes. It is lowest when the
+            samples are distributed as the data's actions are.
     """
 
     action_kinds = ("continuous",)
@@ -191,9 +215,9 @@ class Diffusion(NeuralAlgorithm):
         return state, Feedback(), metrics | {"grad_norm": grad_norm}
 
     def validate(self, state: DiffusionState, batch: Batch, key: jax.Array) -> Metrics:
-        """`action_error` is the energy score of the actions that it would take.
+        """Score held-out windows. `action_error` is the energy score of the actions that the policy would take.
 
-        Unlike their distance from those shown, that is least for the data's own distribution, and not for its mean.
+        A plain distance from the logged actions would be lowest for their mean. This is lowest for their distribution.
         """
         steps, n = jax.tree.map(lambda x: x[:, :_N_SAMPLED_WINDOWS], batch.steps), self.n_action_steps
         features = state.policy.features(jax.tree.map(lambda x: x[: self.n_obs_steps], steps.obs))

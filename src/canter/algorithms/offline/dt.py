@@ -104,13 +104,33 @@ class DtState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DT(NeuralAlgorithm):
-    """A transformer that predicts each action from the last `context_length` steps and their returns-to-go.
+    """Decision Transformer: offline RL as return-conditioned sequence modeling (Chen et al., arXiv:2106.01345).
 
-    It plays for `target_return`, less each reward that it is told of. For "auto", each state has a target of its own:
-    the `target_quantile` of the discounted returns from it. Part of each batch is conditioned on the shortfall from
-    that, and in play it is asked for none. Without `learn_target`, "auto" is the best episode's return.
+    A causal transformer predicts each action from the returns-to-go R, observations and actions of the recent steps:
 
-    `hidden_sizes` are of the layers that embed an observation. Steps past `max_timesteps` share one embedding.
+        loss = -mean(weight * log pi(a[t] | R[..t], s[..t], a[..t-1]))
+
+    The policy is then asked for a high return. By default each state has its own target, a learned quantile of the
+    returns from that state. R is then the shortfall from the target, and `weight` favors steps with a small shortfall.
+    For a plain return-to-go, as in the paper, `weight` is 1.
+
+    Args:
+        context_length: The number of recent steps that the transformer sees. Each step is three tokens.
+        embedding_size: The width of the tokens and of the transformer.
+        n_layers: The number of transformer blocks.
+        n_heads: The number of attention heads. It must divide `embedding_size`.
+        max_timesteps: The number of timestep embeddings. Later steps share the last one.
+        embedding_norm: Whether the tokens pass through a layer normalization before the first block.
+        dropout: The dropout rate of the tokens, the attention weights and each layer's output.
+        hidden_sizes: The widths of the layers that embed an observation.
+        warmup_steps: The number of updates over which the learning rate rises linearly from 0.
+        weight_decay: Decoupled weight decay, as in AdamW. It applies to matrices only.
+        batch_size: The number of windows of `context_length` steps that each update samples from the dataset.
+
+    Metrics:
+        loss: The weighted negative log-likelihood of the dataset's actions.
+        validation_action_error: The mean squared error of the most likely action on the held-out episodes. With a
+            target for each state, it is weighted toward the steps with the highest returns.
     """
 
     needs_dataset = starts_offline = True
@@ -143,7 +163,7 @@ class DT(NeuralAlgorithm):
 
     @property
     def follows_state(self) -> bool:
-        """Whether it plays for each state's own target."""
+        """Whether the target return is the learned one for each state, rather than one for the episode."""
         return self.learn_target and isinstance(self.target_return, str)
 
     def data(self) -> Recorded:
@@ -226,7 +246,7 @@ class DT(NeuralAlgorithm):
         return state, Feedback(), metrics | {"grad_norm": grad_norm}
 
     def validate(self, state: DtState, batch: Batch, key: jax.Array) -> Metrics:
-        """With a target for each state, `action_error` is mostly of the best steps, as those are what it will play."""
+        """Score held-out windows. With a target for each state, the error favors the best steps, which it imitates."""
         known, network = batch.hindsight, state.network.model
         assert known
         shortfall, weights = jnp.zeros_like(known.values), jnp.ones_like(known.values)

@@ -35,10 +35,25 @@ class IqlState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class IQL(OffPolicy):
-    """Offline Q-learning that values only the dataset's actions: V is an upper `expectile` of Q, and Q backs up V.
+    """Implicit Q-learning: offline RL that evaluates only the dataset's actions (Kostrikov et al., arXiv:2110.06169).
 
-    The actor clones each action with the weight `exp(beta * advantage)`, up to `max_weight`. With
-    `normalize_advantage`, advantages are measured in their mean size in the batch.
+    V is fitted to an upper expectile of Q, Q bootstraps from V, and the actor clones the data's actions, weighted by
+    their advantages. With the advantage `A = min(Q1_target, Q2_target)(s, a) - V(s)`:
+
+        value_loss  = mean(abs(expectile - (A < 0)) * A ** 2)
+        critic_loss = mean((r + gamma * V(s') - Q(s, a)) ** 2)
+        actor_loss  = -mean(min(exp(beta * A), max_weight) * log pi(a | s))
+
+    Args:
+        expectile: The expectile of Q that V learns. 0.5 gives the value of the data's own policy, and values near 1
+            approach the best action in the data.
+        beta: The inverse temperature of the actor's weights. 0 is behavior cloning, and higher values favor the best
+            actions more.
+        normalize_advantage: Whether the actor's advantages are divided by their mean absolute value in the batch, so
+            that `beta` has no units.
+
+    Metrics:
+        value_loss: The expectile regression loss of V.
     """
 
     needs_dataset = starts_offline = True

@@ -27,11 +27,20 @@ class Goal(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RCDTP(Fitted):
-    """Boosted trees that regress the dataset's actions on the observation, the return-to-go and the timestep.
+    """The return-conditioned decision tree policy, fitted once by XGBoost (Koirala and Fleming, arXiv:2401.11630).
 
-    It plays for `target_return`, less each reward that it is told of. For "auto", each state has a target of its own:
-    the `target_quantile` of the discounted returns from it. A second forest is conditioned on the shortfall from that,
-    and is asked for none. Without `learn_target`, "auto" is the best episode's return. The other keys are `RWDTP`'s.
+    Boosted trees regress the dataset's actions on the observation, the return-to-go R and the timestep t:
+
+        loss = mean((policy(s, R, t) - a) ** 2)
+
+    The policy is then asked for a high return. By default each state has its own target, a learned quantile of the
+    returns from that state. A second forest is conditioned on each step's shortfall from its target, and acts with a
+    shortfall of 0.
+
+    Metrics:
+        loss: The mean squared error of the forest that is conditioned on the return-to-go.
+        shortfall_loss: The weighted mean squared error of the forest that is conditioned on the shortfall. It is
+            logged only with `learn_target`.
     """
 
     action_kinds = ("discrete", "continuous")
@@ -52,12 +61,12 @@ class RCDTP(Fitted):
 
     @property
     def follows_state(self) -> bool:
-        """Whether it plays for each state's own target."""
+        """Whether the target return is the learned one for each state, rather than one for the episode."""
         return self.learn_target and isinstance(self.target_return, str)
 
     @property
     def carries_only_noise(self) -> bool:  # type: ignore[override]
-        """The carry is then unread. It is kept so that a stored run can be given a number as its target."""
+        """Whether the carry is unused. It is kept anyway, so that a saved run can be given a numeric target."""
         return self.follows_state
 
     def init(self, key: jax.Array, spec: Spec) -> RcdtpState:

@@ -21,10 +21,20 @@ class RwdtpState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RWDTP(Fitted):
-    """Boosted trees that regress the dataset's actions, weighted by their returns.
+    """The return-weighted decision tree policy, fitted once by XGBoost (Koirala and Fleming, arXiv:2401.11630).
 
-    Each step counts by its discounted return, scaled to [0, 1], to the power `weight_power`. The first
-    `cloning_percent` of the trees weigh all steps alike. The keys from `n_estimators` to `max_bin` are XGBoost's.
+    Boosted trees regress the dataset's actions on the observations. Each step is weighted by G, its discounted return
+    scaled to [0, 1]:
+
+        loss = mean(G ** weight_power * (policy(s) - a) ** 2) / mean(G ** weight_power)
+
+    Args:
+        weight_power: The exponent of the weights. 0 is behavior cloning, and higher values favor high returns more.
+            `"auto"` is the highest power from 1 to 13 that leaves an effective sample size of 5% of the steps.
+
+    Metrics:
+        loss: The weighted mean squared error of the fitted actions.
+        weight_power: The exponent that the fit used.
     """
 
     action_kinds = ("discrete", "continuous")
@@ -61,7 +71,7 @@ class RWDTP(Fitted):
 
 
 def _affordable_power(scaled: np.ndarray) -> float:
-    """The highest that leaves enough of an effective sample, so that a few lucky steps cannot decide the policy."""
+    """The highest power that leaves a large enough effective sample, so that no few lucky steps decide the policy."""
     for power in range(_HIGHEST_POWER, 1, -1):
         weights = scaled**power
         if weights.mean() ** 2 >= _LEAST_EFFECTIVE_SHARE * np.square(weights).mean():

@@ -1,4 +1,4 @@
-"""TD3 with a behaviour-cloning term (arXiv:2106.06860)."""
+"""TD3 with a behavior cloning term (arXiv:2106.06860)."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from canter.steps import Seen, Spec, Tree
 
 
 class Td3BcState(NamedTuple):
-    """`clone` only imitates, so its error is the spread of the data's actions. An `alpha` of "auto" needs it."""
+    """`clone` only imitates the data, so its error measures how much actions vary. `alpha="auto"` needs it."""
 
     actor: Trained[DeterministicActor]
     targets: tuple[DeterministicActor, TwinCritic]
@@ -40,11 +40,18 @@ class Td3BcState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TD3BC(OffPolicy):
-    """TD3 whose actor climbs `alpha` times Q over its mean size, less its squared distance from the data's action.
+    """TD3+BC: TD3 with a behavior cloning term, for offline RL (Fujimoto and Gu, arXiv:2106.06860).
 
-    With "auto", Q is weighed so that the actor leaves the data's mean action by `trust * variance * unexplained`, in
-    the root mean square. Those are the actions' variance at an observation, and its share of their whole variance. So
-    it goes far in random play, where the critic has seen every action, and hardly at all in an expert's.
+    The critics are TD3's. The actor maximizes Q while it stays close to the dataset's actions:
+
+        actor_loss = -weight * mean(Q1(s, pi(s))) + mean((pi(s) - a) ** 2)
+
+    Args:
+        alpha: A number gives the paper's `weight = alpha / mean(abs(Q))`; the paper uses 2.5. `"auto"` sets the weight
+            from how varied the data's actions are, so that the actor moves far on random data and little on an
+            expert's.
+        trust: With `alpha="auto"`, how far the actor moves from the data's mean action. The root-mean-square distance is
+            `trust` times the actions' variance at an observation, times that variance's share of their total variance.
     """
 
     name = "td3_bc"
