@@ -44,8 +44,8 @@ def estimate_value(
 ) -> Estimate:
     """Estimate a policy's value from another policy's logged episodes (off-policy evaluation).
 
-    The method is fitted Q evaluation (Le et al., arXiv:1903.08738), and needs no env. If the actions are discrete and
-    the log has propensities, a weighted doubly robust estimate (Thomas and Brunskill, arXiv:1604.00923) is added.
+    The method is fitted Q evaluation (arXiv:1903.08738), and needs no env. If the actions are discrete and
+    the log has propensities, a weighted doubly robust estimate (arXiv:1604.00923) is added.
 
     Args:
         policy: A `Trainer`, or a function from a batch of observations to a batch of actions. For a dataset that came

@@ -26,7 +26,7 @@ class BcState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class BC(NeuralAlgorithm):
-    """Behavior cloning: supervised learning of the dataset's actions (Pomerleau, 1988). It needs no rewards.
+    """Behavior cloning: supervised learning of the dataset's actions. It needs no rewards.
 
     The policy is categorical for discrete actions and Gaussian for continuous ones. It minimizes
 

@@ -34,7 +34,7 @@ class CalQlState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CalQL(OffPolicy):
-    """Calibrated Q-learning: CQL for offline pretraining and online fine-tuning (Nakamoto et al., arXiv:2303.05479).
+    """Calibrated Q-learning: CQL for offline pretraining and online fine-tuning (arXiv:2303.05479).
 
     The penalty does not push the value of the policy's actions below G, the Monte Carlo return that followed the step,
     so values keep their true scale:

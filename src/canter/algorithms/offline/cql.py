@@ -41,7 +41,7 @@ class CqlState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CQL(OffPolicy):
-    """Conservative Q-learning: offline RL that penalizes Q on unseen actions (Kumar et al., arXiv:2006.04779).
+    """Conservative Q-learning: offline RL that penalizes Q on unseen actions (arXiv:2006.04779).
 
     It is SAC for continuous actions and double DQN for discrete ones, with a penalty added to the critic's loss:
 
@@ -54,7 +54,7 @@ class CQL(OffPolicy):
         conservative_weight: The weight of the penalty. Raise it if `mean_q` exceeds any return in the data, and lower
             it if the policy only repeats the data. `"auto"` is 4 for continuous actions and 0.3 for discrete ones.
         layer_norm: Whether the critic has layer normalization. `"auto"` is true only for discrete actions.
-        weight_decay: The critic's decoupled weight decay. `"auto"` is 0.1 for discrete actions and 0 for continuous ones.
+        weight_decay: The critic's decoupled weight decay. `"auto"` is 0.1 for discrete actions, and otherwise 0.
     """
 
     action_kinds = ("discrete", "continuous")

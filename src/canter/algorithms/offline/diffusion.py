@@ -76,7 +76,7 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Diffusion(NeuralAlgorithm):
-    """Diffusion Policy: imitation by denoising a sequence of actions (Chi et al., arXiv:2303.04137).
+    """Diffusion Policy: imitation by denoising a sequence of actions (arXiv:2303.04137).
 
     It needs no rewards, and can represent several ways to act in one state. A FiLM-conditioned U-Net learns to predict
     the Gaussian noise that was added to a sequence of the dataset's actions, at a random level k:
@@ -93,7 +93,7 @@ class Diffusion(NeuralAlgorithm):
         n_action_steps: The number of a plan's actions that are taken before planning again. At most `horizon`.
         n_noise_levels: The number of levels in the cosine noise schedule that training uses.
         n_sampling_steps: The number of those levels that sampling visits, from 2 to `n_noise_levels`. Fewer is faster.
-        sampler: `"ddim"` denoises deterministically from the initial noise, and `"ddpm"` adds fresh noise at each level.
+        sampler: `"ddim"` denoises deterministically from the initial noise; `"ddpm"` adds fresh noise at each level.
         ema_decay: The highest decay of the weights' moving average. The decay rises toward this during training.
         channels: The width of each level of the U-Net. Each level doubles how far apart two actions can be and still be
             coordinated.

@@ -104,7 +104,7 @@ class DtState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DT(NeuralAlgorithm):
-    """Decision Transformer: offline RL as return-conditioned sequence modeling (Chen et al., arXiv:2106.01345).
+    """Decision Transformer: offline RL as return-conditioned sequence modeling (arXiv:2106.01345).
 
     A causal transformer predicts each action from the returns-to-go R, observations and actions of the recent steps:
 

@@ -35,7 +35,7 @@ class IqlState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class IQL(OffPolicy):
-    """Implicit Q-learning: offline RL that evaluates only the dataset's actions (Kostrikov et al., arXiv:2110.06169).
+    """Implicit Q-learning: offline RL that evaluates only the dataset's actions (arXiv:2110.06169).
 
     V is fitted to an upper expectile of Q, Q bootstraps from V, and the actor clones the data's actions, weighted by
     their advantages. With the advantage `A = min(Q1_target, Q2_target)(s, a) - V(s)`:

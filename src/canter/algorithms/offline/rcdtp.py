@@ -27,7 +27,7 @@ class Goal(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RCDTP(Fitted):
-    """The return-conditioned decision tree policy, fitted once by XGBoost (Koirala and Fleming, arXiv:2401.11630).
+    """The return-conditioned decision tree policy, fitted once by XGBoost (arXiv:2401.11630).
 
     Boosted trees regress the dataset's actions on the observation, the return-to-go R and the timestep t:
 

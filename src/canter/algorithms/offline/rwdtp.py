@@ -21,7 +21,7 @@ class RwdtpState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RWDTP(Fitted):
-    """The return-weighted decision tree policy, fitted once by XGBoost (Koirala and Fleming, arXiv:2401.11630).
+    """The return-weighted decision tree policy, fitted once by XGBoost (arXiv:2401.11630).
 
     Boosted trees regress the dataset's actions on the observations. Each step is weighted by G, its discounted return
     scaled to [0, 1]:

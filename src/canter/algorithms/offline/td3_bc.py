@@ -40,7 +40,7 @@ class Td3BcState(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TD3BC(OffPolicy):
-    """TD3+BC: TD3 with a behavior cloning term, for offline RL (Fujimoto and Gu, arXiv:2106.06860).
+    """TD3+BC: TD3 with a behavior cloning term, for offline RL (arXiv:2106.06860).
 
     The critics are TD3's. The actor maximizes Q while it stays close to the dataset's actions:
 
@@ -50,7 +50,7 @@ class TD3BC(OffPolicy):
         alpha: A number gives the paper's `weight = alpha / mean(abs(Q))`; the paper uses 2.5. `"auto"` sets the weight
             from how varied the data's actions are, so that the actor moves far on random data and little on an
             expert's.
-        trust: With `alpha="auto"`, how far the actor moves from the data's mean action. The root-mean-square distance is
+        trust: With `alpha="auto"`, how far the actor moves from the data's mean action. The RMS distance is
             `trust` times the actions' variance at an observation, times that variance's share of their total variance.
     """
 
