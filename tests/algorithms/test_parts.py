@@ -34,11 +34,11 @@ from tests.support import ROOT
 SGD = Optimizer("sgd")
 
 
-def test_the_manual_names_every_public_part():
-    manual = (ROOT / "docs" / "guides" / "extending.md").read_text(encoding="utf-8")
-    built_in = {cls.__name__ for cls in ALGORITHMS.values()} | {"Batch", "Hindsight"}
-    names = {*algorithms.__all__, *networks.__all__} - built_in
-    assert [name for name in names if f"`{name}`" not in manual and f"`{name}(" not in manual] == []
+@pytest.mark.parametrize(("name", "module"), [("algorithms", algorithms), ("networks", networks)])
+def test_the_reference_has_an_entry_for_every_public_part(name, module):
+    page = (ROOT / "docs" / "reference" / "api" / f"{name}.md").read_text(encoding="utf-8")
+    parts = set(module.__all__) - {cls.__name__ for cls in ALGORITHMS.values()}
+    assert [part for part in parts if f"\n## `{part}`" not in page] == []
 
 
 @pytest.mark.parametrize("cls", ALGORITHMS.values())
