@@ -14,7 +14,10 @@ from tests.support import ROOT
 
 SOURCES = [ROOT / path for path in sources()]
 PAGES = [path for path in SOURCES if path.suffix == ".md"]
-SMALLER = {"battery.md": {"50_000, 12": "2048, 2", "trials=TRIALS": "trials=TRIALS, final_seeds=3, episodes=2"}}
+SMALLER = {
+    "own-loop.md": {"8, 128, 50": "8, 16, 10"},
+    "battery.md": {"50_000, 12": "2048, 2", "trials=TRIALS": "trials=TRIALS, final_seeds=3, episodes=2"},
+}
 
 
 def name_of(page):
