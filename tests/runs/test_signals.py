@@ -54,6 +54,20 @@ def test_one_signal_ends_a_wait_that_never_would(monkeypatch):
     assert not waited
 
 
+def test_a_second_signal_just_as_the_reminder_starts_leaves_none_running(monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def start_and_signal(thread):
+        start(thread)
+        started.append(thread)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_signal)
+    with pytest.raises(KeyboardInterrupt), signals.held(), signals.interruptible():
+        signal.raise_signal(signal.SIGINT)
+    assert [thread.is_alive() for thread in started] == [False]
+
+
 def test_the_programs_own_handlers_run_at_a_safe_point_and_stop_nothing(handler):
     calls = []
     handler(signal.SIGUSR1, lambda number, frame: calls.append(number))

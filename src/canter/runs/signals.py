@@ -141,8 +141,10 @@ def _handle(number: int, frame: FrameType | None) -> None:
     if number not in _ALWAYS_STOP and callable(own := _state.previous.get(number)):
         own(number, frame) if may_raise else _state.deferred.append(number)
     elif _state.received is None:
-        _state.received = number
+        # A further signal must not raise in between, which would leave a reminder that nothing cancels.
+        _state.received, was_interruptible, _state.interruptible = number, _state.interruptible, False
         _state.reminder = _Reminder(number) if _state.holding else None
+        _state.interruptible = was_interruptible
     elif may_raise and time.monotonic() >= _state.unwinding_until:
         _state.unwinding_until = time.monotonic() + GRACE_SECONDS  # Its cleanup may hang too, or may swallow this.
         _raise(_state.received)
