@@ -8,9 +8,9 @@ from pathlib import Path
 
 import typer
 
-from canter.algorithms import Algorithm
 from canter.cli import app
-from docs.generate.public_names import everything, exported, parameters_of
+from canter.config.descriptions import described_keys
+from docs.generate.public_names import everything, exported, is_built_in_algorithm, parameters_of
 from docs.generate.reading import arguments_of, docstring_of, starred
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -51,9 +51,10 @@ def test_every_public_name_has_a_docstring():
 def test_every_public_docstring_describes_exactly_its_parameters():
     wrong = {}
     for name, value in everything():
-        # An algorithm's parameters are config keys, which are checked as their own page is generated.
-        if callable(value) and not (inspect.isclass(value) and issubclass(value, Algorithm)):
+        if callable(value):
             taken, described = {starred(x) for x in parameters_of(value)}, set(arguments_of(name, value))
+            if is_built_in_algorithm(value):  # The keys that algorithms share are described in one table.
+                described |= set(described_keys(value))
             if taken != described:
                 wrong[name] = f"lacks {sorted(taken - described)}, and has no parameter {sorted(described - taken)}"
     assert not wrong, "\n".join(f"{name} {fault}" for name, fault in wrong.items())

@@ -14,6 +14,8 @@ _PATTERNS = (
     "docs/images/*",
     "docs/site/*.css",
     "examples/*.py",
+    "src/canter/algorithms/on_policy/ppo.py",
+    "src/canter/algorithms/off_policy/sac.py",
 )
 
 

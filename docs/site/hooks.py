@@ -13,7 +13,7 @@ _SEARCHED_FIRST = ("docs/reference/config-keys.md", "docs/reference/metrics.md")
 
 
 class Listing(File):
-    """An example or the license, shown as a page, where MkDocs would offer it as a download."""
+    """A Python file or the license, shown as a page, where MkDocs would offer it as a download."""
 
     def is_documentation_page(self) -> bool:
         return True
