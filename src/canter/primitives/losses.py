@@ -118,7 +118,7 @@ def ppo_loss(
             `clip(values, old_values - value_clip, old_values + value_clip) - returns`.
         huber_delta: If given, a value error larger than this is penalized linearly. The value loss is then twice the
             Huber loss, so that it still equals the squared error for small errors.
-        mask: True for the entries that count, `[...]`. None counts all.
+        mask: True for the entries that each mean is over, `[...]`. The others may hold anything. None counts all.
 
     Returns:
         A `PpoLoss`. Minimize its `total`.
@@ -241,6 +241,7 @@ def dqn_loss(
         target = rewards + gamma * (1 - terminated) * max(next_q over the legal actions)
         td_errors = target - q_taken
         loss = mean(weights * huber(td_errors))
+        huber(e) = 0.5 * e**2 if abs(e) <= huber_delta else huber_delta * (abs(e) - 0.5 * huber_delta)
 
     See Mnih et al., "Playing Atari with Deep Reinforcement Learning" (arXiv:1312.5602).
 
@@ -256,7 +257,7 @@ def dqn_loss(
         next_mask: True for the legal actions in the next state, `[..., n_actions]`. None allows all. A next state with
             no legal action has a value of 0.
         weights: The importance weights of prioritized replay, `[...]`. None weights all entries by 1.
-        mask: True for the entries that count, `[...]`. None counts all.
+        mask: True for the entries that each mean is over, `[...]`. The others may hold anything. None counts all.
 
     Returns:
         A `TdLoss` of `(loss, td_errors)`: a scalar, and `[...]`.
@@ -290,6 +291,7 @@ def double_dqn_loss(
         target = rewards + gamma * (1 - terminated) * next_q_target[best]
         td_errors = target - q_taken
         loss = mean(weights * huber(td_errors))
+        huber(e) = 0.5 * e**2 if abs(e) <= huber_delta else huber_delta * (abs(e) - 0.5 * huber_delta)
 
     See van Hasselt et al., "Deep Reinforcement Learning with Double Q-learning" (arXiv:1509.06461).
 
@@ -306,7 +308,7 @@ def double_dqn_loss(
         next_mask: True for the legal actions in the next state, `[..., n_actions]`. None allows all. A next state with
             no legal action has a value of 0.
         weights: The importance weights of prioritized replay, `[...]`. None weights all entries by 1.
-        mask: True for the entries that count, `[...]`. None counts all.
+        mask: True for the entries that each mean is over, `[...]`. The others may hold anything. None counts all.
 
     Returns:
         A `TdLoss` of `(loss, td_errors)`: a scalar, and `[...]`.
@@ -362,7 +364,7 @@ def sac_critic_loss(
         alpha: The temperature, which weights the entropy: a number, or an array of shape `()` or `(1,)`. It gets no
             gradient.
         weights: The importance weights of prioritized replay, `[...]`. None weights all entries by 1.
-        mask: True for the entries that count, `[...]`. None counts all.
+        mask: True for the entries that each mean is over, `[...]`. The others may hold anything. None counts all.
 
     Returns:
         A `TdLoss` of `(loss, td_errors)`: a scalar, and an array with the shape of `q`.
@@ -397,7 +399,7 @@ def sac_actor_loss(log_probs: Array, q_min: Array, *, alpha: Scalar = 0.2, mask:
         q_min: The smallest of the critics' Q-values of those actions, `[...]`.
         alpha: The temperature, which weights the entropy: a number, or an array of shape `()` or `(1,)`. It gets no
             gradient.
-        mask: True for the entries that count, `[...]`. None counts all.
+        mask: True for the entries that each mean is over, `[...]`. The others may hold anything. None counts all.
 
     Returns:
         The scalar loss.
@@ -421,7 +423,7 @@ def sac_temperature_loss(
         log_alpha: The log of the temperature, of shape `()` or `(1,)`. Only this argument gets a gradient.
         log_probs: The log-probabilities of actions freshly sampled from the policy, of any shape `[...]`.
         target_entropy: The entropy to aim for, usually minus the number of action dimensions.
-        mask: True for the entries that count, `[...]`. None counts all.
+        mask: True for the entries that each mean is over, `[...]`. The others may hold anything. None counts all.
 
     Returns:
         The scalar loss.
@@ -466,7 +468,7 @@ def td3_critic_loss(
         gamma: The discount factor: one number, or `[...]` such as the `discount` of an n-step batch.
         huber_delta: If given, the Huber loss with this threshold replaces the squared error.
         weights: The importance weights of prioritized replay, `[...]`. None weights all entries by 1.
-        mask: True for the entries that count, `[...]`. None counts all.
+        mask: True for the entries that each mean is over, `[...]`. The others may hold anything. None counts all.
 
     Returns:
         A `TdLoss` of `(loss, td_errors)`: a scalar, and `target - q` for each critic, `[2, ...]`.
@@ -487,7 +489,7 @@ def td3_actor_loss(q1: Array, *, mask: Array | None = None) -> Array:
     Args:
         q1: The first critic's Q-value of the actor's current action, of any shape `[...]`. The gradient reaches the
             actor through it.
-        mask: True for the entries that count, `[...]`. None counts all.
+        mask: True for the entries that each mean is over, `[...]`. The others may hold anything. None counts all.
 
     Returns:
         The scalar loss.
