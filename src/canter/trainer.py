@@ -432,7 +432,7 @@ class Trainer(Agent, Steerable):
         return -(-self.remaining_timesteps // self._run.stride)
 
     def _final_evaluation(self, n_episodes: int) -> Evaluation:
-        """The one that a command ends with. It is logged, since reports rank runs by it."""
+        """Run the evaluation that ends a command, and log it, since reports rank runs by it."""
         result = self.evaluate(n_episodes)
         row = result.as_metrics("final") | {"final_episodes": result.n_episodes}
         with signals.held():

@@ -36,7 +36,9 @@ class _Inputs(NamedTuple):
 
 
 class ActStep:
-    """For a batch of `n_envs`. It takes and returns only what actions depend on, and threads may call it at once.
+    """A policy's compiled step.
+
+    For a batch of `n_envs`. It takes and returns only what actions depend on, and threads may call it at once.
 
     If it `decodes`, its actions are already in the env's units, and NaN wherever they were not finite.
     """

@@ -43,7 +43,10 @@ def collect(
     device: Any = None,
     setup: EnvSetup | None = None,
 ) -> Recorder:
-    """With no `checkpoint`, play is random. Returns the recorder, which has the totals."""
+    """Record episodes as a dataset.
+
+    With no `checkpoint`, play is random. Returns the recorder, which has the totals.
+    """
     setup = setup or EnvSetup()
     policy: Any
     with contextlib.ExitStack() as stack:

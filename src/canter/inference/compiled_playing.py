@@ -31,7 +31,7 @@ _GAMES_KEPT = 8
 
 
 class NeedsHost(Exception):
-    """A value may be wrong. The same episodes, played from the host, meet the check that says what and where."""
+    """Raised if a value may be wrong. Repeating the episodes from the host then gives an error that names it."""
 
 
 class _Position(NamedTuple):

@@ -118,7 +118,9 @@ def evaluate(
     progress: bool | None,
     info_keys: Sequence[str] = (),
 ) -> Evaluation:
-    """With no `max_steps`, an env whose first episodes all reach `MAX_STEPS` is taken to be endless.
+    """Run whole episodes, and summarize them.
+
+    With no `max_steps`, an env whose first episodes all reach `MAX_STEPS` is taken to be endless.
 
     `compiled` is the same policy in the same envs, if they can be played so.
     """

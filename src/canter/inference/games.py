@@ -20,7 +20,9 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GameEvaluation(Evaluation):
-    """Returns are the policy's own, and a game is won if that is above 0. `seats` and `moves` have an entry for each.
+    """The result of evaluating a policy in a turn-based game.
+
+    Returns are the policy's own, and a game is won if that is above 0. `seats` and `moves` have an entry for each.
 
     `by_seat` has the three rates for seat 0 and for seat 1. `n_distinct` counts the games that differ from each other.
     `rating` is the policy's Elo rating from its games in training, whoever the opponent is here, and
@@ -52,7 +54,9 @@ class GameEvaluation(Evaluation):
 
 
 class GameMatch(Match):
-    """Two networks would repeat one game, so by default they get an opening.
+    """A policy against an opponent in a turn-based game.
+
+    Two networks would repeat one game, so by default they get an opening.
 
     A function gets none, since a random opening may already be lost against perfect play.
     """
@@ -83,7 +87,10 @@ def evaluate_game(
     rating: float,
     rating_margin: float = 0.0,
 ) -> GameEvaluation:
-    """If neither player varies its moves, so that every game from a seat is the same, each of the two counts once."""
+    """Play games from both seats, and summarize them.
+
+    If neither player varies its moves, so that every game from a seat is the same, each of the two counts once.
+    """
     played = evaluate(pairing, None, envs, n_games, seed, max_steps, progress, info_keys)
     games = [tuple(moves[:length]) for moves, length in zip(pairing.moves, played.lengths, strict=False)]
     n_distinct, n = len({(index % 2, game) for index, game in enumerate(games)}), played.n_episodes

@@ -22,7 +22,10 @@ def _cut_or_log(needed: int) -> str:
 
 
 class HeldOutEstimates:
-    """What is prepared once for a run's episodes. Its clones share this, and pass their own `Inference`."""
+    """Estimates a run's value on its held-out episodes.
+
+    What is prepared once for a run's episodes. Its clones share this, and pass their own `Inference`.
+    """
 
     def __init__(self, held_out: HeldOut | None) -> None:
         self._held_out = held_out

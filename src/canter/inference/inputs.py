@@ -35,7 +35,7 @@ def check_whole_numbers(leaf: Any, value: Any) -> None:
 
 
 def batch_size(space: Space, obs: Tree) -> int | None:
-    """The length of its batch axis, if it has one."""
+    """The length of the observation's batch axis, or None if it has none. Raises if its shape does not fit."""
     batches = set()
     for leaf, value in leaves(space, obs):
         if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], dict):
@@ -51,7 +51,7 @@ def batch_size(space: Space, obs: Tree) -> int | None:
 
 
 def missing_entries(space: Space, obs: Tree) -> list[str]:
-    """The names of those in nested Dicts that `obs` lacks."""
+    """The names of the entries of nested Dicts that `obs` lacks."""
     if not (isinstance(space, spaces.Dict) and isinstance(obs, Mapping)):
         return []
     inner = [f"{key}.{name}" for key in obs if key in space.spaces for name in missing_entries(space[key], obs[key])]

@@ -34,7 +34,10 @@ class Limits(NamedTuple):
 
 
 class Match(ABC):
-    """`player` chooses the actions in the envs that `seated` gives."""
+    """A policy together with any opponents.
+
+    `player` chooses the actions in the envs that `seated` gives.
+    """
 
     player: Player
 

@@ -24,7 +24,10 @@ class Observed(NamedTuple):
 
 
 class Names:
-    """With an env, a policy that is given the env's observations answers with the env's actions."""
+    """Converts between a table's columns and values, and a policy's observations and actions.
+
+    With an env, a policy that is given the env's observations answers with the env's actions.
+    """
 
     def __init__(self, schema: Schema, spec: Spec, has_env: bool) -> None:
         self.schema, self._spec = schema, spec

@@ -45,7 +45,9 @@ def _rival_policy(rival: Inference, spec: Spec, deterministic: bool, seed: tuple
 
 
 class Pairing:
-    """The policy has seat 0 in the even games and seat 1 in the odd ones, and each such pair shares its random opening.
+    """A policy and its opponent, acting as one player.
+
+    The policy has seat 0 in the even games and seat 1 in the odd ones, and each such pair shares its random opening.
 
     `moves` has, for each game, every step that its env took in that round, as `(hash of the position, action)`.
     """

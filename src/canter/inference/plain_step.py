@@ -1,4 +1,4 @@
-"""The commonest way to act, in as little Python as it can take: beside a compiled call each line runs from cold."""
+"""A fast path for the commonest way to act. It runs little Python, since each line is slow after a compiled call."""
 
 from math import isfinite
 from typing import Any

@@ -73,7 +73,10 @@ class Round:
 
 
 def rounds(player: Player, envs: HostEnvs, n_episodes: int, seed: int, max_steps: int) -> Iterator[Round]:
-    """Episode i starts from `seed + i`. Each env plays one episode in each round, so short ones gain no weight."""
+    """The rounds that together play the episodes of an evaluation.
+
+    Episode i starts from `seed + i`. Each env plays one episode in each round, so short ones gain no weight.
+    """
     return (Round(player, envs, *share, max_steps) for share in shares(n_episodes, envs.n_envs, seed))
 
 

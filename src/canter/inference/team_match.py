@@ -46,7 +46,10 @@ class Rival:
 
 
 class TeamMatch(Match):
-    """`opponent` says who plays some of the run's teams. If only one team learns, it may be one for all the others."""
+    """A multi-agent run's policies against its opponents.
+
+    `opponent` says who plays some of the run's teams. If only one team learns, it may be one for all the others.
+    """
 
     def __init__(self, run: Run, inference: Inference, opponent: Any, deterministic: bool, seed: int) -> None:
         lineup = lineup_of(run.learner.algorithm, run.learner.spec)

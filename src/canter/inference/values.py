@@ -122,7 +122,7 @@ class Values:
 
 
 def offered(inference: Inference) -> list[str]:
-    """Those of the Trainer's three methods that it has an answer to."""
+    """Which of `value`, `q_values` and `action_probabilities` this policy has."""
     algorithm, has_choices = inference.learner.algorithm, bool(inference.learner.spec.action_choices)
     exists = {
         "value": _has(algorithm, "state_values") or _has(algorithm, "action_values"),

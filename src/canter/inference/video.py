@@ -34,7 +34,9 @@ _ADVICE = {
 
 
 class Film:
-    """As its frames are drawn, `episodes` gains each one's return and length, and whether it ended by itself.
+    """A stored policy's episodes, as frames.
+
+    As its frames are drawn, `episodes` gains each one's return and length, and whether it ended by itself.
 
     With several agents, `own_returns` gains their returns and their teams'. A return that would mix sides is NaN.
     """

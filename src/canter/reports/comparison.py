@@ -32,7 +32,10 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Curve(NamedTuple):
-    """Across a group's runs, at each of `steps`. `whole` is false past the end of the run that ended first."""
+    """A group's learning curve.
+
+    Across a group's runs, at each of `steps`. `whole` is false past the end of the run that ended first.
+    """
 
     steps: np.ndarray
     middle: np.ndarray

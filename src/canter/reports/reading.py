@@ -31,7 +31,10 @@ _LARGEST_VALUE = 1e300
 
 @dataclass(frozen=True, eq=False)
 class LoggedRun:
-    """`settings` is the config, and how it was trained, as text. Each of `series` is `[step or value, row]`."""
+    """One run as read from its folder.
+
+    `settings` is the config, and how it was trained, as text. Each of `series` is `[step or value, row]`.
+    """
 
     name: str
     algorithm: str
@@ -66,7 +69,9 @@ class LoggedRun:
 
 
 def read_runs(paths: Sequence[Path], leave_out: Callable[[str], object] = warnings.warn) -> list[LoggedRun]:
-    """Each path is a run folder, or has some at any depth under it. A run that is reached twice counts once.
+    """Find and read the run folders under these paths.
+
+    Each path is a run folder, or has some at any depth under it. A run that is reached twice counts once.
 
     `leave_out` is told of each run that cannot be read, and each path that has none. If no run is left, that is raised.
     """

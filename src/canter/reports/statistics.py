@@ -14,7 +14,10 @@ Scores: TypeAlias = Sequence[np.ndarray]
 
 
 class Estimate(NamedTuple):
-    """`interval` is a 95% percentile bootstrap interval, or None if a task has one seed, which shows no spread."""
+    """A statistic with its confidence interval.
+
+    `interval` is a 95% percentile bootstrap interval, or None if a task has one seed, which shows no spread.
+    """
 
     value: float
     interval: tuple[float, float] | None

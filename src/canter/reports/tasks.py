@@ -13,7 +13,9 @@ from canter.runs.tensor_file import TensorFile
 
 
 class TaskKey(NamedTuple):
-    """Runs are pooled only if these are equal. A `variant` of None is an env whose arguments were not recorded.
+    """What identifies a task.
+
+    Runs are pooled only if these are equal. A `variant` of None is an env whose arguments were not recorded.
 
     `estimated_on` tells apart the gammas and the held-out episodes of runs that have only a dataset.
     `sides` names the teams that learn, and their opponents.

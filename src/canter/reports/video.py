@@ -30,7 +30,10 @@ def check_video_path(path: Path, overwrite: bool) -> None:
 
 
 def write_video(path: Path, frames: Iterator[np.ndarray], fps: float) -> None:
-    """`frames` are at least one, each `[height, width, 3]` bytes of one size."""
+    """Encode frames as a GIF or an MP4.
+
+    `frames` are at least one, each `[height, width, 3]` bytes of one size.
+    """
     first = next(frames)
     height, width, _ = first.shape
     source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(fps), "-i", "-"]

@@ -36,7 +36,7 @@ def _opposed_agents(rows: Sequence[Mapping[str, float]]) -> list[str]:
 
 
 def draw_curve(rows: Sequence[Mapping[str, float]], title: str, path: Path, x_label: str = "steps") -> None:
-    """Of returns; or of losses, if there are more of those to show and no curve of returns."""
+    """Plot a run's returns; or its losses, if there are more of those to show and no curve of returns."""
     returns = {"mean_reward": ("training", "-")}
     logged = dict.fromkeys(name for row in rows for name in row)
     if own := [name for name in logged if name.startswith("team_return/")] or _opposed_agents(rows):

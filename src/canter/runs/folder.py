@@ -90,14 +90,20 @@ class Facts(msgspec.Struct, kw_only=True):
 
 
 class Description(NamedTuple):
-    """The config has a file to itself, so that it can be given to `--config` as it is."""
+    """The contents of `run.json` and `config.json`.
+
+    The config has a file to itself, so that it can be given to `--config` as it is.
+    """
 
     facts: Mapping[str, Any]
     config: Mapping[str, Any]
 
 
 class RunFolder:
-    """It stands for the run that is there when it is made, until `claim` makes it a new one's."""
+    """A run folder, with the checks that keep one run from overwriting another.
+
+    It stands for the run that is there when it is made, until `claim` makes it a new one's.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()

@@ -19,7 +19,9 @@ from canter.runs.trackers.tracking import Tracking
 
 
 class Member(ABC):
-    """A kind of trainer fills in the abstract methods. `trainer` is what its callbacks are given.
+    """One run during one `train` call: it measures, logs, calls callbacks and saves.
+
+    A kind of trainer fills in the abstract methods. `trainer` is what its callbacks are given.
 
     `metrics` is the latest row. `error` is what ended it early; set from outside, it has the driver end it.
     """

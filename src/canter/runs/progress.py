@@ -22,7 +22,10 @@ def say(text: str, end: str = "\n") -> None:
 
 @contextlib.contextmanager
 def show_progress(title: str, total: int, wanted: bool | None) -> Iterator[Report]:
-    """With `wanted=None`, progress is shown only where a bar can be."""
+    """Show the progress of a `train` call.
+
+    With `wanted=None`, progress is shown only where a bar can be.
+    """
     if wanted is False:
         yield lambda done, metrics: None
         return

@@ -69,7 +69,10 @@ class JsonLines:
 
 
 class TensorBoard:
-    """One event for each row, written in place: SummaryWriter's event for each number costs twenty times as much."""
+    """A sink that writes TensorBoard's event file.
+
+    One event for each row, written in place: SummaryWriter's event for each number costs twenty times as much.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder.path

@@ -45,7 +45,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def check_unused(path: Path, overwrite: bool) -> None:
-    """For a result that is to be written at `path`, before the work of making it."""
+    """Raise if a result cannot be written at `path`. Call it before the work of making the result."""
     if path.is_dir():
         raise CheckpointError(f"{path} is a folder; give a file's path.")
     if path.exists() and not overwrite:

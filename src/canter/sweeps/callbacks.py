@@ -13,7 +13,10 @@ _STORED_KEYS = ("every", "n_episodes", "seed", "stop_at", "patience", "max_steps
 
 
 class Callbacks:
-    """`given` are callbacks to copy, or a function that makes them. `evaluations` are arguments of `EvalCallback`s."""
+    """Makes each member's callbacks.
+
+    `given` are callbacks to copy, or a function that makes them. `evaluations` are arguments of `EvalCallback`s.
+    """
 
     def __init__(self, given: Any = (), evaluations: Sequence[Mapping[str, Any]] = ()) -> None:
         self._given = given if callable(given) and not isinstance(given, Callback) else as_callbacks(given)
@@ -47,6 +50,6 @@ class Callbacks:
 
 
 def evaluation_arguments(every: Any, stop_at: Any, n_episodes: int | None = None) -> list[dict[str, Any]]:
-    """Of the `EvalCallback` that `eval_every` and `stop_at` ask for, if they do."""
+    """The arguments of the `EvalCallback` that `eval_every` and `stop_at` ask for, as a list of one or none."""
     given = {"every": every, "stop_at": stop_at, "n_episodes": n_episodes}
     return [] if every is None and stop_at is None else [{key: x for key, x in given.items() if x is not None}]

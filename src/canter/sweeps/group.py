@@ -29,7 +29,10 @@ _STOPPED = "stopped_early"
 
 
 class GroupMember(RunMember):
-    """One that a callback stops has a row that says so, and a resumed sweep takes it as finished."""
+    """One run of a sweep during training.
+
+    One that a callback stops has a row that says so, and a resumed sweep takes it as finished.
+    """
 
     def checkpoint(self) -> None:
         if self.stopped and self.trainer.remaining_timesteps:
@@ -100,7 +103,10 @@ class Outcome(NamedTuple):
 
 
 def program_key(member: Planned, settings: Settings) -> Any:
-    """Equal for those that one program can train. A dataset is stored with its returns, which depend on gamma."""
+    """A key that is equal for members that can train in one program.
+
+    A dataset is stored with its returns, which depend on gamma.
+    """
     if not member.can_stack:
         return member.name
     gamma = settings.common.dataset is not None and member.algorithm.gamma
@@ -108,7 +114,7 @@ def program_key(member: Planned, settings: Settings) -> Any:
 
 
 def grouped(members: Sequence[Planned], settings: Settings) -> list[list[Planned]]:
-    """Those that can train together from where they are."""
+    """The members, in groups that can train together from their current steps."""
     alike: dict[Any, list[Planned]] = {}
     for member in members:
         alike.setdefault((program_key(member, settings), _progress(member, settings)), []).append(member)
@@ -117,7 +123,10 @@ def grouped(members: Sequence[Planned], settings: Settings) -> list[list[Planned
 
 
 def train_group(group: Sequence[Planned], settings: Settings, outcomes: dict[str, Outcome]) -> None:
-    """Each member's result goes into `outcomes` as soon as it has one. A member's error ends no other."""
+    """Train a group of members.
+
+    Each member's result goes into `outcomes` as soon as it has one. A member's error ends no other.
+    """
     while waiting := [member for member in group if member.name not in outcomes]:
         signals.raise_if_received()
         first, trainers = waiting[0], dict[str, Trainer]()
@@ -143,7 +152,7 @@ def load_member(member: Planned, settings: Settings) -> Trainer:
 
 
 def save_finished(outcomes: Mapping[str, Outcome], parent: Path) -> None:
-    """For a sweep that had no folder."""
+    """Save the finished members of an interrupted sweep that had no folder."""
     for name, (metrics, error, trainer, _) in outcomes.items():
         if trainer and not error:
             member = GroupMember(trainer._run, trainer._options, trainer)
@@ -220,7 +229,7 @@ def train_together(
 
 
 def as_own(error: Exception | None) -> RlError | None:
-    """Unlike a user's exception, it can always be unpickled."""
+    """The error as an `RlError`, which unlike a user's exception can always be unpickled."""
     if error is None or isinstance(error, RlError):
         return error
     own = RlError(f"{type(error).__name__}: {error}")

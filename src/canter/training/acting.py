@@ -17,7 +17,10 @@ from canter.training.normalization import Scaling
 
 @stored_as("key", "carry", "held_noise")
 class Memory(NamedTuple):
-    """What acting carries from step to step. `key` is a key's two words, which cross `jit` faster than a key does."""
+    """The random key and the recurrent state that acting carries from step to step.
+
+    `key` is a key's two words, which cross `jit` faster than a key does.
+    """
 
     key: Array
     carry: Tree
@@ -36,7 +39,7 @@ class Memory(NamedTuple):
 
 
 class Behaviour(NamedTuple):
-    """All that it takes to act. While `warming_up`, exploring actions are uniform.
+    """A policy with everything needed to act. While `warming_up`, exploring actions are uniformly random.
 
     An `act` that returns extras or a recurrent carry may have recorded its action there, so that action stands.
     """

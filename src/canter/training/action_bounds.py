@@ -1,4 +1,4 @@
-"""Moving an agent to other bounds of its real actions, so that it acts and values as it did, in the env's units."""
+"""Moving an agent to other bounds of continuous actions, keeping its actions and values in the env's units."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -38,7 +38,10 @@ def are_alike(old: Spec, new: Spec) -> bool:
 
 
 def in_new_bounds(agent: Any, old: Spec, new: Spec, dataset: DatasetArrays | None, scaling: Scaling) -> Any:
-    """Critics and plain actors are changed exactly. One with a tanh is fitted to its own actions in the `dataset`."""
+    """The agent, converted to the new action bounds.
+
+    Critics and plain actors are changed exactly. One with a tanh is fitted to its own actions in the `dataset`.
+    """
     gain, shift = change_of_bounds(old, new)
 
     def moved(node: Tree) -> Tree:

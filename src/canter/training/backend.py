@@ -31,7 +31,10 @@ _started = _forked = False
 
 
 def check_not_forked() -> None:
-    """JAX's threads do not come along into a forked process, which would wait for them for ever."""
+    """Raise in a forked process.
+
+    JAX's threads do not come along into a forked process, which would wait for them for ever.
+    """
     global _started
     _started = True
     if _forked:
@@ -51,7 +54,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def cache_folder() -> Path | None:
-    """JAX's own setting if there is one, else CANTER_CACHE_DIR, which turns the cache off when empty."""
+    """The compile cache's folder: JAX's own setting if set, else CANTER_CACHE_DIR, which turns it off if empty."""
     chosen = jax.config.values["jax_compilation_cache_dir"] or os.environ.get("CANTER_CACHE_DIR")
     if chosen is not None:
         return Path(chosen) if chosen else None
@@ -78,7 +81,7 @@ class Stacked:
 
 
 def find_device(device: Any) -> Any:
-    """None for JAX's default, a `jax.Device`, a name such as "cpu" or "cuda:1", a list of those, or "all".
+    """The device that a `device` argument names: None, a `jax.Device`, a name like "cuda:1", a list, or "all".
 
     Several come back as the sharding that puts a whole copy on each, which JAX takes wherever it takes a device.
     """

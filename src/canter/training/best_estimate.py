@@ -26,7 +26,10 @@ def is_by_estimate(path: Path) -> bool:
 
 
 class BestEstimate:
-    """For one `train` call. `path` is None if no policy is to be kept. `failure` says why there is no estimate."""
+    """Estimates an offline run's value during training, and saves the best policy.
+
+    For one `train` call. `path` is None if no policy is to be kept. `failure` says why there is no estimate.
+    """
 
     def __init__(self, trainer: "Trainer", keeps: bool) -> None:
         path = trainer.log_dir / BEST if keeps and trainer.log_dir else None

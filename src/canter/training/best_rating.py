@@ -20,7 +20,7 @@ _STANDARD_ERRORS = 1.5
 
 
 class Score(NamedTuple):
-    """The truth is taken to lie within `margin` of `value`."""
+    """A policy's score, whose true value is taken to lie within `margin` of `value`."""
 
     value: float
     margin: float = 0.0
@@ -34,7 +34,7 @@ class Score(NamedTuple):
 
 
 def rating_of(learner: Learner) -> Score:
-    """NaN for an algorithm that keeps no `standings`."""
+    """The policy's Elo rating and its margin. The rating is NaN for an algorithm that keeps no `standings`."""
     standings = getattr(learner.state.learning.agent, "standings", None)
     if not isinstance(standings, Standings):
         return Score(math.nan, math.nan)
@@ -42,7 +42,7 @@ def rating_of(learner: Learner) -> Score:
 
 
 class BestRating:
-    """For one `train` call of a run with a folder. The file's score is the bar."""
+    """Saves a game's best policy by rating during one `train` call. The score in the file is the one to beat."""
 
     def __init__(self, trainer: "Trainer") -> None:
         assert trainer.log_dir

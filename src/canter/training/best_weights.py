@@ -26,7 +26,9 @@ def next_check(step: int) -> int:
 
 
 class BestWeights:
-    """While it `serves`, the learner holds the best agent, and the latest waits here until training goes on.
+    """Keeps a behavior clone's best weights on held-out episodes.
+
+    While it `serves`, the learner holds the best agent, and the latest waits here until training goes on.
 
     A checkpoint has what the learner holds as `agent`, which is all that its other readers see, and the other as `best`
     or `latest`.

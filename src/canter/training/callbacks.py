@@ -198,7 +198,7 @@ class EvalCallback(Callback):
         return str(place + 1) if place else ""
 
     def _arguments(self, peers: Sequence["EvalCallback"]) -> dict[str, Any] | None:
-        """What makes it again, unless that would take an env, a path or a subclass of the user's."""
+        """The arguments that recreate this callback, or None if it has the user's own env, path or subclass."""
         if type(self) is not EvalCallback or self._env is not None or self._best_path:
             return None
         given = self._options | {"name": self._name_among(peers) or None}
@@ -206,7 +206,7 @@ class EvalCallback(Callback):
         return {"every": self.every, **{key: value for key, value in given.items() if value is not None}, **limits}
 
     def _is_elsewhere(self, peers: Sequence["EvalCallback"]) -> bool:
-        """Whether `eval_mean_reward` is its, and may be of another env than the run's."""
+        """Whether this callback logs `eval_mean_reward`, in an env that may differ from the run's."""
         return self._env is not None and not self._name_among(peers)
 
     def _path(self, trainer: "Trainer") -> Path | None:
@@ -223,7 +223,7 @@ def _starts_from(trainer: "Trainer", path: Path) -> bool:
 
 
 def _stored_score(trainer: "Trainer", path: Path) -> tuple[float, str | None]:
-    """That of the policy in `path`, and the env that gave it. Another run's policy is refused."""
+    """The score of the policy in `path`, and the env that gave it. Raises if it is another run's policy."""
     best, record = CHECKPOINT_FILE.read(path)[0], trainer._run.record
     is_this_run = all(getattr(best, x) == getattr(record, x) for x in ("algorithm", "seed", "first_step"))
     is_this_run &= not best.env_name or is_same_env(best, record.env_name, record.env_variant)

@@ -38,7 +38,7 @@ def given_keys(algorithm: Any, config: Any, env: Any) -> dict[str, Any]:
 
 
 def translated(algorithm: Any, config: Mapping[str, Any], source: EnvSource | None) -> dict[str, Any]:
-    """In Canter's keys, if it is a block of RL Zoo's."""
+    """The config in Canter's keys. Only a block of RL Zoo's hyperparameters needs translating."""
     if source and is_zoo(algorithm, config):
         return Block(algorithm_class(algorithm), config, source.spec, source.fixed_n_envs).config()
     return dict(config)
@@ -57,7 +57,10 @@ def source_of(env: Any, seed: int, setup: EnvSetup, algorithm: Any, config: Mapp
 def configured_for(
     algorithm: Any, config: Mapping[str, Any], source: EnvSource | None, preset: bool, device: Any, online: bool = True
 ) -> Algorithm:
-    """A preset was tuned for the plain env, so a variant has none. `online` is how the run starts."""
+    """The algorithm, with its defaults, the env's preset and the user's config applied.
+
+    A preset was tuned for the plain env, so a variant has none. `online` is how the run starts.
+    """
     if source and not online:
         return _configured_offline(algorithm, config, source)
     env = source.name if preset and source and not source.variant else ""

@@ -64,7 +64,7 @@ class Work:
 
 
 def device_for_new(device: Any, algorithm: Algorithm, rule_on: RuleOn, work: Work) -> Any:
-    """The `device` argument, with None settled."""
+    """The device for a new run: the `device` argument, or if that is None, the one that should be faster."""
     is_wide = work.is_simulator and algorithm.n_envs >= _WIDE_SIMULATOR
     if not _is_open(device) or (is_wide and algorithm.data().learns_online):
         return device
@@ -72,7 +72,7 @@ def device_for_new(device: Any, algorithm: Algorithm, rule_on: RuleOn, work: Wor
 
 
 def device_for_loaded(device: Any, algorithm: Algorithm, rule_on: RuleOn, record: Header) -> Any:
-    """The kind that it last trained on. If it had no choice there, it chooses as a new run does."""
+    """The device for a loaded run: the kind that it last trained on, or if it had no choice, as for a new run."""
     if not _is_open(device) or record.on_accelerator:
         return device
     if record.on_accelerator is not None:
@@ -85,7 +85,7 @@ def device_for_loaded(device: Any, algorithm: Algorithm, rule_on: RuleOn, record
 
 
 def estimated_times(rule: LearningRule, algorithm: Algorithm, work: Work, members: int) -> tuple[float, float]:
-    """Of one iteration of all members, on the CPU and on a GPU."""
+    """The predicted microseconds of one iteration of all members, on the CPU and on a GPU."""
     updates = rule.data.gradient_steps if work.is_online else 1
     update = _update(rule, algorithm, has_dataset=algorithm.starts_offline or not work.is_online)
     arithmetic = updates * (update.multiplications * _CPU_MULTIPLICATION + update.numbers * _CPU_NUMBER)

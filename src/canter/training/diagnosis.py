@@ -21,7 +21,7 @@ class Diagnosis:
         self._checked_at = 0
 
     def findings(self, learner: Learner, episodes: EpisodeLog, horizon: int, is_last: bool) -> list[str]:
-        """Those not yet told, as what follows "this run".
+        """The problems that have not been reported yet, each worded to follow "this run".
 
         Looks from an eighth of the `horizon` on, whenever the steps have doubled, and at the horizon's end.
         """
@@ -59,14 +59,16 @@ def _judged(learner: Learner, episodes: EpisodeLog, is_final: bool) -> dict[str,
 
 
 def _largest_return(learner: Learner, episodes: EpisodeLog) -> float | None:
-    """In size: of any discounted sum, if rewards are normalized, and otherwise of a recent episode."""
+    """The largest absolute return: of any discounted sum if rewards are normalized, else of a recent episode."""
     if (peak := learner.state.learning.scaling.peak_return) is not None:
         return float(peak)
     return max((abs(total) for total, _ in episodes.recent), default=None)
 
 
 def _no_gain(episodes: EpisodeLog) -> str:
-    """If nothing was learned, the latest returns and the first have one spread, and means within its error.
+    """A message if the latest returns are no better than the first, or else "".
+
+    If nothing was learned, the latest returns and the first have one spread, and means within its error.
 
     A quick gain shows against the very first episodes, and one that is small beside the noise against many.
     """
@@ -85,7 +87,7 @@ def _no_gain(episodes: EpisodeLog) -> str:
 
 
 def _fallen(episodes: EpisodeLog) -> str:
-    """By a fifth, and by more than noise."""
+    """A message if the mean return has fallen by a fifth and by more than noise, or else ""."""
     n = min(100, episodes.count // 4)
     first, latest = (episodes.first or [])[:n], list(episodes.latest)[-n:]
     if min(len(first), len(latest)) < _LEAST_EPISODES:
@@ -101,7 +103,10 @@ def _fallen(episodes: EpisodeLog) -> str:
 
 
 def _dwarfed(learner: Learner, episodes: EpisodeLog) -> str:
-    """Small returns are no sign of this if they have only become small, as a cost does that is learned away."""
+    """A message if a rare return is far larger than the usual ones, or else "".
+
+    Small returns are no sign of this if they have only become small, as a cost does that is learned away.
+    """
     peak = learner.state.learning.scaling.peak_return
     if peak is None or not episodes.first or not episodes.latest:
         return ""

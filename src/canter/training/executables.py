@@ -29,7 +29,10 @@ _slots: weakref.WeakValueDictionary[Any, _Slot] = weakref.WeakValueDictionary()
 
 
 class Executable:
-    """`lower` gives the program. It is compiled when first needed, and again if it has been dropped to make room."""
+    """A lazily compiled program.
+
+    `lower` gives the program. It is compiled when first needed, and again if it has been dropped to make room.
+    """
 
     def __init__(self, lower: Callable[[], Any], device: Any) -> None:
         self._lower, self._device, self._slot = lower, device, _Slot()

@@ -21,7 +21,7 @@ _GOLDEN_RATIO = 0.618034
 
 
 def first_tickets(n_envs: int) -> jax.Array:
-    """An episode explores if its ticket is under the share."""
+    """A ticket in [0, 1) for each env's first episode. An episode explores if its ticket is under the share."""
     return jnp.arange(n_envs, dtype=jnp.float32) / n_envs
 
 
@@ -32,7 +32,10 @@ def _next_tickets(tickets: jax.Array, first: jax.Array) -> jax.Array:
 
 @stored_as("tickets", "noise")
 class AddedNoise(NamedTuple):
-    """For continuous actions and replay: `noise`, `[env, n]`, is N(0, 1), drifts, and is added to the action."""
+    """Temporally correlated noise on continuous actions.
+
+    For continuous actions and replay: `noise`, `[env, n]`, is N(0, 1), drifts, and is added to the action.
+    """
 
     tickets: jax.Array
     noise: jax.Array
@@ -45,7 +48,10 @@ class AddedNoise(NamedTuple):
 
 @stored_as("tickets", "key", "age")
 class HeldKey(NamedTuple):
-    """The policy samples with the same key again, so each action still has the probability that the policy says."""
+    """Temporally correlated exploration by reusing a random key.
+
+    The policy samples with the same key again, so each action still has the probability that the policy says.
+    """
 
     tickets: jax.Array
     key: jax.Array

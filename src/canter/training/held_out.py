@@ -19,7 +19,10 @@ def validation_percent(algorithm: Algorithm) -> int:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """`episodes` is None if none of the `total` is. `n_known` more are no use: earlier weights learned from them."""
+    """A dataset's held-out episodes.
+
+    `episodes` is None if none of the `total` is. `n_known` more are no use: earlier weights learned from them.
+    """
 
     episodes: Dataset | None
     total: int

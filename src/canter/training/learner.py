@@ -42,7 +42,9 @@ def rule_for(
 
 
 class Learner:
-    """Holds the state as a flat list, since flattening Equinox modules on each call would cost more than the call.
+    """One run's training state on its device.
+
+    Holds the state as a flat list, since flattening Equinox modules on each call would cost more than the call.
 
     `iterations` counts those in an env, and `updates` those on a dataset alone. A run with `init_from` has an `origin`.
     """

@@ -1,4 +1,4 @@
-"""Taking up a stored run, on a device and with its env and dataset."""
+"""Loading a saved run onto a device, with its env and dataset."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""A Trainer's run under the driver."""
+"""A Trainer's run as a `Member`: its metrics, warnings and saves during one `train` call."""
 
 import contextlib
 import functools
@@ -148,7 +148,7 @@ class RunMember(Member):
 
     @property
     def no_estimate(self) -> str | None:
-        """Why it has none, if it was to end with one."""
+        """Why the run has no estimate of its value, if it was to end with one."""
         return self.estimating.failure if self.estimating else None
 
     def next_stop(self, step: int) -> int | None:
@@ -173,7 +173,7 @@ class RunMember(Member):
 
     @property
     def _has_one_score(self) -> bool:
-        """Not if the mean return would mix opposed sides."""
+        """Whether the mean return is a score. It is not if it would mix opposed sides."""
         are_opposed = self.run.record.opposed or self.run.opposition.is_in_doubt
         return not self._lineup or (self._lineup.has_one_score and not are_opposed)
 
@@ -252,7 +252,7 @@ class RunMember(Member):
         return closing | (self.estimating.measure() if self.estimating else {})
 
     def last_metrics(self) -> dict[str, float]:
-        """Of a run that had finished. One that was stopped before its closing evaluation has that now."""
+        """The metrics of a run that had finished. If it was stopped before its closing evaluation, that runs now."""
         assert self.folder
         rows = [row for row in self.folder.read_metrics() if row["step"] == self.step]
         metrics = {"step": self.step} | self.measure(for_row=False) | {k: v for row in rows for k, v in row.items()}

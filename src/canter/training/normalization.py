@@ -1,4 +1,4 @@
-"""Observation and reward normalisation. Steps are stored raw, and scaled by the current statistics when used.
+"""Observation and reward normalization. Steps are stored raw, and scaled by the current statistics when used.
 
 No constant here has a unit, so other units of observations or rewards give the same inputs, but for rounding.
 """
@@ -35,7 +35,9 @@ _KNEE = BOUND / 2
 
 @stored_as("obs", "reward", "running_returns", "peak_return")
 class Scaling(eqx.Module):
-    """`obs` has an entry for each leaf of the observation: None unless it is real-valued and to be normalized.
+    """The running statistics that normalize observations and rewards.
+
+    `obs` has an entry for each leaf of the observation: None unless it is real-valued and to be normalized.
 
     `pooled` has each leaf's axes that share their statistics, as an image's pixels do. With `clips`, values are
     scaled as Stable-Baselines3's `VecNormalize` does it. `actor_spec` is the part of `spec` that the policy reads.

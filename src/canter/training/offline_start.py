@@ -23,13 +23,15 @@ ENVS_SPACES = "dataset.for_env(env) in Python, or --dataset-option spaces_of=ENV
 
 
 def starts_online(algorithm: Any, has_dataset: bool) -> bool:
-    """Unless the first `train` call says otherwise."""
+    """Whether a new run starts in its env rather than on its dataset, unless its first `train` call says otherwise."""
     cls = algorithm_class(algorithm)
     return not has_dataset or not (cls.starts_offline or cls.needs_dataset)
 
 
 def offline_spec(dataset: Dataset, algorithm: Algorithm, source: EnvSource | None, taken: Spec | None) -> Spec:
-    """`taken` is that of the weights that the run starts from, whose spaces stay if the data lies in them.
+    """The spaces of a run that starts on a dataset.
+
+    `taken` is that of the weights that the run starts from, whose spaces stay if the data lies in them.
 
     A space of the env's is used only where a policy for the data's own could not play there at all.
     """

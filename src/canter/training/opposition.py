@@ -24,7 +24,7 @@ _EARLY_STEPS = 100_000
 
 
 class Opposition:
-    """Judges a run's episodes that pay anything, and keeps what it finds in `record.opposed`.
+    """Looks for opposed agents in episodes that have any reward, and keeps what it finds in `record.opposed`.
 
     It stops once it has seen many, and each agent has been paid in some: a hunter may first have to learn to catch.
     It `is_in_doubt` while those are too few to judge, but look opposed.

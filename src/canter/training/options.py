@@ -15,7 +15,7 @@ from canter.runs.trackers.tracking import Tracking
 
 @dataclass
 class Options:
-    """None of it changes what is learned.
+    """The Trainer's settings for logging, saving and callbacks. None of them changes what is learned.
 
     From a command line, `typed` holds the words that named the env and the data, for the advice on how to go on, and
     `episodes` those to play at the end. In a sweep, `spare_folder` is where a member with no `folder` is saved.

@@ -32,7 +32,10 @@ def hyperparameters(algorithm: Algorithm, updates: int, horizon: int | None = No
 
 
 class LearningRule:
-    """It takes float hyperparameters as an argument, `hyper`, so one rule serves all runs that differ only in those."""
+    """The pure functions that initialize a run's state, act with it and update it.
+
+    It takes float hyperparameters as an argument, `hyper`, so one rule serves all runs that differ only in those.
+    """
 
     # These are found while the initial state is traced.
     step_shapes: Steps

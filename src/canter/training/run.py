@@ -57,7 +57,10 @@ from canter.training.widening import can_widen, widened
 
 
 class Run:
-    """The config, the counters and the episodes in `record` are brought up to date only in a `snapshot`."""
+    """A run's stored record, together with its learner, envs and loops.
+
+    The config, the counters and the episodes in `record` are brought up to date only in a `snapshot`.
+    """
 
     def __init__(self, record: Header, learner: Learner, saved_replay: SavedReplay | None = None) -> None:
         self.record, self.learner = record, learner
@@ -134,7 +137,10 @@ class Run:
         return run
 
     def snapshot(self) -> tuple[Header, Tensors]:
-        """All but replay, as views that are valid until it next trains. A state that has diverged is refused."""
+        """The header and tensors of a checkpoint without replay, as views that are valid until the run next trains.
+
+        Raises if the state has diverged.
+        """
         learner, header = self.learner, copy.copy(self.record)
         header.canter_version, header.config = canter.__version__, as_plain(learner.algorithm)
         header.iterations, header.updates = learner.iterations, learner.updates
@@ -174,7 +180,7 @@ class Run:
         return self.envs.training
 
     def enter(self, online: bool) -> None:
-        """Take up a phase, or say what it lacks."""
+        """Switch to online or offline training, or raise if the run lacks what that needs."""
         record, dataset = self.record, self.learner.dataset
         if online:
             check_learns_online(self.learner.algorithm)
@@ -251,7 +257,7 @@ class Run:
         self.ray_address = ray_address
 
     def loop(self, env_workers: int | None = None) -> Loop:
-        """That of the current phase."""
+        """The training loop of the current phase, online or offline."""
         if (online := self.record.online) not in self.loops:
             if online and self._dropped_replay:
                 say(self._dropped_replay)
@@ -328,7 +334,10 @@ def check_learns_online(algorithm: Algorithm) -> None:
 def new_learner(
     algorithm: Algorithm, spec: Spec, choose: Any, placement: Placement, origin: Origin | None, teacher: Teacher | None
 ) -> Learner:
-    """`choose` settles the `device` argument."""
+    """A learner for that algorithm and those spaces.
+
+    `choose` settles the `device` argument.
+    """
     check_fit(algorithm, spec)
     use_persistent_cache()
     device = choose(algorithm, functools.partial(rule_for, algorithm, spec, placement, origin, teacher))

@@ -15,7 +15,9 @@ from canter.training.learner import Learner
 
 
 class RunEnvs:
-    """Each has the run's wrappers, and those of its arguments and reset options that are not replaced.
+    """Makes and closes a run's training and evaluation envs.
+
+    Each has the run's wrappers, and those of its arguments and reset options that are not replaced.
 
     `training` is None until a loaded run needs it. A run's clones share all of this.
     """
@@ -129,7 +131,7 @@ def env_label(name: str, variant: str | None) -> str:
 
 
 def is_same_env(record: Header, name: str, variant: str | None) -> bool:
-    """A variant that was not recorded is taken to be the same."""
+    """Whether a run's env has that name and variant. A variant that was not recorded is taken to be the same."""
     return record.env_name == name and (None in (record.env_variant, variant) or record.env_variant == variant)
 
 

@@ -75,7 +75,7 @@ class Start:
             raise InvalidHyperparameter("frame_stack stacks an env's observations, not a dataset's. Leave it out.")
         if dataset and source and source.config:
             raise EnvError(
-                "The env has a normalising wrapper, and nothing says whether the dataset holds values from before it "
+                "The env has a normalizing wrapper, and nothing says whether the dataset holds values from before it "
                 "or after. Remove the wrapper, and give a dataset of raw values."
             )
         online = online and algorithm.data().learns_online

@@ -31,7 +31,10 @@ class Learning(NamedTuple):
 
 
 class LearnerState(NamedTuple):
-    """`iterations` is a 64-bit count as two uint32, high then low."""
+    """Everything that changes from one iteration to the next.
+
+    `iterations` is a 64-bit count as two uint32, high then low.
+    """
 
     learning: Learning
     memory: Memory

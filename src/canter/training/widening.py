@@ -1,4 +1,4 @@
-"""Going online from a dataset whose real actions span less than the env's."""
+"""Going online from a dataset whose continuous actions span less than the env's."""
 
 import dataclasses
 import math
@@ -20,7 +20,10 @@ from canter.training.replay.dataset import DatasetArrays
 
 
 def can_widen(learner: Learner, dataset: Dataset, source: EnvSource) -> bool:
-    """Not if choices are lacking, for which it has no weights, nor if the dataset declares its own bounds."""
+    """Whether the policy can be converted to the env's wider action bounds.
+
+    Not if choices are lacking, for which it has no weights, nor if the dataset declares its own bounds.
+    """
     spec = _wide(learner, source)
     try:
         check_fit(learner.algorithm, spec)
@@ -31,7 +34,7 @@ def can_widen(learner: Learner, dataset: Dataset, source: EnvSource) -> bool:
 
 
 def widened(learner: Learner, dataset: Dataset, source: EnvSource, record: Header) -> Learner:
-    """One that goes on from `learner` with the env's actions, which `record` then has too."""
+    """A learner that continues from `learner` with the env's action space, which `record` then has too."""
     spec, placement = _wide(learner, source), Placement(0 if record.host_replay else math.inf, record.frame_stack)
     wide = Learner(learner.algorithm, spec, learner._home, placement, record.init_from)
     restore_learner(wide, learner_tensors(learner))

@@ -24,7 +24,7 @@ _SEEDS_OF_A_STUDY = 10_000
 
 
 def info_keys_for(metric: Any) -> list[str]:
-    """Those that the env must report for the metric."""
+    """The info keys that the env must report for the metric."""
     if isinstance(metric, str) and metric.startswith("info/") and metric not in ("info/", "info/is_success"):
         return [metric.removeprefix("info/")]
     if metric not in (RETURN, SUCCESS_RATE, "mean_length", ESTIMATE):
@@ -35,7 +35,10 @@ def info_keys_for(metric: Any) -> list[str]:
 
 
 class Problem:
-    """`base` is the run with the defaults. Trials are scored at each of `rungs`, the last of which is their end."""
+    """What a study tunes, and how it scores a run.
+
+    `base` is the run with the defaults. Trials are scored at each of `rungs`, the last of which is their end.
+    """
 
     def __init__(
         self, planner: Planner, space: Any, metric: str, minimize: bool, episodes: int, prune: bool, seed: int

@@ -17,7 +17,10 @@ from canter.tuning.verdict import Verdict, judge
 
 
 class TrialResult(NamedTuple):
-    """`state` is "complete", "pruned" or "failed". `score` is its last, of one seed, and None if it has none."""
+    """One trial of a study.
+
+    `state` is "complete", "pruned" or "failed". `score` is its last, of one seed, and None if it has none.
+    """
 
     number: int
     values: dict[str, Any]

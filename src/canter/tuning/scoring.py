@@ -61,7 +61,10 @@ Result = dict[str, float] | RlError
 
 
 class TrialMember(GroupMember):
-    """Most trials are meant to do badly, and each is paused at every rung, so none is diagnosed or drawn."""
+    """One run of a study during training.
+
+    Most trials are meant to do badly, and each is paused at every rung, so none is diagnosed or drawn.
+    """
 
     draws_curve = False
     estimating = None
@@ -77,7 +80,10 @@ class TrialMember(GroupMember):
 
 
 class Scorer:
-    """It keeps each vmapped program, so that later rungs and batches trace and compile nothing."""
+    """Trains and scores a study's runs in this process.
+
+    It keeps each vmapped program, so that later rungs and batches trace and compile nothing.
+    """
 
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size

@@ -31,7 +31,10 @@ class Budget(NamedTuple):
 
 
 class Search:
-    """Each score is saved as it comes, and each run has a checkpoint, so this goes on from wherever it was stopped."""
+    """Runs a study from its first trial to its final comparison.
+
+    Each score is saved as it comes, and each run has a checkpoint, so this goes on from wherever it was stopped.
+    """
 
     def __init__(
         self, problem: Problem, study: Study, folder: Path, runner: Runner, tell: Callable[[str], None]

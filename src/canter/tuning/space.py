@@ -150,7 +150,7 @@ def changes_for(space: Space, base: Algorithm, values: Mapping[str, float]) -> d
 
 
 def values_of(space: Space, base: Algorithm) -> dict[str, float] | None:
-    """Those that give `base`, if it lies in the space."""
+    """The point of the space that gives `base`, or None if `base` lies outside the space."""
     plain, values = as_plain(base), dict[str, float]()
     for key, each in space.items():
         value = number_of(plain[key])

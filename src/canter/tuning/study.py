@@ -53,7 +53,9 @@ class Closing(msgspec.Struct, kw_only=True):
 
 
 class Study(msgspec.Struct, kw_only=True):
-    """`subject` is all that scores depend on. `next_seed` is the lowest that no run has had.
+    """The contents of `study.json`.
+
+    `subject` is all that scores depend on. `next_seed` is the lowest that no run has had.
 
     `pace` is the seconds and the runs' worth of steps trained, apart from the first call, which compiles.
     `is_number` says that the metric is known to be no flag. Until then, the `unset` runs, which lacked it, score 0.

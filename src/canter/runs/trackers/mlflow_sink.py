@@ -18,7 +18,10 @@ _SECONDS_BETWEEN_BATCHES = 2.0
 
 
 class MLflow:
-    """The store and the experiment are MLflow's own settings. It uses a client, and so leaves the active run alone."""
+    """A sink that logs to MLflow.
+
+    The store and the experiment are MLflow's own settings. It uses a client, and so leaves the active run alone.
+    """
 
     def __init__(self, mlflow: Any) -> None:
         self._mlflow, self._uri = mlflow, mlflow.get_tracking_uri()

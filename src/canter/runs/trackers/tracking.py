@@ -24,7 +24,7 @@ _ID = re.compile("[0-9a-f]{32}")
 
 
 def as_trackers(given: Trackers | None) -> list[str | Sink]:
-    """Refuses an unknown name, a package that is missing, and what is not a `Sink`."""
+    """The `trackers` argument as a list. Raises for an unknown name, a missing package, or what is not a `Sink`."""
     is_one = isinstance(given, str | Sink) or not isinstance(given, Iterable)
     trackers: list[str | Sink] = []
     for tracker in () if given is None else [given] if is_one else given:  # type: ignore[union-attr]

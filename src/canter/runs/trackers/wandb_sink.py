@@ -9,7 +9,7 @@ _LONGEST_NAME = 128
 
 
 class WeightsAndBiases:
-    """The project, the team and the mode are W&B's own settings."""
+    """A sink that logs to Weights & Biases. The project, the team and the mode are W&B's own settings."""
 
     def __init__(self, wandb: Any) -> None:
         self._wandb = wandb

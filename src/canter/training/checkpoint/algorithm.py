@@ -15,7 +15,10 @@ from canter.training.checkpoint.file import Header
 
 
 def retuned(algorithm: Algorithm, config: Mapping[str, Any]) -> Algorithm:
-    """Other keys decide shapes or how steps are counted, and so must stay as they were."""
+    """The algorithm with a resumed run's changes to its float hyperparameters.
+
+    Other keys decide shapes or how steps are counted, and so must stay as they were.
+    """
     check_keys(config, field_kinds(type(algorithm)), algorithm.name)
     refuse_other_meanings(config)
     changed = dataclasses.replace(algorithm, **config)

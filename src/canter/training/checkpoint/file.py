@@ -38,7 +38,7 @@ class Header(msgspec.Struct, kw_only=True):
     `split_seed` chose the dataset's held-out episodes. `kept` describes the weights that were best on them.
     `on_cluster` says that the Ray actors were at an address, which is not stored: no file chooses where to connect.
     `origins` are subtracted from each observation leaf, in float64. A discrete one above `max_one_hot` is embedded.
-    With `env_as_given`, the env's normalising wrappers keep running, and only masks in `info` are read.
+    With `env_as_given`, the env's normalizing wrappers keep running, and only masks in `info` are read.
     `teacher_header` describes the `teacher`'s policy, whose arrays are in the student's state.
     `on_accelerator` says where it trained, or is None if it has never had the choice.
     `preset` says whether the env's preset applies.
@@ -110,7 +110,10 @@ CHECKPOINT_FILE = TensorFile("canter_format", Header, MIGRATIONS, mapped="host_r
 
 
 def stored_schema(path: Path) -> Schema | None:
-    """None for what has no checkpoint: a sweep's folder, or a run that was killed before its first."""
+    """The dataset schema in a run's checkpoint.
+
+    None for what has no checkpoint: a sweep's folder, or a run that was killed before its first.
+    """
     file = user_path(path) / CHECKPOINT if user_path(path).is_dir() else user_path(path)
     return CHECKPOINT_FILE.read_header(file).schema if file.is_file() else None
 

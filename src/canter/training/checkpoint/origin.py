@@ -4,7 +4,9 @@ import msgspec
 
 
 class Origin(msgspec.Struct, kw_only=True, frozen=True):
-    """`path` is None for a Trainer, and `checksum` is of the weights. `took` and `left` are for people to read.
+    """The source of a run's `init_from` or `teacher`.
+
+    `path` is None for a Trainer, and `checksum` is of the weights. `took` and `left` are for people to read.
 
     `tanh_mean` is that of the actor, if it is of a kind that has one. `envs` are the old and the new, if they differ.
     """

@@ -24,7 +24,10 @@ from canter.training.learner import Learner
 
 
 class Saver:
-    """`saved` is the replay of the checkpoint that was loaded. It stays on disk until training or a save needs it."""
+    """Writes a learner's checkpoints, with its replay buffer.
+
+    `saved` is the replay of the checkpoint that was loaded. It stays on disk until training or a save needs it.
+    """
 
     def __init__(self, learner: Learner, seed: int, saved: SavedReplay | None = None) -> None:
         self._learner, self._seed, self._saved, self._is_open = learner, seed, saved, False

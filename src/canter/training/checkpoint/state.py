@@ -1,4 +1,4 @@
-"""A learner's state but for replay as a checkpoint's tensors, and back."""
+"""Converting a learner's state, without its replay buffer, to a checkpoint's tensors and back."""
 
 import math
 from typing import Any
@@ -21,7 +21,7 @@ def _groups(state: LearnerState) -> dict[str, Any]:
 
 
 def learner_tensors(learner: Learner) -> Tensors:
-    """Views, valid until it next trains. A state that has diverged is refused."""
+    """The learner's state as named views, valid until it next trains. Raises if the state has diverged."""
     tensors: Tensors = {}
     for group, tree in _groups(learner.state).items():
         tensors |= to_tensors(tree, group)
@@ -32,7 +32,10 @@ def learner_tensors(learner: Learner) -> Tensors:
 
 
 def restore_learner(learner: Learner, tensors: Tensors) -> None:
-    """Replay on the device starts empty, and takes its memory only if the run trains."""
+    """Load a checkpoint's tensors into the learner.
+
+    Replay on the device starts empty, and takes its memory only if the run trains.
+    """
     shapes, device = learner.rule.shapes, learner.device
     agent, scaling, key, endings, memory, iterations = (
         from_tensors(tree, tensors, name, device) for name, tree in _groups(shapes).items()

@@ -22,7 +22,9 @@ _LEARN_AND_LEAVE, _LEARN_AND_PLAY = PLAY + 1, PLAY + 2
 
 
 class CallingOut:
-    """The learner's device is a CPU client of one thread, and has its store.
+    """Collects and learns in one compiled program, which calls Python to step the envs.
+
+    The learner's device is a CPU client of one thread, and has its store.
 
     The program owns the state as it runs, so it lends that to an env or a signal's handler that asks the trainer.
     """

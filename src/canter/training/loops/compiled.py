@@ -53,7 +53,10 @@ def start_playing(envs: JaxEnvBatch, spec: Spec, key: jax.Array) -> tuple[Playin
 def collect(
     envs: JaxEnvBatch, spec: Spec, behaviour: Behaviour, memory: Memory, playing: Playing, n_steps: int
 ) -> tuple[Memory, Playing, Steps, tuple[Any, ...], Flaw | None]:
-    """Also returns each episode's return, length and infos so far, and any flaw in the values, all `[time, env]`."""
+    """Collect one rollout from JAX envs.
+
+    Also returns each episode's return, length and infos so far, and any flaw in the values, all `[time, env]`.
+    """
     lineup = lineup_of(behaviour.algorithm, spec)
 
     def step(carry: tuple[Memory, Playing], _: None) -> tuple[tuple[Memory, Playing], Any]:
@@ -156,7 +159,10 @@ class Iterations(NamedTuple):
 
 
 class CompiledLoop(DeviceLoop):
-    """`saved` holds the envs' state from a checkpoint; without it they start afresh."""
+    """The training loop for JAX envs.
+
+    `saved` holds the envs' state from a checkpoint; without it they start afresh.
+    """
 
     def __init__(self, learner: Learner, env: JaxEnv, episodes: EpisodeLog, seed: int, saved: Tensors) -> None:
         super().__init__(learner, episodes, seed)

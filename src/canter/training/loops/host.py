@@ -62,7 +62,9 @@ class HostLearning:
 
 
 class HostLoop(Loop):
-    """With replay and large networks, the envs take an iteration's first step while the updates before it run.
+    """The training loop for Python envs.
+
+    With replay and large networks, the envs take an iteration's first step while the updates before it run.
 
     That one action comes from the weights before those updates. It is so whatever the env's speed, so that runs repeat.
     """

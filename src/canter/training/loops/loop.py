@@ -7,7 +7,10 @@ from canter.runs.tensor_file import Tensors
 
 
 class Loop(ABC):
-    """`envs` are the Python envs that it steps in this process, if any."""
+    """The interface of a training loop.
+
+    `envs` are the Python envs that it steps in this process, if any.
+    """
 
     envs: HostEnvs | None = None
     leaves_python_idle = False

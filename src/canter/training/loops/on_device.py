@@ -32,7 +32,10 @@ class Progress(Protocol):
 
 
 class DeviceLoop(Loop):
-    """`playing` is the state of its envs, or None if it has none."""
+    """A training loop that runs many iterations in one compiled call.
+
+    `playing` is the state of its envs, or None if it has none.
+    """
 
     leaves_python_idle = True
     playing_shapes: Any = None

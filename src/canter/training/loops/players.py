@@ -20,7 +20,7 @@ Act: TypeAlias = Callable[[Any, Any, Seen], tuple[Any, Tree, Tree]]
 
 
 class Player:
-    """It makes a compiled call for each step, which suits any device."""
+    """Collects a rollout from Python envs with a compiled call for each step, which suits any device."""
 
     def __init__(self, act: Act, collector: HostCollector, device: Any) -> None:
         self._act, self._collector, self.device = act, collector, device
@@ -48,7 +48,7 @@ class Player:
 
 
 class LoopingPlayer(Player):
-    """Its program loops, and calls Python to step the envs. `device` is a CPU client of one thread."""
+    """Collects a rollout in one compiled loop that calls Python to step the envs, on a one-thread CPU `device`."""
 
     def __init__(self, act: Act, collector: HostCollector, device: Any) -> None:
         super().__init__(act, collector, device)

@@ -35,7 +35,9 @@ _USUAL_EPISODE = 1000  # Steps, for a task with no time limit.
 
 
 class SimulatorLoop(Loop):
-    """Each step is a compiled call to act, the simulator's step, and a call that writes to the `Tape`.
+    """The training loop for PyTorch simulators.
+
+    Each step is a compiled call to act, the simulator's step, and a call that writes to the `Tape`.
 
     The host reads the episodes and any fault once, as `run` ends. Nothing is learned from a fault or after it.
     """

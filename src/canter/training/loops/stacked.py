@@ -125,7 +125,9 @@ class StackProgram:
 
 
 class Stack:
-    """`runs` are clones at one step, with their replay open.
+    """Runs that one vmapped program trains together.
+
+    `runs` are clones at one step, with their replay open.
 
     A run's state is fetched from here when it is used. A member that meets a bad value goes into `errors`.
     The place of one that has failed or been released computes on, and is ignored, until its whole share has ended.

@@ -75,7 +75,10 @@ class Reader:
 
 
 class Tape(NamedTuple):
-    """`time` is the row to write next. After the last it is 0 again."""
+    """A rollout on the device that is filled one step at a time.
+
+    `time` is the row to write next. After the last it is 0 again.
+    """
 
     rows: Row
     time: jax.Array

@@ -104,7 +104,10 @@ class Cluster:
 
 
 def check_ray(n_workers: int, address: str | None) -> None:
-    """Ray itself would go on trying an address that does not answer for many minutes."""
+    """Raise if Ray cannot be used as asked.
+
+    Ray itself would go on trying an address that does not answer for many minutes.
+    """
     if not n_workers:
         raise InvalidHyperparameter("ray_address was given, but no n_workers to run there.")
     if importlib.util.find_spec("ray") is None:

@@ -19,7 +19,7 @@ from canter.errors import EnvError
 
 @contextlib.contextmanager
 def local_ray(n_cpus: int) -> Iterator[str]:
-    """Its address."""
+    """Start a local Ray, and give its address."""
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
     ensure_token_if_auth_enabled()  # As `ray.init` does, but in the real home, where this process looks for it.

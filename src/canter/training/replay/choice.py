@@ -21,7 +21,10 @@ HINDSIGHT_GOALS = 4
 
 
 class Placement(NamedTuple):
-    """Replay of more than `device_bytes` goes to the host, where stacks of `frame_stack` frames share them."""
+    """Where a replay buffer is kept.
+
+    Replay of more than `device_bytes` goes to the host, where stacks of `frame_stack` frames share them.
+    """
 
     device_bytes: float = math.inf
     frame_stack: int = 1
@@ -41,7 +44,10 @@ class Placement(NamedTuple):
 
 
 def choose_store(algorithm: Algorithm, step: Steps, placement: Placement, device: object) -> Store:
-    """`step` has the shapes of one env's step. Sizes that cannot fit are refused."""
+    """The store for an algorithm's data.
+
+    `step` has the shapes of one env's step. Sizes that cannot fit are refused.
+    """
     data = algorithm.data()
     if isinstance(data, Rollouts):
         return RolloutStore()

@@ -22,7 +22,10 @@ _BLOCKS = "replay.blocks."
 
 
 class DeviceStore(Store):
-    """With `hindsight_goals`, an item is a pair: a step's episode mark, and the step."""
+    """A replay buffer in the device's memory.
+
+    With `hindsight_goals`, an item is a pair: a step's episode mark, and the step.
+    """
 
     keeps_steps = True
 

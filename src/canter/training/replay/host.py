@@ -49,7 +49,10 @@ class _Bits:
 
 
 class HostStore(Store):
-    """A round holds several batches, `[update, ...]`, with weights for a beta of 1. Unopened, it takes no memory."""
+    """A replay buffer in host memory.
+
+    A round holds several batches, `[update, ...]`, with weights for a beta of 1. Unopened, it takes no memory.
+    """
 
     is_on_host = keeps_steps = True
     _buffer: Any = None

@@ -47,7 +47,10 @@ class Sample(NamedTuple):
 
 
 class Store(ABC):
-    """`held` is the store's part of the learner's state. Methods that take an `algorithm` are traced, and pure."""
+    """The interface of a place that holds steps for updates.
+
+    `held` is the store's part of the learner's state. Methods that take an `algorithm` are traced, and pure.
+    """
 
     is_on_host = False
     is_online = True

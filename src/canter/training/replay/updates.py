@@ -29,7 +29,10 @@ def run_updates(
     dataset: DatasetArrays | None,
     relabeller: Relabeller | None,
 ) -> tuple[Learning, Round, jax.Array]:
-    """The last result is the sum of the updates' metrics. `dataset` gives the leading columns of each batch."""
+    """Run one round of updates.
+
+    The last result is the sum of the updates' metrics. `dataset` gives the leading columns of each batch.
+    """
     data: Any = algorithm.data()
     n_recorded, size = batch_shares(data, dataset)
 

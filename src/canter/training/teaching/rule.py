@@ -58,7 +58,10 @@ class Guided(NamedTuple):
 
 
 class TaughtRule(LearningRule):
-    """The first state has room for the teacher, which `with_teacher` fills. As constants, it would slow compiling."""
+    """The learning rule of a student, whose steps a teacher labels.
+
+    The first state has room for the teacher, which `with_teacher` fills. As constants, it would slow compiling.
+    """
 
     def __init__(self, teacher: Teacher, algorithm: Any, spec: Spec, *others: Any) -> None:
         self._arrays, self._is_guided = teacher.arrays, algorithm.teacher_share is not None

@@ -38,7 +38,9 @@ _KEPT = (
 
 
 class Teacher:
-    """`header` has what it takes to build its policy again, and `arrays` that policy's and its statistics'.
+    """The policy that a student imitates.
+
+    `header` has what it takes to build its policy again, and `arrays` that policy's and its statistics'.
 
     A loaded student's has no `arrays`, since they are in its state. `folder` is where the teacher lies, if anywhere.
     """

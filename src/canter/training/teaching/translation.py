@@ -41,7 +41,10 @@ class _Leaf(NamedTuple):
 
 
 class Translation:
-    """It refuses a teacher, which messages call `label`, that cannot be shown this env or act in it."""
+    """Converts observations and actions between a student and its teacher.
+
+    It refuses a teacher, which messages call `label`, that cannot be shown this env or act in it.
+    """
 
     def __init__(self, teacher: Algorithm, theirs: Spec, student: Distill, ours: Spec, label: str) -> None:
         self._theirs, self._ours = theirs, ours

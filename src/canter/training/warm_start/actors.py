@@ -1,4 +1,4 @@
-"""One kind of actor's weights as another's. All kinds differ only in their last layer."""
+"""Converting one kind of actor's weights to another's. All kinds differ only in their last layer."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from canter.training.warm_start.source import LEAST_STD, WarmStart
 
 
 def last_layer(start: WarmStart, actor: AnyActor | RecurrentActor, algorithm: Algorithm, spec: Spec) -> Tensors:
-    """That of `actor`, whose leaves are names, and its `log_std`. It acts as the source does, in the env's units."""
+    """The last layer and `log_std` with which `actor`, whose leaves are names, acts as the source does."""
     source, cls = start.layout.policy, type(algorithm)
     theirs: Any = source.network.mlp.layers[-1]
     # With the bias as a last column, each output is one row.

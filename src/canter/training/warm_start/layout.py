@@ -11,7 +11,9 @@ from canter.training.checkpoint.names import stored_names
 
 
 class Layout(NamedTuple):
-    """`state` and `policy` have a stored name in place of each array.
+    """The names of an algorithm's arrays, by role.
+
+    `state` and `policy` have a stored name in place of each array.
 
     `weights` has the shapes of all but optimizers and counters. `copies` leads from each array that starts as one of
     the policy's, as a target network's does, to that one.

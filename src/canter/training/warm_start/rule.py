@@ -33,7 +33,10 @@ _FIRST_PRICE, _STEPS_TO_HALF_PRICE = 0.15, 100_000
 
 
 class WarmRule(LearningRule):
-    """`tanh_mean` is that of the source's actor. No actions are uniform, and each observed entry has its own count."""
+    """The learning rule of a run with `init_from`.
+
+    `tanh_mean` is that of the source's actor. No actions are uniform, and each observed entry has its own count.
+    """
 
     def __init__(
         self, algorithm: Algorithm, spec: Spec, placement: Placement, device: Any, tanh_mean: bool | None
