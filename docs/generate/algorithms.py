@@ -1,13 +1,12 @@
-"""Rewrites the tables and the diagram in algorithms.md from the code and the records: `make docs`."""
+"""Rewrites the overview in reference/algorithms.md. The rest of that page is written by hand."""
 
-import re
 from typing import NamedTuple
 
 from canter.algorithms import Distill
 from canter.algorithms.registry import ALGORITHMS
-from canter.runs.status import TaskRecord, read_record, status_of
-from docs.generate import DOCS
+from canter.runs.status import read_record, status_of
 from docs.generate.markdown import table
+from docs.generate.parts import with_parts
 
 PAGE = "reference/algorithms.md"
 GRADIENT, VALUE, CRITIC, WEIGHTED = "policy gradient", "Q-learning", "Q actor-critic", "weighted regression"
@@ -59,87 +58,28 @@ TRAITS = {
 }
 
 
-def short_name(task: TaskRecord) -> str:
-    env = re.sub(r"^.*/|[-_]v[0-9]+$", "", task.env)
-    return f"{env} ({task.dataset.partition(':')[0]})" if task.dataset else env
-
-
 def overview() -> str:
     rows = []
     for name, cls in ALGORITHMS.items():
-        family, _, policy, *judgements = TRAITS[name]
         box = "bounded Box" if cls.needs_bounded_actions else "Box"
         kinds = ", ".join({"discrete": "Discrete"}.get(kind, box) for kind in cls.action_kinds)
         kinds = "any" + ", if bounded" * cls.needs_bounded_actions if "composite" in cls.action_kinds else kinds
-        record = read_record(name)
-        scores = "; ".join(f"{short_name(task)} {task.mean:,.0f}" for task in record)
         data = "a dataset" if cls.needs_dataset else type(cls().data()).__name__.lower()
         data += " and a teacher" * issubclass(cls, Distill)
-        rows.append([f"`{name}`", family, data, kinds, policy, *judgements, status_of(record), scores])
-    header = ["Name", "Family", "Learns from", "Actions", "Policy", "Data efficiency", "Stability", "Complexity"]
-    return table([*header, "Status", "Scores"], rows)
+        link = f"[`{name}`](config-keys.md#{name})"
+        rows.append([link, data, kinds, TRAITS[name].policy, status_of(read_record(name))])
+    return table(["Name", "Learns from", "Actions", "Policy", "Status"], rows)
 
 
 def families() -> str:
-    lines = ["```mermaid", "flowchart LR"]
-    for index, family in enumerate(dict.fromkeys(traits.family for traits in TRAITS.values())):
-        members = {name: traits.builds_on for name, traits in TRAITS.items() if traits.family == family}
-        lines.append(f"  family{index}([{family}])")
-        lines += [f"  {parent or f'family{index}'} --> {name}" for name, parent in members.items()]
-    return "\n".join([*lines, "```"])
-
-
-def shown(task: TaskRecord, score: float) -> str:
-    """With a decimal where whole numbers could hide a miss."""
-    return f"{score:.1f}" if abs(task.score_to_reach) < 20 else str(round(score))
-
-
-def scores_of(task: TaskRecord) -> list[str]:
-    seeds = ", ".join(shown(task, score) for score in task.scores)
-    return [
-        f"{task.steps:,}",
-        shown(task, task.score_to_reach),
-        shown(task, task.mean) + " (missed)" * (not task.passes),
-        seeds,
-    ]
-
-
-def ablations_of(task: TaskRecord) -> str:
-    return "; ".join(f"{label} {shown(task, score)}" for label, score in task.ablations.items())
-
-
-def evidence() -> str:
     rows = [
-        [
-            name,
-            "raw " * task.raw
-            + task.env
-            + (f", {task.dataset.partition(':')[0]} data" if task.dataset else "")
-            + ", speeds hidden" * bool(task.config.get("teacher_obs"))
-            + "".join(f", `{key}={task.config[key]}`" for key in task.shrunk),
-            *scores_of(task),
-            *(shown(task, score) for score in task.controls.values()),
-            ablations_of(task),
-        ]
-        for name in ALGORITHMS
-        for task in read_record(name)
+        [family, f"`{name}`", f"`{x.builds_on}`" if x.builds_on else "-", x.data_efficiency, x.stability, x.complexity]
+        for family in dict.fromkeys(traits.family for traits in TRAITS.values())
+        for name, x in TRAITS.items()
+        if x.family == family
     ]
-    return table(["Algorithm", "Env", "Steps", "To reach", "Mean", "Seeds", "Random", "Idle", "Ablation"], rows)
-
-
-def going_online() -> str:
-    (task,) = (task for task in read_record("calql") if task.online)
-    stages = [f"{task.online_steps * stage // (len(task.online) - 1):,}" for stage in range(len(task.online))]
-    curves = {"calql": task.online} | task.online_beside
-    return table(["Steps online", *stages], [[name, *(f"{x:.1f}" for x in curve)] for name, curve in curves.items()])
-
-
-def generated(page: str) -> str:
-    for part in (overview, families, evidence, going_online):
-        start, end = f"<!-- {part.__name__} -->\n", f"\n<!-- /{part.__name__} -->"
-        page = page[: page.index(start)] + start + part() + page[page.index(end) :]
-    return page
+    return table(["Family", "Name", "Builds on", "Sample efficiency", "Stability", "Complexity"], rows)
 
 
 def pages() -> dict[str, str]:
-    return {PAGE: generated((DOCS / PAGE).read_text(encoding="utf-8"))}
+    return {PAGE: with_parts(PAGE, overview, families)}

@@ -33,10 +33,9 @@ def test_a_status_is_from_a_record_of_todays_task_and_defaults(name):
     with pytest.raises(InvalidHyperparameter, match=f"use `canter {name}`"):
         Trainer(name, "CartPole-v1")
 
-    shares = [recorded.score_to_reach, *recorded.scores, recorded.ablations[SHUFFLED]]
-    figures = "{:.0%} | {:.1%}, {:.1%}, {:.1%} | {:.1%}".format(*shares)
+    figures = "{:.0%} | {:.1%}, {:.1%}, {:.1%}".format(recorded.score_to_reach, *recorded.scores)
     row = f"| `{name}` | {task.steps} | {figures} | {recorded.standard_errors_clear:.1f} | {status_of([recorded])} |"
-    assert row in (ROOT / "docs/guides/language-models.md").read_text(encoding="utf-8")
+    assert row in (ROOT / "docs/reference/evidence.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", CONFIGS)

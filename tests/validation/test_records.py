@@ -201,4 +201,11 @@ def test_validate_records_a_miss_and_reruns_only_what_changed(in_tmp_path, monke
 def test_the_manual_shows_the_records():
     page = (DOCS / PAGE).read_text(encoding="utf-8")
     for name in ALGORITHMS:
-        assert re.search(rf"^\| `{name}` \|.*\| {algorithm_status(name)} \|", page, re.MULTILINE)
+        assert re.search(rf"^\| \[`{name}`\].*\| {algorithm_status(name)} \|", page, re.MULTILINE)
+
+
+def test_the_manual_says_why_each_experimental_algorithm_is_so():
+    page = (DOCS / "reference/evidence.md").read_text(encoding="utf-8")
+    section = page.partition("## Experimental algorithms")[2].partition("\n## ")[0]
+    explained = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", section, re.MULTILINE)))
+    assert set(explained) == {name for name, status in ALGORITHM_STATUS.items() if status == "experimental"}

@@ -200,7 +200,7 @@ RUN_METRICS = (
 )
 
 LANGUAGE_METRICS = MetricGroup(
-    "Every language trainer",
+    "Language trainers",
     "SFT, DPO and GRPO write a row for each step.",
     {
         "step": "The training steps since the run began. Each learns from one batch.",
