@@ -18,6 +18,7 @@ if not importlib.util.find_spec("canter"):  # A checkout on a machine where noth
     os.environ["PYTHONPATH"] = os.pathsep.join([_source, *filter(None, [os.environ.get("PYTHONPATH")])])
 
 from canter.cli import main
+from tests import documented_metrics
 
 # Most tests compile a program to run it for a moment, and unoptimized it compiles four times as fast.
 # `tests.support.run_python(..., optimized=True)` runs as users do, and so does `XLA_FLAGS= pytest`.
@@ -108,6 +109,21 @@ def compile_cache(tmp_path_factory, pytestconfig):
 def ctrl_c_works():
     """A shell makes its background jobs ignore Ctrl-C, and their children inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def undocumented_metrics():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield documented_metrics.watch(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def metrics_are_documented(undocumented_metrics):
+    """Any test that trains in this process also checks that each metric that it logs has a description."""
+    yield
+    found = sorted(undocumented_metrics)
+    undocumented_metrics.clear()
+    assert not found, f"Describe {found} under `Metrics:` in a docstring, or in runs/metric_descriptions.py."
 
 
 @pytest.fixture
