@@ -133,9 +133,12 @@ def entries_by_page() -> dict[str, list[Entry]]:
 def prose(text: str) -> str:
     """Docstring text as Markdown. An indented block, such as an equation, is fenced."""
 
+    def paragraphs(part: str) -> str:
+        return escaped(re.sub(r"\n +(?![ -])", "\n", part))
+
     def unfenced(part: str) -> str:
         pieces = enumerate(_INDENTED_BLOCK.split(part))
-        return "".join(f"```text\n{textwrap.dedent(x)}\n```" if i % 2 else escaped(x) for i, x in pieces)
+        return "".join(f"```text\n{textwrap.dedent(x)}\n```" if i % 2 else paragraphs(x) for i, x in pieces)
 
     # The tests run every `python` block of a page, and a docstring's example is only a fragment.
     parts = enumerate(_FENCED_BLOCK.split(text))
