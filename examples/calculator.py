@@ -1,6 +1,6 @@
-"""SFT and then GRPO on word problems, with a calculator and without one. See docs/tutorials/calculator.md.
+"""SFT and then GRPO on word problems, with a calculator and, as a control, without one.
 
-python examples/calculator.py [SEED]
+docs/tutorials/calculator.md goes through it step by step. To run it all: python examples/calculator.py [SEED]
 """
 
 import math
@@ -52,7 +52,7 @@ def calculator(expression: str) -> str:
 
 
 def questions(count, signs, rng):
-    """Rows for GRPO, with those signs in turn."""
+    """`count` word problems with random numbers, as dataset rows. They cycle through the operators in `signs`."""
     rows = []
     for sign in (signs * count)[:count]:
         a, b = rng.randint(1000, 9999), rng.randint(100, 999)
@@ -64,8 +64,17 @@ def questions(count, signs, rng):
     return rows
 
 
+def make_datasets(seed):
+    """Questions for SFT (+ and - only), questions for GRPO, and held-out questions whose numbers are in neither."""
+    rng = random.Random(seed)
+    sft_rows, grpo_rows = questions(128, "+-", rng), questions(96, "+-*/", rng)
+    seen = {row["expression"] for row in sft_rows + grpo_rows}
+    unseen = [row for row in questions(2 * N_HELD_OUT, "+-*/", rng) if row["expression"] not in seen]
+    return sft_rows, grpo_rows, unseen[:N_HELD_OUT]
+
+
 def demonstration(row, tools):
-    """A row for SFT: the answer at once, or after a call of the calculator."""
+    """A conversation for SFT. The assistant calls the calculator and then answers, or without tools just answers."""
     answer = {"role": "assistant", "content": row["answer"]}
     if not tools:
         return {"messages": [*row["prompt"], answer]}
@@ -75,9 +84,9 @@ def demonstration(row, tools):
 
 
 def report(label, model, rows, tools):
-    """Prints the share of greedy answers that are right, with its standard error, and the same for each sign."""
-    played = complete(model, rows, LIMITS, tools=tools)
-    right = numeric_answer([x.completion for x in played], [row["answer"] for row in rows])
+    """Prints the accuracy of greedy answers with its standard error, and then the accuracy for each operator."""
+    results = complete(model, rows, LIMITS, tools=tools)
+    right = numeric_answer([result.completion for result in results], [row["answer"] for row in rows])
     accuracy, line = sum(right) / len(right), ""
     for sign in WORDINGS:
         own = [score for score, row in zip(right, rows, strict=True) if row["sign"] == sign]
@@ -86,16 +95,13 @@ def report(label, model, rows, tools):
 
 
 def main(seed=0):
-    rng = random.Random(seed)
-    shown, practice = questions(128, "+-", rng), questions(96, "+-*/", rng)
-    seen = {row["expression"] for row in shown + practice}
-    held_out = [row for row in questions(2 * N_HELD_OUT, "+-*/", rng) if row["expression"] not in seen][:N_HELD_OUT]
-    for name, tools in (("calculator", [calculator]), ("alone", None)):
+    sft_rows, grpo_rows, held_out = make_datasets(seed)
+    for name, tools in (("calculator", [calculator]), ("control", None)):
         report(f"{name}, before training", MODEL, held_out, tools)
         sft, grpo = f"runs/{name}-sft", f"runs/{name}-grpo"
-        SFTTrainer(MODEL, [demonstration(row, tools) for row in shown], SFT, seed, log_dir=sft).train()
+        SFTTrainer(MODEL, [demonstration(row, tools) for row in sft_rows], SFT, seed, log_dir=sft).train()
         report(f"{name}, after SFT", sft, held_out, tools)
-        GRPOTrainer(sft, practice, numeric_answer, GRPO | LIMITS, seed, tools=tools, log_dir=grpo).train()
+        GRPOTrainer(sft, grpo_rows, numeric_answer, GRPO | LIMITS, seed, tools=tools, log_dir=grpo).train()
         report(f"{name}, after GRPO", grpo, held_out, tools)
 
 
