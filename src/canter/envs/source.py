@@ -37,7 +37,7 @@ from canter.errors import EnvError
 from canter.machine import usable_cores
 from canter.runs import signals
 from canter.spaces import leaves, text_entries
-from canter.steps import Spec, Tree
+from canter.steps import MASK, Spec, Tree
 
 # A worker is worth the cost of its messages once its share of a step takes about this long.
 _SECONDS_WORTH_A_WORKER = 200e-6
@@ -306,11 +306,14 @@ def _open_jax_share(env: JaxEnv, info_keys: Sequence[str], indices: range) -> Ho
 
 
 def _seconds_per_step(probe: HostEnvs) -> float:
-    probe.reset_all(0)
+    """The shortest of a few random steps of one env. A board game gets legal moves, since any other is an error."""
+    obs = probe.reset_all(0)
     actions, times = batch_space(probe.action_space, 1), []
+    is_masked = isinstance(probe.action_space, spaces.Discrete) and isinstance(obs, dict) and MASK in obs
     for _ in range(7):
-        action, start = actions.sample(), time.perf_counter()
-        probe.step(action)
+        action = actions.sample((np.ravel(obs[MASK] != 0).astype(np.int8),) if is_masked else None)
+        start = time.perf_counter()
+        obs = probe.step(action).obs
         times.append(time.perf_counter() - start)
     return min(times)
 

@@ -1,5 +1,6 @@
 """What sets self_play apart from Q-learning for one player, and the games that it takes."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -289,3 +290,12 @@ def test_with_its_defaults_it_cannot_be_beaten_at_tic_tac_toe(env):
     trainer = Trainer("self_play", env)
     trainer.train()
     assert lost_games(trainer, 1) == lost_games(trainer, -1) == trainer.evaluate(1000).loss_rate == 0
+
+
+def test_timing_a_game_to_choose_its_workers_makes_only_legal_moves(monkeypatch):
+    monkeypatch.setattr("canter.envs.source.usable_cores", lambda: 2)
+    monkeypatch.setattr("canter.envs.source._SECONDS_WORTH_A_WORKER", 1e6)
+    source = EnvSource("pettingzoo/tictactoe_v3")
+    for _ in range(5):  # Seven moves that ignore the mask are legal about one time in twenty.
+        with contextlib.closing(source.open(2, workers=None)) as envs:
+            assert envs.n_envs == 2
