@@ -15,7 +15,7 @@ from typing import Any
 
 import jax
 
-from canter.training.jax_internals import arguments_of
+from canter.training.jax_internals import arguments_of, holds_constants
 
 _MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 
@@ -42,7 +42,8 @@ class Executable:
         if (compiled := self._slot.compiled) is None:
             lowered = lowered or self._lower()
             self.calls_python = calls_python(text := lowered.as_text())
-            if not self.calls_python:  # The text has every constant, but only the number of a callback.
+            # The text has only the number of a callback, and only the shape of a constant that is held beside it.
+            if not self.calls_python and not holds_constants(lowered):
                 key = hashlib.sha256(text.encode()).digest(), arguments_of(lowered), lowered.out_tree, self._device
                 self._slot = _slots.setdefault(key, _Slot())
             else:

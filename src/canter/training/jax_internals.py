@@ -174,3 +174,8 @@ def arguments_of(lowered: Any) -> tuple[Any, ...]:
     """What its text leaves out: every argument's type, and which of them it reads."""
     types = tuple(map(str, jax.tree.leaves(lowered.in_avals)))
     return lowered.in_tree, types, frozenset(lowered._lowering.compile_args["kept_var_idx"])
+
+
+def holds_constants(lowered: Any) -> bool:
+    """Whether it keeps large constants beside its text, as JAX 0.12 does, to pass them as hidden arguments."""
+    return bool(lowered._lowering.const_args)
