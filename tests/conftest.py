@@ -106,8 +106,9 @@ def compile_cache(tmp_path_factory, pytestconfig):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def ctrl_c_works():
-    """A shell makes its background jobs ignore Ctrl-C, and their children inherit that."""
+def signals_work():
+    """A shell makes its background jobs ignore Ctrl-C, `nohup` a hangup, and their children inherit that."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
