@@ -12,21 +12,42 @@ from canter.errors import InvalidHyperparameter
 from canter.stored import stored_as
 
 
+def _xgboost() -> Any:
+    try:
+        import xgboost
+    except ImportError as error:
+        raise InvalidHyperparameter('Fitting trees needs xgboost: pip install ".[offline]"') from error
+    return xgboost
+
+
 def boost(inputs: Array, targets: Array, weights: Array, n_rounds: int, even_bins: bool = False, **options: Any) -> Any:
     """XGBoost's booster, started from 0. `options` are its own.
 
     It puts its bins where the weight is, which leaves light rows few places to split at; unless `even_bins`.
     """
-    try:
-        import xgboost
-    except ImportError as error:
-        raise InvalidHyperparameter('Fitting trees needs xgboost: pip install ".[offline]"') from error
-    weights = weights / weights.mean()
+    xgboost, weights = _xgboost(), weights / weights.mean()
     rows = xgboost.QuantileDMatrix(
         inputs, targets, weight=None if even_bins else weights, max_bin=options.get("max_bin")
     )
     rows.set_weight(weights)
     return xgboost.train(options | {"base_score": 0}, rows, n_rounds)
+
+
+def boosted_quantile(inputs: Array, values: Array, quantile: float, n_rounds: int, **options: Any) -> np.ndarray:
+    """The `quantile` of `values` given each row of `inputs`, by gradient boosting on the pinball loss.
+
+    XGBoost only splits the rows, and each leaf then moves halfway to its exact quantile. From release 3.4, its own
+    quantile objective is smoothed, and in so few rounds stays far from an extreme quantile.
+    """
+    xgboost, found = _xgboost(), np.zeros(len(values))
+    rows = xgboost.QuantileDMatrix(inputs)
+    for _ in range(n_rounds):
+        errors = values - found
+        rows.set_label(quantile - (errors <= 0))
+        leaves = xgboost.train(options | {"base_score": 0}, rows, 1).predict(rows, pred_leaf=True).ravel()
+        for leaf in np.unique(leaves):
+            found[leaves == leaf] += np.quantile(errors[leaves == leaf], quantile) / 2
+    return found
 
 
 @stored_as("features", "thresholds", "leaves")

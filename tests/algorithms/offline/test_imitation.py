@@ -11,7 +11,7 @@ from canter import Dataset, Trainer
 from canter.algorithms import DT, Batch, Diffusion, Hindsight
 from canter.algorithms.offline.diffusion import signal_shares
 from canter.algorithms.parts.shortfall import shortfalls
-from canter.networks.forest import Forest
+from canter.networks.forest import Forest, boosted_quantile
 from canter.networks.transformer import Dropout
 from canter.networks.unet import FilmUNet
 from tests.algorithms.batches import CONTINUOUS, started, steps_of
@@ -71,6 +71,12 @@ def test_each_start_has_its_own_target_where_one_for_all_fails(name, tmp_path):
     for wanted in (1.0, 11.0):  # Each start's best.
         fixed = Trainer.from_checkpoint(tmp_path / "run.safetensors", config={"target_return": wanted})
         assert np.abs(fixed.policy().act(starts).ravel() - [-1, 1]).max() > 0.5
+
+
+def test_a_boosted_quantile_is_that_of_each_group():
+    groups, values = np.arange(202) % 2, np.arange(202) // 2
+    found = boosted_quantile(groups[:, None], values + 1000 * groups, 0.99, 20)
+    assert found == pytest.approx(99 + 1000 * groups, abs=0.01)
 
 
 def test_shortfalls_are_in_mean_gaps_and_0_near_the_target():

@@ -10,7 +10,7 @@ from msgspec import Meta
 from canter.algorithms.data import Batch
 from canter.arrays import Array
 from canter.networks.encoders import SpaceEncoder
-from canter.networks.forest import Forest, boost
+from canter.networks.forest import Forest, boosted_quantile
 from canter.networks.heads import action_features, choose
 from canter.networks.layers import Architecture
 from canter.primitives.distributions import CategoricalPolicy
@@ -142,8 +142,5 @@ def under_quantile(inputs: np.ndarray, values: Array, quantile: float) -> np.nda
     The trees are coarse, because in a small enough leaf even a random action is the best one known.
     """
     values = np.asarray(values, np.float64)
-    standard = ((values - values.mean()) / (values.std() or 1)).astype(np.float32)
-    options: dict[str, Any] = {"objective": "reg:quantileerror", "quantile_alpha": quantile}
-    options |= {"max_depth": 4, "min_child_weight": len(values) / 50, "learning_rate": 0.5}
-    booster = boost(inputs, standard, np.ones(len(values)), 20, **options)
-    return booster.inplace_predict(inputs) - standard
+    standard = (values - values.mean()) / (values.std() or 1)
+    return boosted_quantile(inputs, standard, quantile, 20, max_depth=4, min_child_weight=len(values) / 50) - standard
