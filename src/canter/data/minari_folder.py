@@ -92,7 +92,7 @@ def _observed_space(space: Space, entries: str | Sequence[str] | None) -> tuple[
     if unknown := [name for name in names if name not in readable]:
         raise DatasetError(f"keys['observations'] names {unknown}, but the entries that hold numbers are {readable}.")
     chosen = stored[entries] if isinstance(entries, str) else Dict({name: stored[name] for name in names})
-    return without_text(chosen), (*(name for name in stored if name not in names), *text_entries(chosen))
+    return without_text(chosen), (*(name for name in sorted(stored) if name not in names), *text_entries(chosen))
 
 
 def _episode(stored: dict[str, Any], observed: Space, keys: Keys) -> Episode:
