@@ -163,6 +163,11 @@ def test_python_envs_and_other_shapes_train_one_after_another():
     assert isinstance(long.error, EnvError) and long.trainer is None
 
 
+def test_the_progress_of_a_run_that_trains_alone_names_it(capsys):
+    sweep(Grower, Fragile(), seeds=[7], total_timesteps=2, progress=True)
+    assert "Fragile, seed=7  2/2" in capsys.readouterr().err
+
+
 def test_ctrl_c_saves_every_member(in_tmp_path, monkeypatch, capsys):
     run = Stack.run
     monkeypatch.setattr(Stack, "run", lambda *given: run(*given) or signal.raise_signal(signal.SIGINT))

@@ -45,6 +45,7 @@ class Driver:
 
     `advance(n)` trains all of them for up to n iterations; where slices end changes nothing that is learned. An
     exception in one member's rows, callbacks or saves ends that member alone, and is left in its `error`.
+    `title` replaces a lone member's own in the progress bar.
 
     Processes that train together must stop together: `interrupted` says whether to, and `together` runs a piece of work
     and raises its error in all of them.
@@ -55,6 +56,7 @@ class Driver:
     n_iterations: int
     checkpoint_seconds: float
     progress: bool | None
+    title: str = ""
     stride: int = 1
     iterations_per_row: int | None = None
     interrupted: Callable[[], object] = signals.received
@@ -64,7 +66,7 @@ class Driver:
         self._alive = list(self.members)
         self._began_at = self._ticked_at = time.monotonic()
         lead, count = self.members[0], len(self.members)
-        title = lead.title if count == 1 else f"{count:,} runs of {lead.title}"
+        title = (self.title or lead.title) if count == 1 else f"{count:,} runs of {lead.title}"
         with signals.held(), show_progress(title, self.n_iterations * self.stride, self.progress) as report:
             try:
                 self._each(lambda member: self.together(member.open))

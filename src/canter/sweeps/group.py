@@ -270,6 +270,7 @@ def _drive(named: Mapping[str, GroupMember], program: StackProgram | None, setti
             iterations_per_row=per_row,
             checkpoint_seconds=settings.checkpoint_seconds,
             progress=settings.progress,
+            title=f"{members[0].title}, {next(iter(named))}",
         ).drive()
     finally:
         for member in members:
