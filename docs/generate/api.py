@@ -178,7 +178,7 @@ def is_algorithm(value: Any) -> bool:
 
 def member_sections(entry: Entry, entries: list[Entry], written: dict[Any, str]) -> list[str]:
     """A class's methods and properties. `written` has the heading of each that the page already describes."""
-    bases = [x for x in entries if x.value in entry.value.__mro__[1:]]
+    bases = [x for x in entries if x.value in entry.value.__mro__[1:] and members(x.value)]
     blocks = [f"It also has the methods of {' and '.join(base.link for base in bases)}."] if bases else []
     inherited = {(key, docstring_of(f"{x.name}.{key}", y).text) for x in bases for key, y in members(x.value).items()}
     declared = [key for base in entry.value.__mro__ for key in vars(base)]

@@ -107,7 +107,7 @@ class Trainer(Agent, Steerable):
             from Python. "auto" is "compiled" for a JAX env or an id that has a JAX port, and otherwise "host".
         checkpoint_seconds: The time between checkpoints in `log_dir`. A checkpoint is also written when `train` ends.
         env_workers: The number of extra processes that step Python envs. None starts workers only for a slow env that
-            is given as one of Gymnasium's, ALE's or Shimmy's ids, and 0 never starts any.
+            is given as one of Gymnasium's, ALE's, PettingZoo's or Shimmy's ids, and 0 never starts any.
         n_workers: The number of Ray actors that step the envs; 0 uses no Ray. It cannot be combined with `env_workers`.
         ray_address: The `HOST:PORT` of a Ray cluster for the actors. By default they run on this machine.
 

@@ -38,6 +38,21 @@ class Algorithm(ABC):
     each `Schedule` has been replaced by its current value. The other fields are constants, which may decide shapes and
     branches.
 
+    A subclass may also set these class attributes, which are not config keys:
+
+    - `name` is its name in runs and checkpoints. By default it is the class's name in lower case.
+    - `action_kinds` is a tuple of the kinds of action that it supports. By default it has all of "discrete",
+      "continuous" and "composite".
+    - `needs_bounded_actions = True` rejects continuous actions that lack finite bounds.
+    - `needs_dataset = True` rejects a run that has no dataset.
+    - `starts_offline = True` makes a run with a dataset learn from the dataset alone, until it is told to go online.
+    - `multi_agent = True` declares that its env has several agents that act at once.
+    - `usual_steps` is the length of a run for which neither the config nor a preset gives one.
+    - `carries_only_noise = True` declares that its carry is only exploration noise, so that `predict` works.
+    - `episode_fields` names the state's fields that belong to the current episodes. `init_from` never copies them.
+    - `reward_fields` names the state's fields that are statistics of rewards. `init_from` copies them only for the
+      same env.
+
     Args:
         gamma: The discount factor. A policy looks about `1 / (1 - gamma)` steps ahead.
         n_envs: The number of envs that are stepped together. Some other defaults adapt to it.

@@ -33,22 +33,22 @@ EvalData = Annotated[
 ]
 Columns = Annotated[
     list[str] | None,
-    Option(metavar="NAME=YOURS", help="Read column NAME from your column YOURS, as in prompt=question; may repeat."),
+    Option(metavar="NAME=YOURS", help="Read NAME from your column YOURS, as in `prompt=question`. Repeatable."),
 ]
 Steps = Annotated[
     str | None,
-    Option(metavar="N", help="The length of the whole run, in batches. By default n_epochs passes over the data."),
+    Option(metavar="N", help="The length of the whole run, in batches. By default `n_epochs` passes over the data."),
 ]
-Resume = Annotated[bool, Option("--resume", help="Resume from the checkpoint in --out.")]
+Resume = Annotated[bool, Option("--resume", help="Resume from the checkpoint in `--out`.")]
 Rewards = Annotated[
     list[str] | None,
     Option(
         metavar="NAME",
-        help="A reward: exact_match, numeric_answer, FILE.py:NAME (a function) or model:NAME; may repeat.",
+        help="A reward: `exact_match`, `numeric_answer`, a function as `FILE.py:NAME`, or `model:NAME`. Repeatable.",
     ),
 ]
 Tools = Annotated[
-    list[str] | None, Option(metavar="FILE.py:NAME", help="A function that the model may call as a tool; may repeat.")
+    list[str] | None, Option(metavar="FILE.py:NAME", help="A function that the model may call as a tool. Repeatable.")
 ]
 TextEnv = Annotated[
     str | None, Option(metavar="FILE.py:NAME", help="A text env's class, or a function that returns a new env.")

@@ -34,7 +34,7 @@ Assignments = Annotated[
     Option(
         "--set",
         metavar="KEY=VALUE",
-        help="Set a config key, such as `learning_rate=1e-3`. Overrides `--config`. Repeatable.",
+        help="Set a config key, such as `learning_rate=1e-3`. Overrides any config file. Repeatable.",
     ),
 ]
 ConfigFile = Annotated[Path | None, Option(metavar="FILE", help="A YAML, TOML or JSON file of config keys.")]

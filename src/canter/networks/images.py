@@ -36,7 +36,7 @@ class Convolution(eqx.Module):
     """`[channels, height, width, batch]` to the same, with no padding.
 
     `weight` is `[outputs, channels, kernel, kernel]`, and the kernel's size a multiple of `stride`. It is one matrix
-    product over patches, since inside a loop XLA's own convolution takes twenty times as long for a gradient on a CPU.
+    product over patches, since inside a loop the gradient of XLA's own convolution is far slower on a CPU.
     """
 
     weight: jax.Array

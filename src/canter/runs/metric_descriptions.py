@@ -37,7 +37,8 @@ RUN_METRICS = (
                 "The mean undiscounted return of the last 100 training episodes, in the env's units. It includes "
                 "exploration, so an evaluation often scores higher. It is NaN until an episode has finished, and "
                 "when a run's agents are opposed. In a turn-based game it is the first seat's return, which shows no "
-                "progress. After training on a dataset, it is the mean of 10 evaluation episodes."
+                "progress. After training on a dataset, it is the mean of 10 evaluation episodes, if the run has an "
+                "env."
             ),
             "mean_length": "The mean length of the same episodes, in steps.",
             "seconds": (
@@ -182,11 +183,12 @@ RUN_METRICS = (
                 "estimate is not trusted."
             ),
             "estimate_trusted": (
-                "1, or 0 if the support is too low or the episodes are too few. At 0, `estimate_value` is a guess."
+                "1, or 0 if the support is too low, the episodes are too few, or the doubly robust estimate "
+                "contradicts `estimate_value`. At 0, `estimate_value` is a guess."
             ),
             "estimate_doubly_robust": (
-                "A second, doubly robust estimate of the value, if the dataset records the probabilities of its "
-                "actions."
+                "A second, doubly robust estimate of the value, if the actions are discrete and the dataset records "
+                "their probabilities."
             ),
             "estimate_score": "What policies are ranked by: the value minus one standard error.",
             "estimate_episodes": "The number of episodes that the estimate used.",
@@ -225,7 +227,7 @@ SHARED_METRICS = {
         "The policy-gradient loss, without the entropy bonus. Its size says little about progress.",
     ),
     "value_loss": SharedMetric(
-        "vpg a2c ppo recurrent_ppo impala mappo trpo",
+        "vpg a2c ppo recurrent_ppo impala trpo",
         "The critic's mean squared error against its targets, in normalized units.",
     ),
     "explained_variance": SharedMetric(
@@ -282,7 +284,7 @@ SHARED_METRICS = {
         "Epsilon: the current probability of a random action.",
     ),
     "actor_loss": SharedMetric(
-        "ddpg td3 sac crossq tqc xqc cql calql mpo awr td3_bc iql",
+        "ddpg td3 sac crossq tqc xqc cql calql mpo awr iql",
         "The actor's loss. An actor that maximizes Q has about minus its actions' value, in normalized units. In "
         "`mpo`, `awr` and `iql` it is a weighted negative log-likelihood.",
     ),

@@ -116,7 +116,11 @@ class MAPPO(NeuralAlgorithm, Sided):
             input, so that its mean and its size are not lost.
         lstm_hidden_size: The number of units in the actor's LSTM, or 0 for none. Each agent has its own LSTM state.
         sequence_length: How many steps back a recurrent actor's gradients reach, up to `n_steps`.
+        normalize_advantage: Whether to standardize advantages to a mean of 0 and a standard deviation of 1, within
+            each minibatch.
         batch_size: The number of env steps in a minibatch. Each holds the samples of all the team's agents.
+        clip_range_vf: How far a value may move from its old estimate before it is clipped, in standard deviations of
+            the returns. The loss takes the larger of the clipped and the unclipped error. `null` does not clip.
         ent_coef: The weight of the entropy bonus in the loss. `"auto"` is 0.05 if every agent's actions are Discrete,
             and otherwise 0.01.
         huber_delta: The critic's error, in standard deviations of the returns, beyond which its loss is linear. `null`
@@ -124,6 +128,10 @@ class MAPPO(NeuralAlgorithm, Sided):
         shared_reward: If false, each agent maximizes its own rewards until it leaves, and ignores any that it gets
             while away. If true, all maximize the team's reward until the episode ends, so that an agent that leaves is
             credited with what follows.
+
+    Metrics:
+        value_loss: The critic's loss, in standard deviations of the returns. It is the squared error up to
+            `huber_delta`, and linear beyond.
     """
 
     multi_agent = True

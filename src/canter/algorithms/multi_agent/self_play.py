@@ -67,12 +67,14 @@ class SelfPlay(NeuralAlgorithm):
     earlier versions. A quarter of the games are played against those or against random play, and give it an Elo rating.
 
     Args:
+        gamma: The discount factor, which applies at each move of either player.
         normalize_obs: Whether to standardize float observations by their running mean and standard deviation. `"auto"`
             does so unless the observation's bounds are all within ±1.
         frame_stack: Must stay 1, because a stack would mix the two players' observations.
         exploration_rate: The mean probability of a random move in a game against itself. Each game draws its own
             probability, so that some games are well played and some are random.
-        pool_size: The number of earlier versions that are kept as opponents. They are spread over the whole run.
+        pool_size: The number of earlier versions that are kept as opponents. Each adds a quarter of a forward pass to
+            every step.
 
     Metrics:
         rating: The Elo rating that explains about the last 500 rated games. Random play is rated 0, and an earlier

@@ -33,6 +33,7 @@ class BC(NeuralAlgorithm):
         loss = -mean(log pi(a | s))
 
     Args:
+        hidden_sizes: The widths of the policy's hidden layers, after the encoder.
         batch_size: The number of steps that each update samples from the dataset.
 
     Metrics:

@@ -96,9 +96,10 @@ class Diffusion(NeuralAlgorithm):
         sampler: `"ddim"` denoises deterministically from the initial noise; `"ddpm"` adds fresh noise at each level.
         ema_decay: The highest decay of the weights' moving average. The decay rises toward this during training.
         channels: The width of each level of the U-Net. Each level doubles how far apart two actions can be and still be
-            coordinated.
+            coordinated, so a `horizon` of 16 needs three levels.
         hidden_sizes: The widths of the layers that turn the observations and the noise level into the U-Net's
             conditioning.
+        activation: The activation function of those layers and of the U-Net.
         batch_size: The number of action sequences that each update samples from the dataset.
 
     Metrics:

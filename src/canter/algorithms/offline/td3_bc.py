@@ -52,6 +52,9 @@ class TD3BC(OffPolicy):
             expert's.
         trust: With `alpha="auto"`, how far the actor moves from the data's mean action. The RMS distance is
             `trust` times the actions' variance at an observation, times that variance's share of their total variance.
+
+    Metrics:
+        actor_loss: The actor's loss: minus the weighted Q, plus the squared distance from the dataset's actions.
     """
 
     name = "td3_bc"

@@ -61,7 +61,7 @@ class Distill(NeuralAlgorithm):
         log_std_init: The log of the standard deviation of the noise on continuous actions, scaled to [-1, 1]. It stays
             fixed.
         teacher_share: The fraction of steps in which the teacher's action is taken, which is DAgger's beta. `null` is
-            none.
+            none. The teacher's steps count in `mean_reward`.
 
     Metrics:
         loss: The student's imitation loss.

@@ -17,7 +17,7 @@ def permutations(key: jax.Array, count: int, n: int) -> jax.Array:
     """`count` random orders of `range(n)`, by the swap-or-not shuffle (arXiv:1208.1176).
 
     Each round pairs every x with `pivot - x`, and a hash of the pair decides whether the two swap. Being elementwise,
-    it is some twenty times as fast on a CPU as the sort inside `jax.random.permutation`.
+    it is much faster on a CPU than the sort inside `jax.random.permutation`.
     """
 
     def swap_or_not(x: jax.Array, drawn: jax.Array) -> tuple[jax.Array, None]:

@@ -64,7 +64,7 @@ class _NumpyPacking(Packing):
                 np.ndarray(leading + x.shape, x.dtype, batch, n * at)
                 for x, at in zip(self.leaves, self._places, strict=True)
             ]
-        # Seen as one record, the batch gives its fields five times as fast.
+        # Seen as one record, the batch gives its fields much faster.
         known, dtype = self._last_record
         if known != leading:
             formats, offsets = [(x.dtype, leading + x.shape) for x in self.leaves], [n * at for at in self._places]
