@@ -432,7 +432,7 @@ class _Rescale:
 
     def __init__(self, box: spaces.Box) -> None:
         bounded = _bounded(box)
-        low, high = np.where(bounded, box.low, -1).astype(np.float64), np.where(bounded, box.high, 1).astype(np.float64)
+        low, high = np.where(bounded, box.low.astype(np.float64), -1), np.where(bounded, box.high.astype(np.float64), 1)
         self._shape, self._dtype, self._is_whole = box.shape, box.dtype, box.dtype.kind != "f"
         terms: list[Any] = [(high + low) / 2, (high - low) / 2, box.low, box.high]
         if self._is_whole:
