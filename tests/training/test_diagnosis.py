@@ -1,6 +1,7 @@
 import re
 import warnings
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 
 from canter import LearningWarning, Trainer, sweep
 from canter.algorithms import PPO
-from canter.training.diagnosis import _no_gain
+from canter.training.diagnosis import Diagnosis, _no_gain
 from canter.training.episodes import EpisodeLog
 from tests.probe_envs import FollowTheCue
 
@@ -111,3 +112,10 @@ def test_a_sweep_names_the_member():
 def test_a_run_that_ends_before_its_first_update_says_so():
     (message,) = warned(Trainer("dqn", FollowTheCue("discrete"), {"hidden_sizes": [8]}), 400)
     assert "no update, since learning_starts is 1,000" in message
+
+
+def test_updates_on_a_dataset_count_as_updates():
+    learner = SimpleNamespace(
+        num_timesteps=70, updates=20, rule=SimpleNamespace(data=SimpleNamespace(learning_starts=1000))
+    )
+    assert Diagnosis().findings(learner, EpisodeLog(), 70, is_last=True) == []

@@ -27,7 +27,7 @@ class Diagnosis:
         """
         step, found = learner.num_timesteps, {}
         is_final = is_last and step >= horizon
-        if is_final and step < (start := learner.rule.data.learning_starts):
+        if is_final and not learner.updates and step < (start := learner.rule.data.learning_starts):
             found["start"] = f"has had no update, since learning_starts is {start:,}."
         elif step >= LEAST_STEPS and (is_final or step >= max(2 * self._checked_at, horizon // 8)):
             self._checked_at, found = step, _judged(learner, episodes, is_final)
