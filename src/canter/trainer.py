@@ -190,7 +190,9 @@ class Trainer(Agent, Steerable):
             tell_of_other_env(run.record)
         if not run.record.own_algorithm and self.status != "validated":
             validated = ", ".join(name for name, status in ALGORITHM_STATUS.items() if status == "validated")
-            message = f"{cls.name} is experimental: no record proves its defaults. Validated: {validated}."
+            message = (
+                f"{cls.name} is experimental: its defaults have not passed convergence tests. Validated: {validated}."
+            )
             warnings.warn(message, stacklevel=2)
 
     @classmethod

@@ -12,7 +12,6 @@ from canter.cli.training import (
     Assignments,
     CheckpointSeconds,
     ConfigFile,
-    Device,
     Out,
     Overwrite,
     Seed,
@@ -39,6 +38,7 @@ Steps = Annotated[
     str | None,
     Option(metavar="N", help="The length of the whole run, in batches. By default `n_epochs` passes over the data."),
 ]
+Device = Annotated[str | None, Option(help="`cuda`, `cuda:N`, `mps` or `cpu`. By default the first that is available.")]
 Resume = Annotated[bool, Option("--resume", help="Resume from the checkpoint in `--out`.")]
 Rewards = Annotated[
     list[str] | None,

@@ -39,4 +39,4 @@ def predict(
     check_keys(written := dataset_arguments(dataset_options or []), ("delimiter", "decimal"), "--dataset-option")
     with Trainer.from_checkpoint(path, device="cpu") as trainer:
         n_rows = write_actions(trainer._inference, user_path(rows), user_path(out), overwrite, **written)
-    print(f"Actions for {n_rows:,} rows: {out}")
+    print(f"Actions for {n_rows:,} row{'s' * (n_rows != 1)}: {out}")

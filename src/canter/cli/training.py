@@ -329,7 +329,7 @@ def train_and_report(
     if episodes:
         trainer._run.envs.check_evaluation_is_stored()
     trainer.train(steps, online=online)
-    print(f"Trained for {trainer.num_timesteps:,} steps.")
+    print(f"Trained for {trainer.num_timesteps:,} steps in all.")
     report_results(trainer, episodes)
 
 

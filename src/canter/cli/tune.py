@@ -130,7 +130,7 @@ def tune(
     found = tuning.tune(
         algorithm, env, keys, n_workers=n_workers, ray_address=ray_address, **options, **setup.arguments()
     )
-    verdict = "Tuned config" if found.beats_defaults else "Nothing beat the defaults. Their config"
+    verdict = "Tuned config" if found.beats_defaults else "Default config"
     print(f"{verdict}: {shown(found.log_dir / CONFIG)}\nReport: {shown(found.log_dir / REPORT)}")
 
 

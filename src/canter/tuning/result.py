@@ -123,5 +123,5 @@ def _summary(problem: Problem, study: Study, best: Trial | None, verdict: Verdic
     )
     return (
         f"Nothing beat the defaults in {len(study.trials)} trials.\n{compared}{failed}{advice}\n"
-        f"{config} holds the defaults, and {CHALLENGER} beside it trial {best.number}."
+        f"{config} holds the defaults, and {CHALLENGER} beside it holds trial {best.number}."
     )
