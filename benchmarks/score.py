@@ -40,6 +40,7 @@ def canter(seed: int, most_steps: int, is_solved: IsSolved) -> None:
 
 def peer(package: str, seed: int, most_steps: int, is_solved: IsSolved) -> None:
     keep_to(1)  # Networks this small are slower on more.
+    import gymnasium
     from stable_baselines3.common.env_util import make_vec_env
 
     def goes_on(*_: object) -> bool:
@@ -47,7 +48,8 @@ def peer(package: str, seed: int, most_steps: int, is_solved: IsSolved) -> None:
             return True
         return not is_solved(model.num_timesteps, statistics.fmean(episode["r"] for episode in model.ep_info_buffer))
 
-    envs = make_vec_env(ENV, ZOO_ENVS, seed=seed)
+    # Given an id, it sets a render mode, in which LunarLander also simulates its exhaust and is several times slower.
+    envs = make_vec_env(partial(gymnasium.make, ENV), ZOO_ENVS, seed=seed)
     model = importlib.import_module(package).PPO("MlpPolicy", envs, seed=seed, device="cpu", **ZOO_SETTINGS)
     model.learn(most_steps, goes_on)
 
