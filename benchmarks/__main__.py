@@ -11,18 +11,8 @@ from benchmarks.workloads import WORKLOADS
 
 SPEED = (
     *("score", "training", "slow_env", "acting", "processes", "start", "algorithms", "large_algorithms", "images"),
-    *(
-        "offline",
-        "language",
-        "sweeps",
-        "workers",
-        "playground",
-        "datasets",
-        "tables",
-        "scaling",
-        "estimators",
-        "replay",
-    ),
+    *("offline", "language", "sweeps", "workers", "playground", "datasets", "tables", "scaling"),
+    *("estimators", "replay"),
 )
 EXPERIMENTS = (
     *("defaults", "tuning", "warm_start", "hindsight", "privileged", "distillation", "estimating", "games", "teams"),

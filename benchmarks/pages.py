@@ -1,27 +1,23 @@
 """Putting a part's tables into the manual, between the lines `<!-- PART -->` and `<!-- /PART -->`."""
 
 import platform
-import re
 from importlib.metadata import version
 
 from llvmlite.binding import get_host_cpu_name
 
 import canter
 from benchmarks.harness import CORES, ROOT
+from docs.generate.parts import with_part
 
 BENCHMARKS = ROOT / "docs" / "reference" / "benchmarks.md"
 PAGES = (BENCHMARKS, BENCHMARKS.with_name("experiments.md"), ROOT / "README.md")
 
 
-def with_block(page: str, name: str, text: str) -> str:
-    block = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)", re.DOTALL)
-    return block.sub(lambda _: f"\n{text}\n\n", page)
-
-
 def write(name: str, text: str) -> None:
-    if text:  # A part that was skipped has printed no table.
-        for page in PAGES:
-            page.write_text(with_block(page.read_text(encoding="utf-8"), name, text), encoding="utf-8")
+    for path in PAGES:
+        page = path.read_text(encoding="utf-8")
+        if text and f"<!-- {name} -->" in page:  # A part that was skipped has printed no table.
+            path.write_text(with_part(page, name, text), encoding="utf-8")
 
 
 def machine() -> str:

@@ -5,11 +5,18 @@ import re
 import textwrap
 from typing import Any, NamedTuple
 
-from canter.algorithms import Algorithm
 from canter.algorithms.registry import ALGORITHMS
 from canter.config.docstrings import Docstring
 from docs.generate.markdown import escaped, page, slug, table
-from docs.generate.public_names import PROPERTIES, exported, is_built_in_algorithm, members, others, parameters_of
+from docs.generate.public_names import (
+    PROPERTIES,
+    exported,
+    is_algorithm,
+    is_built_in_algorithm,
+    members,
+    others,
+    parameters_of,
+)
 from docs.generate.reading import arguments_of, docstring_of, is_constant, place_of, signature_of
 
 
@@ -170,10 +177,6 @@ def declaration(entry: Entry) -> str:
     elif not is_constant(value) and not is_algorithm(value) and (parameters_of(value) or not inspect.isclass(value)):
         lines.append(signature_of(entry.short, value))
     return "```py\n" + "\n\n".join(lines) + "\n```"
-
-
-def is_algorithm(value: Any) -> bool:
-    return inspect.isclass(value) and issubclass(value, Algorithm)
 
 
 def member_sections(entry: Entry, entries: list[Entry], written: dict[Any, str]) -> list[str]:

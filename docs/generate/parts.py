@@ -5,10 +5,15 @@ from collections.abc import Callable
 from docs.generate import DOCS
 
 
+def with_part(page: str, name: str, text: str) -> str:
+    """The page, with `text` between the comments `<!-- name -->` and `<!-- /name -->`."""
+    start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
+    return f"{page[: page.index(start)]}{start}\n{text}\n\n{page[page.index(end) :]}"
+
+
 def with_parts(path: str, *parts: Callable[[], str]) -> str:
-    """The page, with each function's result between the comments `<!-- its_name -->` and `<!-- /its_name -->`."""
-    text = (DOCS / path).read_text(encoding="utf-8")
+    """The page at `path`, with each function's result as the part of that function's name."""
+    page = (DOCS / path).read_text(encoding="utf-8")
     for part in parts:
-        start, end = f"<!-- {part.__name__} -->\n", f"<!-- /{part.__name__} -->"
-        text = f"{text[: text.index(start)]}{start}\n{part()}\n\n{text[text.index(end) :]}"
-    return text
+        page = with_part(page, part.__name__, part())
+    return page

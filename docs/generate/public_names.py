@@ -41,8 +41,12 @@ def others() -> Iterator[tuple[str, Any]]:
         yield from ((f"canter.{module}.{x}", getattr(importlib.import_module(f"canter.{module}"), x)) for x in names)
 
 
+def is_algorithm(value: Any) -> bool:
+    return inspect.isclass(value) and issubclass(value, Algorithm)
+
+
 def is_built_in_algorithm(value: Any) -> bool:
-    return inspect.isclass(value) and issubclass(value, Algorithm) and not inspect.isabstract(value)
+    return is_algorithm(value) and not inspect.isabstract(value)
 
 
 def members(cls: type) -> dict[str, Any]:
