@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.llm.tiny import PAIRS, PROMPTS, write_jsonl
+from tests.llm.tiny import PAIRS, PROMPTS, make_model, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 SHORT = ("--set", "max_completion_length=6", "--set", "learning_rate=1e-2", "--device", "cpu", "--out", "run")
@@ -35,6 +35,20 @@ def test_grpo_takes_rewards_by_name_and_from_a_file(canter, model_folder, in_tmp
     canter(*command, "numeric_answer", "--reward", "own.py:three")
     (row,) = logged(in_tmp_path / "run")
     assert row["rewards/three"] == 3 and row["mean_reward"] == pytest.approx(3 + row["rewards/numeric_answer"])
+
+
+def test_a_reference_model_is_used_by_dpo_and_grpo_and_not_offered_by_sft(canter, model_folder, in_tmp_path):
+    write_jsonl(in_tmp_path / "pairs.jsonl", PAIRS)
+    write_jsonl(in_tmp_path / "prompts.jsonl", PROMPTS)
+    make_model("gpt2").save_pretrained("other")
+    AutoTokenizer.from_pretrained(model_folder).save_pretrained("other")
+    flags = (*SHORT, "--steps", "1", "--reference-model", "other", "--overwrite")
+    # Against the starting model, the first step's margin and KL are 0.
+    canter("dpo", str(model_folder), "pairs.jsonl", *flags)
+    assert abs(logged(in_tmp_path / "run")[-1]["margin"]) > 1e-3
+    canter("grpo", str(model_folder), "prompts.jsonl", *flags, "--reward", "numeric_answer")
+    assert logged(in_tmp_path / "run")[-1]["kl"] > 1e-3
+    assert "reference" not in canter("sft", "--help")
 
 
 def test_sft_names_what_it_leaves_and_the_report_shows_its_completions(canter, model_folder, in_tmp_path, monkeypatch):

@@ -24,9 +24,7 @@ from canter.config.python_files import names_in
 from canter.errors import EnvError, InvalidHyperparameter, RlError, unknown_name
 
 Model = Annotated[str, Argument(help="A causal language model's hub name, or a model, adapter or run folder.")]
-Reference = Annotated[
-    str | None, Option(metavar="MODEL", help="The reference model of DPO or GRPO. By default the starting model.")
-]
+Reference = Annotated[str | None, Option(metavar="MODEL", help="The reference model. By default the starting model.")]
 EvalData = Annotated[
     Path | None, Option(metavar="FILE", help="Held-out rows to evaluate on. The best weights on them are kept.")
 ]
@@ -57,7 +55,6 @@ TextEnv = Annotated[
 
 def _shared(
     eval_data: EvalData = None,
-    reference_model: Reference = None,
     column: Columns = None,
     steps: Steps = None,
     seed: Seed = 0,
@@ -76,7 +73,6 @@ def _shared(
     return {
         "config": _keys(config, assignments, steps),
         "seed": seed,
-        "reference_model": reference_model,
         "eval_dataset": eval_data,
         "columns": _columns(column or []),
         "log_dir": out and user_path(out),
@@ -109,10 +105,11 @@ def sft(
 def dpo(
     model: Model,
     data: Annotated[Path, Argument(help="A data file with the columns prompt, chosen and rejected.")],
+    reference_model: Reference = None,
     **flags: Any,
 ) -> None:
     """Fine-tune a language model on pairs of chosen and rejected replies (DPO)."""
-    _train("dpo", model, data, **_shared(**flags))
+    _train("dpo", model, data, **_shared(**flags), reference_model=reference_model)
 
 
 @_with_shared_flags
@@ -122,10 +119,12 @@ def grpo(
     reward: Rewards = None,
     tool: Tools = None,
     env: TextEnv = None,
+    reference_model: Reference = None,
     **flags: Any,
 ) -> None:
     """Fine-tune a language model against rewards (GRPO), optionally with tools or a text env."""
-    _train("grpo", model, data, **_shared(**flags), reward_fn=_reward_functions(reward or []), **_world(tool, env))
+    options = _shared(**flags) | {"reference_model": reference_model, "reward_fn": _reward_functions(reward or [])}
+    _train("grpo", model, data, **options, **_world(tool, env))
 
 
 def complete(
