@@ -159,6 +159,12 @@ def test_the_policy_and_the_buffer_are_translated():
     assert keys("sac", MLP | her)["hindsight_goals"] == 2
 
 
+def test_the_advice_on_the_atari_wrapper_keeps_its_clipped_rewards():
+    (cause,) = causes("ppo", {"env_wrapper": ["stable_baselines3.common.atari_wrappers.AtariWrapper"]})
+    assert "set it to null" in cause and "set clip_reward: true" in cause
+    assert resolved("ppo", MLP | {"env_wrapper": None, "clip_reward": True})["clip_reward"] is True
+
+
 def test_an_env_object_gives_the_number_of_envs():
     ours = resolved("sac", MLP | {"gradient_steps": -1}, VecEnv([gymnasium.make("Pendulum-v1") for _ in range(3)]))
     assert (ours["n_envs"], ours["gradient_steps"]) == (3, 3)

@@ -26,8 +26,8 @@ _NO_EFFECT = ("verbose", "optimize_memory_usage", "sde_sample_freq", "use_sde_at
 _ONLY_WITH_SDE = ("use_expln", "full_std", "clip_mean")
 # Keys that are accepted only as null, and the nearest thing to each.
 _NEAREST = {
-    "env_wrapper": "A config runs no code, so move them to wrappers= or --wrapper. An Atari id needs none, nor a "
-    "frame_stack: it is already preprocessed, though a lost life ends no episode, and it has a preset.",
+    "env_wrapper": "A config runs no code, so set it to null, and move them to wrappers= or --wrapper. An Atari id is "
+    "already preprocessed, though a lost life ends no episode: for AtariWrapper, set clip_reward: true instead.",
     "vec_env_wrapper": "Wrap each env, with wrappers= or --wrapper.",
     "env_kwargs": "Give them as env_kwargs= or --env-arg.",
     "monitor_kwargs": "Name the entries of info with info_keys= or --info-key.",
