@@ -67,7 +67,7 @@ def main(rounds: int = 3) -> None:
         found = {name: curves(algorithm, critic) for name, critic in CRITICS.items()}
         p = mannwhitneyu(*(returns.mean(axis=1) for returns in found.values())).pvalue
         for name, returns in found.items():
-            medians = (f"{x:.0f}" for x in np.median(returns, axis=0)[1::2])
+            medians = (f"{x:z.0f}" for x in np.median(returns, axis=0)[1::2])
             rows.append([f"`{algorithm}`", f"{steps:,}", name, *medians, f"{p:.2g}" * (name == "privileged")])
     header = ["Algorithm", "Steps", "Critic", "After 20%", "40%", "60%", "80%", "100%", "p"]
     print_table("Median return over the seeds", header, rows)
