@@ -59,7 +59,7 @@ def judged(name: str) -> list[object]:
         f"{np.mean(ranks):.2f} ({min(ranks):.2f})",
         f"{np.mean(unflagged):.2f}",
         f"{(truth.max() - truth[chosen].min()) / spread:.0%}",
-        f"{(values[range(len(found)), chosen] - truth[chosen]).mean() / spread:+.0%}",
+        f"{(values[range(len(found)), chosen] - truth[chosen]).mean() / spread:+z.0%}",
         f"{(~trusted).mean():.0%}",
         f"±{np.median(np.ptp(each('interval'), axis=-1)[trusted]) / 2 / spread:.0%}",
         held("interval", truth),
