@@ -24,9 +24,9 @@ class Task(NamedTuple):
 TASKS = {
     ("ppo", "CartPole-v1"): Task(10_000, 100_000, 2_048),
     ("ppo", "Pendulum-v1"): Task(60_000, 100_000, 2_048),
-    ("ppo", "Hopper-v5"): Task(400_000, 100_000, 4_096),
+    ("ppo", "Hopper-v5"): Task(1_000_000, 100_000, 4_096),
     ("sac", "Pendulum-v1"): Task(60_000, 20_000, 500),
-    ("sac", "Hopper-v5"): Task(400_000, 20_000, 1_000),
+    ("sac", "Hopper-v5"): Task(1_000_000, 20_000, 1_000),
 }
 
 
