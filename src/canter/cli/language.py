@@ -123,8 +123,8 @@ def grpo(
     **flags: Any,
 ) -> None:
     """Fine-tune a language model against rewards (GRPO), optionally with tools or a text env."""
-    options = _shared(**flags) | {"reference_model": reference_model, "reward_fn": _reward_functions(reward or [])}
-    _train("grpo", model, data, **options, **_world(tool, env))
+    options = {**_shared(**flags), "reward_fn": _reward_functions(reward or []), **_world(tool, env)}
+    _train("grpo", model, data, **options, reference_model=reference_model)
 
 
 def complete(
